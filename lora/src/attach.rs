@@ -1,0 +1,218 @@
+//! Choosing layers and putting adapters on them.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::module::{Module, Param, Reparameterizer};
+use burn::tensor::Tensor;
+use gradzoo_ops::params::{self, ParamInfo};
+use gradzoo_ops::{AnyTensor, Pattern, Rng};
+
+use crate::LoraError;
+use crate::adapter::{Adapter, adapter_names};
+use crate::peft::PeftFolder;
+
+/// The adapters of one component of a model, new or from a file.
+#[derive(Clone, Debug)]
+pub struct Lora {
+    component: String,
+    targets: Vec<String>,
+    source: Source,
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    New { rank: usize, alpha: f64 },
+    Stored(Arc<PeftFolder>),
+}
+
+/// How many layers each target selected.
+#[derive(Clone, Debug)]
+pub struct Matches {
+    counts: Vec<(String, usize)>,
+    layers: usize,
+}
+
+impl Matches {
+    /// The number of layers that the target `pattern` selected.
+    pub fn count(&self, pattern: &str) -> usize {
+        self.iter().find(|(own, _)| *own == pattern).map_or(0, |(_, count)| count)
+    }
+
+    /// Each target with its number of layers.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.counts.iter().map(|(pattern, count)| (pattern.as_str(), *count))
+    }
+
+    /// The number of layers that got an adapter.
+    pub fn layers(&self) -> usize {
+        self.layers
+    }
+}
+
+/// A linear or convolution layer.
+pub(crate) struct Layer {
+    /// The name of its weight in the whole model.
+    weight: String,
+    /// Its path within the component.
+    pub(crate) path: String,
+    /// `[out, in, kernel…]`.
+    shape: Vec<usize>,
+    transposed: bool,
+}
+
+impl Layer {
+    fn new(param: &ParamInfo, component: &str) -> Option<Self> {
+        let is_table = param.owner.ends_with("Embedding");
+        if param.reparameterizes.is_some() || is_table || !(2..=5).contains(&param.shape.len()) {
+            return None;
+        }
+        let local = match component {
+            "" => param.name.as_str(),
+            component => param.name.strip_prefix(component)?.strip_prefix('.')?,
+        };
+        let path = if local == "weight" { "" } else { local.strip_suffix(".weight")? };
+        let transposed = param.owner == "Linear" && param.shape.len() == 2;
+        let shape = if transposed { vec![param.shape[1], param.shape[0]] } else { param.shape.clone() };
+        Some(Self { weight: param.name.clone(), path: path.to_owned(), shape, transposed })
+    }
+
+    /// The shapes of the down and the up factor.
+    pub(crate) fn factor_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
+        let (mut down, mut up) = (self.shape.clone(), vec![1; self.shape.len()]);
+        (down[0], up[0], up[1]) = (rank, self.shape[0], rank);
+        [down, up]
+    }
+}
+
+/// An adapter's start, on the host's side of autodiff.
+pub(crate) struct Factors {
+    pub(crate) down: AnyTensor,
+    pub(crate) up: AnyTensor,
+    pub(crate) scale: f64,
+}
+
+impl Lora {
+    const MAX_RANK: usize = 1 << 14;
+
+    /// New adapters, started as PEFT starts them: a random down matrix and a zero up matrix.
+    pub fn new(rank: usize, alpha: f64) -> Self {
+        Self { component: String::new(), targets: Vec::new(), source: Source::New { rank, alpha } }
+    }
+
+    /// The adapters in a PEFT folder, which has `adapter_config.json` and `adapter_model.safetensors`.
+    ///
+    /// Every tensor in it must find its layer. [Targets](Self::targets), if given, narrow the layers on offer.
+    pub fn from_peft(folder: &Path) -> Result<Self, LoraError> {
+        let source = Source::Stored(Arc::new(PeftFolder::open(folder)?));
+        Ok(Self { component: String::new(), targets: Vec::new(), source })
+    }
+
+    /// Confines the adapters to the part of the model at `path`, such as `unet`.
+    pub fn within(mut self, path: impl Into<String>) -> Self {
+        self.component = path.into();
+        self
+    }
+
+    /// Adds [patterns](Pattern) for the layers to adapt, such as `to_q` or `down_blocks.*.conv1`.
+    ///
+    /// A layer is a module with a `weight` of rank 2 to 5, other than an embedding.
+    pub fn targets(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.targets.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Attaches the adapters, and freezes every parameter of the model that is not an adapter's.
+    pub fn attach<M: Module>(&self, model: M, rng: &Rng) -> Result<(M, Matches), LoraError> {
+        let layout = params::layout(&model);
+        let layers = layout.iter().filter_map(|param| Layer::new(param, &self.component)).collect();
+        let (layers, counts) = self.select(layers)?;
+        let device = model.devices().into_iter().next().unwrap_or_default().without_autodiff();
+        let adapters = match &self.source {
+            Source::Stored(folder) => folder.read(layers, &device)?,
+            &Source::New { rank, alpha } => {
+                self.validate(rank, alpha)?;
+                let start = |layer: Layer| {
+                    let [down, up] = layer.factor_shapes(rank);
+                    let bound = (down[1..].iter().product::<usize>() as f32).sqrt().recip();
+                    let down = rng.fork(&layer.weight).uniform(&down, bound, &device);
+                    let up = AnyTensor::from(Tensor::<1>::zeros([up.iter().product::<usize>()], &device))
+                        .reshape(&up);
+                    (layer, Factors { down, up, scale: alpha / rank as f64 })
+                };
+                layers.into_iter().map(start).collect()
+            }
+        };
+
+        let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
+        if let Some((layer, _)) = adapters.iter().find(|(layer, _)| occupied.contains(&layer.weight)) {
+            return Err(LoraError::Occupied(layer.weight.clone()));
+        }
+        let matches = Matches { counts, layers: adapters.len() };
+        let earlier: HashSet<_> = adapter_names(&model).into_iter().collect();
+        let mut waiting = adapters.into_iter().map(|adapter| (adapter.0.weight.clone(), adapter)).collect();
+        let model = params::set_trainable(model, |name| earlier.contains(name))
+            .apply_reparameterization(Attacher::<2>(&mut waiting))
+            .apply_reparameterization(Attacher::<3>(&mut waiting))
+            .apply_reparameterization(Attacher::<4>(&mut waiting))
+            .apply_reparameterization(Attacher::<5>(&mut waiting));
+        Ok((model, matches))
+    }
+
+    fn validate(&self, rank: usize, alpha: f64) -> Result<(), LoraError> {
+        let (setting, expected, found) = if !(1..=Self::MAX_RANK).contains(&rank) {
+            ("rank", format!("1 to {}", Self::MAX_RANK), rank.to_string())
+        } else if !(alpha.is_finite() && alpha > 0.0) {
+            ("alpha", "a positive number".to_owned(), alpha.to_string())
+        } else if self.targets.is_empty() {
+            ("targets", "at least one pattern".to_owned(), "none".to_owned())
+        } else {
+            return Ok(());
+        };
+        Err(LoraError::Setting { setting, expected, found })
+    }
+
+    fn select(&self, mut layers: Vec<Layer>) -> Result<(Vec<Layer>, Counts), LoraError> {
+        let patterns: Vec<_> =
+            self.targets.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
+        let mut counts = Vec::new();
+        for pattern in &patterns {
+            let count = layers.iter().filter(|layer| pattern.matches(&layer.weight)).count();
+            if count == 0 {
+                let scope = match self.component.as_str() {
+                    "" => "the model".to_owned(),
+                    component => format!("`{component}`"),
+                };
+                return Err(LoraError::NoMatch { pattern: pattern.to_string(), layers: layers.len(), scope });
+            }
+            counts.push((pattern.to_string(), count));
+        }
+        layers.retain(|layer| {
+            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&layer.weight))
+        });
+        Ok((layers, counts))
+    }
+}
+
+type Counts = Vec<(String, usize)>;
+
+/// A reparameterizer attaches one type of adapter, and that type has a rank.
+struct Attacher<'a, const RANK: usize>(&'a mut HashMap<String, (Layer, Factors)>);
+
+impl<const RANK: usize> Reparameterizer for Attacher<'_, RANK> {
+    type Reparam = Adapter<RANK>;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        path: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Adapter<RANK>>) {
+        let adapter = (D == RANK).then(|| self.0.remove(path)).flatten().map(|(layer, factors)| {
+            let (device, dtype) = (param.lazy_device(), param.base().dtype());
+            let place = |factor: AnyTensor| factor.cast(dtype).constant_on(&device);
+            Adapter::new(place(factors.down), place(factors.up), factors.scale, layer.transposed)
+        });
+        (param, adapter)
+    }
+}

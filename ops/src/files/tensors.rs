@@ -1,0 +1,152 @@
+//! Safetensors files, read through burn-store and checked in full before anything is loaded.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use burn::store::burn_pack::Tensor as Stored;
+use burn::store::{ModuleStore, SafetensorsStore, bridge};
+use burn::tensor::{DType, Device, TensorData};
+
+use super::{FileError, Mismatch, size_of_file};
+use crate::AnyTensor;
+
+/// An open safetensors file. Tensors are read when asked for.
+pub struct TensorFile {
+    path: PathBuf,
+    tensors: BTreeMap<String, Stored>,
+}
+
+impl TensorFile {
+    /// Opens a file and checks that its header describes exactly its contents.
+    pub fn open(path: &Path) -> Result<Self, FileError> {
+        let size = size_of_file(path)?;
+        match SafetensorsStore::from_file(path).get_all_tensors() {
+            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone() }),
+            Err(error) => {
+                let found = diagnose(path, size).map_err(|source| FileError::read(path, source))?;
+                let found = found.unwrap_or_else(|| format!("one that cannot be read ({error})"));
+                Err(FileError::malformed(path, "a whole safetensors file", found))
+            }
+        }
+    }
+
+    /// Where the file is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The tensors' names, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The shape of a tensor, if the file has it.
+    pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.tensors.get(name).map(|tensor| tensor.shape.as_slice().to_vec())
+    }
+
+    /// Gives each tensor the name that `rename` returns, and leaves out those for which it returns none.
+    pub fn renamed(mut self, rename: impl Fn(&str) -> Option<String>) -> Result<Self, FileError> {
+        for (old, tensor) in std::mem::take(&mut self.tensors) {
+            if let Some(new) = rename(&old)
+                && self.tensors.insert(new.clone(), tensor).is_some()
+            {
+                return Err(FileError::value(
+                    &self.path,
+                    &new,
+                    "one tensor",
+                    "two, under different spellings",
+                ));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Checks that the file holds exactly the `expected` names and shapes, as floats, and lists every departure.
+    pub fn check<'a>(
+        &self,
+        expected: impl IntoIterator<Item = (&'a str, &'a [usize])>,
+    ) -> Result<(), FileError> {
+        let mut unused: BTreeSet<&str> = self.names().collect();
+        let mut mismatches = Vec::new();
+        for (name, shape) in expected {
+            unused.remove(name);
+            let name = name.to_owned();
+            mismatches.push(match self.tensors.get(&name) {
+                None => Mismatch::Missing(name),
+                Some(found) if found.shape.as_slice() != shape => {
+                    Mismatch::Shape { name, expected: shape.to_vec(), found: found.shape.as_slice().to_vec() }
+                }
+                Some(found) if !found.dtype.is_float() => {
+                    Mismatch::Type { name, found: format!("{:?}", found.dtype) }
+                }
+                Some(_) => continue,
+            });
+        }
+        mismatches.extend(unused.into_iter().map(|name| Mismatch::Unused(name.to_owned())));
+        if mismatches.is_empty() {
+            Ok(())
+        } else {
+            Err(FileError::Tensors { path: self.path.clone(), mismatches })
+        }
+    }
+
+    /// Reads a tensor of floats as a constant in the device's float type.
+    pub fn floats(&self, name: &str, device: &Device) -> Result<AnyTensor, FileError> {
+        Ok(AnyTensor::from_data(self.data(name, "floats", |dtype| dtype.is_float())?, device))
+    }
+
+    /// Reads a tensor of indices, such as token ids or timesteps, in row-major order.
+    pub fn indices(&self, name: &str) -> Result<Vec<usize>, FileError> {
+        let data = self.data(name, "integers", |dtype| dtype.is_int())?;
+        let index = |value: i64| {
+            usize::try_from(value).map_err(|_| FileError::value(&self.path, name, "no negative value", value))
+        };
+        data.iter::<i64>().map(index).collect()
+    }
+
+    fn data(&self, name: &str, kind: &str, accepts: fn(DType) -> bool) -> Result<TensorData, FileError> {
+        let refuse = |found: String| FileError::value(&self.path, name, format!("a tensor of {kind}"), found);
+        match self.tensors.get(name) {
+            None => Err(refuse("no such tensor".to_owned())),
+            Some(tensor) if !accepts(tensor.dtype) => Err(refuse(format!("{:?}", tensor.dtype))),
+            Some(tensor) if tensor.shape.is_empty() || tensor.shape.num_elements() == 0 => {
+                Err(refuse(format!("the shape {:?}", tensor.shape.as_slice())))
+            }
+            Some(tensor) => bridge::to_data(tensor).map_err(|error| refuse(error.to_string())),
+        }
+    }
+}
+
+impl std::fmt::Debug for TensorFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TensorFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+/// Says in plain words what a file is that did not open, if it is one of the usual things.
+fn diagnose(path: &Path, size: u64) -> std::io::Result<Option<String>> {
+    const MAX_HEADER: u64 = 100_000_000;
+    let mut file = std::fs::File::open(path)?;
+    let mut start = Vec::new();
+    file.by_ref().take(9).read_to_end(&mut start)?;
+    let truncated = |needed: u64| Some(format!("a truncated one: {size} bytes of at least {needed}"));
+    let header_size = match start.split_first_chunk() {
+        _ if size == 0 => return Ok(Some("an empty file".to_owned())),
+        _ if start.starts_with(b"version h") => {
+            return Ok(Some("a Git LFS pointer; run `git lfs pull`".to_owned()));
+        }
+        Some((length, b"{")) if u64::from_le_bytes(*length) <= MAX_HEADER => u64::from_le_bytes(*length),
+        _ if size < 9 => return Ok(truncated(10)),
+        _ => return Ok(Some("a file of another format".to_owned())),
+    };
+    if size < 8 + header_size {
+        return Ok(truncated(8 + header_size));
+    }
+    let mut header = b"{".to_vec();
+    file.take(header_size.saturating_sub(1)).read_to_end(&mut header)?;
+    let entries: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&header).unwrap_or_default();
+    let end = entries.values().filter_map(|entry| entry["data_offsets"][1].as_u64()).max();
+    Ok(end.map(|end| end.saturating_add(8 + header_size)).filter(|&needed| size < needed).and_then(truncated))
+}

@@ -1,0 +1,17 @@
+//! Operations with their own backward pass, and the tensor plumbing that gradzoo's crates share.
+//!
+//! This is the only crate that touches Burn's backend layer. The others work with [`AnyTensor`], a float
+//! tensor of any rank, and reach a module's parameters by name through [`params`].
+
+mod any_tensor;
+pub mod files;
+pub mod params;
+mod pattern;
+mod random;
+pub mod stats;
+mod vjp;
+
+pub use any_tensor::AnyTensor;
+pub use pattern::{Pattern, PatternError};
+pub use random::{Rng, reseeded, seeded};
+pub use vjp::{custom_vjp, supports_custom_vjp};

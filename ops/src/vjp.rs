@@ -1,0 +1,212 @@
+//! A backward pass of one's own, for any number of inputs and outputs.
+//!
+//! Burn's backward steps have a fixed number of parents and one output. So the parents are strung on a
+//! chain of `Link`s, a `Head` at its end runs the function, and each output is a `Tap` on the head. Burn
+//! runs steps from the deepest up: every tap, then the head, then the links. Only an empty token travels
+//! along the chain; the real gradients wait in an `Exchange`.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{
+    Autodiff, AutodiffBackend, Backend, DispatchKindConversion, DispatchTensor, DispatchTensorKind,
+    TensorMetadata,
+};
+use burn::tensor::{Device, GradientCheckpointingStrategy, Tensor};
+
+use crate::AnyTensor;
+
+type Vjp = Box<dyn FnOnce(Vec<Option<AnyTensor>>) -> Vec<Option<AnyTensor>> + Send>;
+type Attach = fn(Vec<AnyTensor>, &[AnyTensor], Vjp) -> Vec<AnyTensor>;
+
+/// Puts `outputs` in the graph as functions of `parents`, with `vjp` as their backward pass.
+///
+/// `vjp` gets a gradient for each output that the loss depends on, and returns one for each parent. All of
+/// them are without autodiff. A leaf for which it returns `None` gets no gradient. Any other parent gets
+/// zeros instead, since Burn cannot skip the steps that lead to it.
+///
+/// The graph is locked while `vjp` runs, so it must not compute with a tensor of that graph.
+///
+/// # Panics
+/// If a parent is tracked and [`supports_custom_vjp`] is false for its device.
+pub fn custom_vjp(
+    outputs: Vec<AnyTensor>,
+    parents: &[AnyTensor],
+    vjp: impl FnOnce(Vec<Option<AnyTensor>>) -> Vec<Option<AnyTensor>> + Send + 'static,
+) -> Vec<AnyTensor> {
+    let Some(tracked) = parents.iter().find(|parent| parent.is_tracked()) else {
+        return outputs;
+    };
+    let attach = backend_of(tracked).expect("gradzoo-ops lacks the cargo feature for this device's backend");
+    attach(outputs, parents, Box::new(vjp))
+}
+
+/// Whether [`custom_vjp`] was built for this device's backend. GPU backends need a cargo feature.
+pub fn supports_custom_vjp(device: &Device) -> bool {
+    backend_of(&Tensor::<1>::zeros([1], device).into()).is_some()
+}
+
+fn backend_of(tensor: &AnyTensor) -> Option<Attach> {
+    match tensor.without_autodiff().0.kind {
+        DispatchTensorKind::Flex(_) => Some(attach::<burn::backend::Flex>),
+        #[cfg(feature = "vulkan")]
+        DispatchTensorKind::Cube(_) => Some(attach::<burn::backend::Cube>),
+        _ => None,
+    }
+}
+
+fn attach<B: Backend>(outputs: Vec<AnyTensor>, parents: &[AnyTensor], vjp: Vjp) -> Vec<AnyTensor>
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B>>,
+{
+    let tracked: Vec<_> = parents.iter().enumerate().filter(|(_, parent)| parent.is_tracked()).collect();
+    let device = tracked[0].1.device();
+    let strategy = device.gradient_checkpointing_strategy().unwrap_or_default();
+    let token = unwrap::<B>(Tensor::<1>::zeros([1], &device).into());
+    let exchange =
+        Exchange(Arc::new(Mutex::new(Slots { vjp: Some(vjp), gradients: vec![None; outputs.len()] })));
+
+    let mut chain = Autodiff::<B>::from_inner(token.clone());
+    for (index, parent) in tracked {
+        let link = Link { index, exchange: exchange.clone() };
+        let fallback = (!parent.is_trainable()).then(|| (parent.0.shape(), parent.dtype()));
+        chain = record::<B, _, 2>(link, [chain.node(), node::<B>(parent)], fallback, token.clone());
+    }
+    let head = record::<B, _, 1>(Head(exchange.clone()), [chain.node()], (), token.clone());
+    let tap = |(index, output)| {
+        let tap = Tap { index, exchange: exchange.clone() };
+        let output = record::<B, _, 1>(tap, [head.node()], token.clone(), unwrap::<B>(output));
+        Tensor::<1>::from_primitive::<Autodiff<B>>(output)
+            .with_gradient_checkpointing_strategy(strategy)
+            .into()
+    };
+    outputs.into_iter().enumerate().map(tap).collect()
+}
+
+/// The steps are compute-bound, which means the same under either of Burn's strategies.
+fn record<B: Backend, S: Backward<B, N>, const N: usize>(
+    step: S,
+    parents: [NodeGuard; N],
+    state: S::State,
+    output: FloatTensor<B>,
+) -> FloatTensor<Autodiff<B>> {
+    match step.prepare::<NoCheckpointing>(parents).compute_bound().stateful() {
+        OpsKind::Tracked(step) => step.finish(state, output),
+        OpsKind::UnTracked(step) => step.finish(output),
+    }
+}
+
+fn node<B: Backend>(tensor: &AnyTensor) -> NodeGuard
+where
+    DispatchTensor: DispatchKindConversion<Autodiff<B>>,
+{
+    Tensor::<1>::from_dispatch(tensor.0.clone())
+        .with_gradient_checkpointing_strategy(GradientCheckpointingStrategy::Disabled)
+        .try_into_primitive::<Autodiff<B>>()
+        .expect("all parents are on one backend")
+        .node()
+}
+
+fn unwrap<B: Backend>(tensor: AnyTensor) -> FloatTensor<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    Tensor::<1>::from_dispatch(tensor.0)
+        .without_autodiff()
+        .try_into_primitive::<B>()
+        .expect("outputs and gradients are on the parents' backend")
+}
+
+/// Holds the outputs' gradients until the head has run, and the parents' afterwards.
+struct Slots {
+    vjp: Option<Vjp>,
+    gradients: Vec<Option<AnyTensor>>,
+}
+
+#[derive(Clone)]
+struct Exchange(Arc<Mutex<Slots>>);
+
+impl Exchange {
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for Exchange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Exchange")
+    }
+}
+
+#[derive(Debug)]
+struct Tap {
+    index: usize,
+    exchange: Exchange,
+}
+
+impl<B: Backend> Backward<B, 1> for Tap
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    type State = FloatTensor<B>;
+
+    fn backward(self, ops: Ops<Self::State, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let gradient = Tensor::<1>::from_primitive::<B>(grads.consume::<B>(&ops.node));
+        self.exchange.slots().gradients[self.index] = Some(gradient.into());
+        if let [Some(head)] = ops.parents {
+            grads.register::<B>(head.id, ops.state);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Head(Exchange);
+
+impl<B: Backend> Backward<B, 1> for Head {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let token = grads.consume::<B>(&ops.node);
+        let mut slots = self.0.slots();
+        if let Some(vjp) = slots.vjp.take() {
+            slots.gradients = vjp(std::mem::take(&mut slots.gradients));
+        }
+        if let [Some(chain)] = ops.parents {
+            grads.register::<B>(chain.id, token);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Link {
+    index: usize,
+    exchange: Exchange,
+}
+
+impl<B: Backend> Backward<B, 2> for Link
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    /// The shape and type of the zeros that a parent other than a leaf gets in place of no gradient.
+    type State = Option<(burn::tensor::Shape, burn::tensor::DType)>;
+
+    fn backward(self, ops: Ops<Self::State, 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let token = grads.consume::<B>(&ops.node);
+        let given = self.exchange.slots().gradients.get_mut(self.index).and_then(Option::take);
+        let gradient = given.map(unwrap::<B>).or_else(|| {
+            let (shape, dtype) = ops.state?;
+            Some(B::float_zeros(shape, &token.device(), dtype.into()))
+        });
+        let [previous, parent] = ops.parents;
+        if let (Some(parent), Some(gradient)) = (parent, gradient) {
+            grads.register::<B>(parent.id, gradient);
+        }
+        if let Some(previous) = previous {
+            grads.register::<B>(previous.id, token);
+        }
+    }
+}

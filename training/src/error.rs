@@ -1,0 +1,61 @@
+//! What can go wrong in preparing or stepping a model.
+
+use gradzoo_checkpointing::CheckpointError;
+use gradzoo_lora::LoraError;
+use gradzoo_ops::PatternError;
+
+use crate::{CollectiveError, LossError};
+
+/// Why a model could not be prepared, or a step was not taken. A step that fails changes no parameter.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields hold")]
+pub enum TrainError {
+    /// Adapters could not be attached.
+    #[error(transparent)]
+    Lora(#[from] LoraError),
+    /// Checkpointing could not be switched on.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// A pattern does not parse.
+    #[error(transparent)]
+    Pattern(#[from] PatternError),
+    /// The ranks lost each other.
+    #[error(transparent)]
+    Collective(#[from] CollectiveError),
+    /// The objective refused its batch.
+    #[error("the loss could not be computed: {0}")]
+    Loss(#[source] LossError),
+    /// A pattern of the trainable set selects nothing.
+    #[error("the pattern `{0}` matches no parameter")]
+    NoMatch(String),
+    /// A setting makes no sense.
+    #[error("{setting}: expected {expected}, found {found}")]
+    #[non_exhaustive]
+    Setting { setting: &'static str, expected: &'static str, found: String },
+    /// No parameter is a trainable leaf.
+    #[error("no parameter is trainable; build the model on an autodiff device, and move it with `fork`")]
+    NothingTrainable,
+    /// Two trainable parameters are clones of one.
+    #[error("`{0}` and `{1}` share one id; keep one of them and use it twice in the forward pass")]
+    SharedId(String, String),
+    /// The ranks do not hold the same model.
+    #[error("rank {rank} has {found} where rank 0 has {expected}")]
+    #[non_exhaustive]
+    DifferentModels { rank: usize, expected: String, found: String },
+    /// No rank's loss depends on any trainable parameter.
+    #[error("no trainable parameter got a gradient: the loss is cut off from all of them")]
+    NoGradients,
+    /// These parameters' gradients hold an infinity or a NaN.
+    #[error("the gradients of {} tensors are not finite, first `{}`", .0.len(), .0.first().map_or("", String::as_str))]
+    NonFinite(Vec<String>),
+}
+
+pub(crate) fn require(
+    holds: bool,
+    setting: &'static str,
+    expected: &'static str,
+    found: impl std::fmt::Debug,
+) -> Result<(), TrainError> {
+    if holds { Ok(()) } else { Err(TrainError::Setting { setting, expected, found: format!("{found:?}") }) }
+}

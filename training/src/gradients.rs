@@ -1,0 +1,61 @@
+//! Gradients by parameter name.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::{DType, Tensor};
+use gradzoo_ops::{AnyTensor, stats};
+
+use crate::TrainError;
+
+/// Gradients by parameter name, without autodiff. A parameter that the loss did not reach has no entry.
+#[derive(Clone, Debug, Default)]
+pub struct Gradients(pub(crate) BTreeMap<String, AnyTensor>);
+
+impl Gradients {
+    /// The gradient of one parameter.
+    pub fn get(&self, name: &str) -> Option<&AnyTensor> {
+        self.0.get(name)
+    }
+
+    /// All gradients, sorted by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &AnyTensor)> {
+        self.0.iter().map(|(name, gradient)| (name.as_str(), gradient))
+    }
+
+    /// Runs the backward pass of `loss` and adds what it gives each of the `leaves`.
+    pub(crate) fn accumulate(&mut self, loss: Tensor<1>, leaves: &BTreeMap<String, AnyTensor>) {
+        if !loss.is_tracked() {
+            return;
+        }
+        let mut found = loss.backward();
+        for (name, leaf) in leaves {
+            if let Some(gradient) = leaf.take_gradient(&mut found) {
+                let sum =
+                    self.0.remove(name).into_iter().fold(gradient, |gradient, earlier| earlier + gradient);
+                self.0.insert(name.clone(), sum);
+            }
+        }
+    }
+
+    /// The L2 norm of all gradients together, with one read from the device.
+    pub(crate) fn global_norm(&self) -> Result<f64, TrainError> {
+        let square = |gradient: &AnyTensor| gradient.clone().flatten().cast(DType::F32).square().sum();
+        let squares = self.0.values().map(square).collect::<Vec<_>>();
+        if squares.is_empty() {
+            return Err(TrainError::NoGradients);
+        }
+        let norm = Tensor::cat(squares, 0).into_data().iter::<f64>().sum::<f64>().sqrt();
+        if norm.is_finite() {
+            return Ok(norm);
+        }
+        // A square can overflow f32 although its gradient is finite, so look again in f64.
+        let norms: Vec<_> = self.iter().map(|(name, gradient)| (name, stats::norm(gradient))).collect();
+        let broken: Vec<_> =
+            norms.iter().filter(|(_, norm)| !norm.is_finite()).map(|(name, _)| name.to_string()).collect();
+        if broken.is_empty() {
+            Ok(norms.iter().map(|(_, norm)| norm * norm).sum::<f64>().sqrt())
+        } else {
+            Err(TrainError::NonFinite(broken))
+        }
+    }
+}
