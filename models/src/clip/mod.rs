@@ -1,0 +1,110 @@
+//! The CLIP text encoder.
+
+mod config;
+mod layer;
+
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::{Device, Int, Tensor};
+use gradzoo_checkpointing::Block;
+use gradzoo_ops::Rng;
+use gradzoo_ops::files::FileError;
+
+pub use config::ClipTextConfig;
+use layer::Layer;
+
+use crate::layers::{Embedding, Init, LayerNorm};
+use crate::weights::{self, Format};
+use crate::{InputError, Precision, Tokens};
+
+/// A CLIP text encoder. Each layer is a marked block.
+#[derive(Module, Debug)]
+pub struct ClipText {
+    text_model: TextModel,
+    #[module(skip)]
+    config: ClipTextConfig,
+}
+
+#[derive(Module, Debug)]
+struct TextModel {
+    embeddings: Block<Embeddings>,
+    encoder: Encoder,
+    final_layer_norm: LayerNorm,
+}
+
+#[derive(Module, Debug)]
+struct Embeddings {
+    token_embedding: Embedding,
+    position_embedding: Embedding,
+}
+
+#[derive(Module, Debug)]
+struct Encoder {
+    layers: Vec<Block<Layer>>,
+}
+
+/// Older files hold `position_ids`, which only counts from 0. transformers 5 leaves `text_model.` out.
+const FORMAT: Format = Format {
+    stem: "model",
+    rename: |name| {
+        let bare =
+            ["embeddings.", "encoder.", "final_layer_norm."].iter().any(|start| name.starts_with(start));
+        let name = if bare { format!("text_model.{name}") } else { name.to_owned() };
+        (name != "text_model.embeddings.position_ids").then_some(name)
+    },
+};
+
+impl ClipTextConfig {
+    /// Builds the encoder with random weights, which are not allocated until they are used.
+    pub fn init(&self, rng: &Rng, device: &Device) -> ClipText {
+        let init = &mut Init::new(rng, "text encoder", device);
+        let embeddings = Embeddings {
+            token_embedding: Embedding::new(init, self.vocabulary, self.width),
+            position_embedding: Embedding::new(init, self.positions, self.width),
+        };
+        let text_model = TextModel {
+            embeddings: Block::probe(embeddings),
+            encoder: Encoder {
+                layers: (0..self.layers).map(|_| Block::deterministic(Layer::new(init, self))).collect(),
+            },
+            final_layer_norm: LayerNorm::new(init, self.width).with_epsilon(self.epsilon),
+        };
+        ClipText { text_model, config: self.clone() }
+    }
+}
+
+impl ClipText {
+    /// Loads a folder that has `config.json` and `model.safetensors`. Every tensor must fit.
+    pub fn load(folder: &Path, device: &Device) -> Result<Self, FileError> {
+        let config = ClipTextConfig::from_file(&folder.join(weights::CONFIG))?;
+        FORMAT.load(config.init(&Rng::new(0), device), folder)
+    }
+
+    /// Writes a folder that [`load`](Self::load) and transformers read. Merge any adapters first.
+    pub fn save(&self, folder: &Path, precision: Precision) -> Result<(), FileError> {
+        FORMAT.save(self, &self.config.json, folder, precision)
+    }
+
+    /// The architecture.
+    pub fn config(&self) -> &ClipTextConfig {
+        &self.config
+    }
+
+    /// Tokens `[B, L]` to the last layer's states after the final norm, `[B, L, D]`.
+    pub fn forward(&self, tokens: &Tokens) -> Result<Tensor<3>, InputError> {
+        let TextModel { embeddings, encoder, final_layer_norm } = &self.text_model;
+        let device = embeddings.inner().token_embedding.device();
+        let ids = tokens.to_tensor(self.config.vocabulary, self.config.positions, &device)?;
+        let x = embeddings.call(ids, Embeddings::forward);
+        Ok(final_layer_norm.forward(encoder.layers.iter().fold(x, |x, layer| layer.call(x, Layer::forward))))
+    }
+}
+
+impl Embeddings {
+    /// `[B, L]` to `[B, L, D]`.
+    fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let positions = self.position_embedding.first_rows(ids.dims()[1]);
+        self.token_embedding.forward(ids) + positions
+    }
+}

@@ -1,0 +1,81 @@
+//! Linear, convolution and embedding layers.
+
+use burn::module::{Module, Param};
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{Device, Int, Tensor, module};
+
+use super::Init;
+
+/// A linear layer whose weight is `[out, in]`. Burn's tools take a struct called `Linear` to be `[in, out]`.
+#[derive(Module, Debug)]
+pub(crate) struct Dense {
+    weight: Param<Tensor<2>>,
+    bias: Option<Param<Tensor<1>>>,
+}
+
+impl Dense {
+    pub(crate) fn new(init: &mut Init, inputs: usize, outputs: usize) -> Self {
+        Self { bias: Some(init.uniform([outputs], inputs)), ..Self::without_bias(init, inputs, outputs) }
+    }
+
+    pub(crate) fn without_bias(init: &mut Init, inputs: usize, outputs: usize) -> Self {
+        Self { weight: init.uniform([outputs, inputs], inputs), bias: None }
+    }
+
+    /// `[…, in]` to `[…, out]`.
+    pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        gradzoo_lora::linear(x, &self.weight, self.bias.as_ref().map(Param::val))
+    }
+}
+
+/// A square convolution with a bias, padded so that stride 1 keeps the size.
+#[derive(Module, Debug)]
+pub(crate) struct Conv {
+    weight: Param<Tensor<4>>,
+    bias: Param<Tensor<1>>,
+    stride: usize,
+    padding: usize,
+}
+
+impl Conv {
+    pub(crate) fn new(init: &mut Init, inputs: usize, outputs: usize, kernel: usize) -> Self {
+        let fan_in = inputs * kernel * kernel;
+        let weight = init.uniform([outputs, inputs, kernel, kernel], fan_in);
+        Self { weight, bias: init.uniform([outputs], fan_in), stride: 1, padding: kernel / 2 }
+    }
+
+    pub(crate) fn with_stride(self, stride: usize) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
+    pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+        let options = ConvOptions::new([self.stride; 2], [self.padding; 2], [1; 2], 1);
+        gradzoo_lora::conv2d(x, &self.weight, Some(self.bias.val()), options)
+    }
+}
+
+#[derive(Module, Debug)]
+pub(crate) struct Embedding {
+    weight: Param<Tensor<2>>,
+}
+
+impl Embedding {
+    pub(crate) fn new(init: &mut Init, rows: usize, width: usize) -> Self {
+        Self { weight: init.normal([rows, width], 0.02) }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.weight.lazy_device()
+    }
+
+    /// `[B, L]` to `[B, L, D]`.
+    pub(crate) fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        module::embedding(self.weight.val(), ids)
+    }
+
+    /// The first `count` rows, as `[1, count, D]`.
+    pub(crate) fn first_rows(&self, count: usize) -> Tensor<3> {
+        self.weight.val().narrow(0, 0, count).unsqueeze()
+    }
+}

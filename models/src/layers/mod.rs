@@ -1,0 +1,13 @@
+//! The layers that the models are made of, with PyTorch's parameter names and layouts.
+
+mod attention;
+mod basic;
+mod init;
+mod norm;
+mod projection;
+
+pub(crate) use attention::{Attention, FeedForward, attend};
+pub(crate) use basic::{Conv, Dense, Embedding};
+pub(crate) use init::Init;
+pub(crate) use norm::{GroupNorm, LayerNorm};
+pub(crate) use projection::Projection;

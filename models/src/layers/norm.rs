@@ -1,0 +1,53 @@
+//! Group and layer norm, with the parameters called `weight` and `bias`.
+
+use burn::module::{Module, Param};
+use burn::tensor::{Tensor, module};
+
+use super::Init;
+
+#[derive(Module, Debug)]
+pub(crate) struct GroupNorm {
+    weight: Param<Tensor<1>>,
+    bias: Param<Tensor<1>>,
+    groups: usize,
+    epsilon: f64,
+}
+
+impl GroupNorm {
+    pub(crate) fn new(init: &mut Init, channels: usize, groups: usize, epsilon: f64) -> Self {
+        Self { weight: init.constant([channels], 1.0), bias: init.constant([channels], 0.0), groups, epsilon }
+    }
+
+    /// `[B, C, H, W]` to the same.
+    pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+        let [batch, channels, height, width] = x.dims();
+        let grouped = x.reshape([batch, self.groups, channels / self.groups * height * width]);
+        let centred = grouped.clone() - grouped.mean_dim(2);
+        let deviation = (centred.clone().square().mean_dim(2) + self.epsilon).sqrt();
+        let per_channel = |param: &Param<Tensor<1>>| param.val().reshape([1, channels, 1, 1]);
+        (centred / deviation).reshape([batch, channels, height, width]) * per_channel(&self.weight)
+            + per_channel(&self.bias)
+    }
+}
+
+#[derive(Module, Debug)]
+pub(crate) struct LayerNorm {
+    weight: Param<Tensor<1>>,
+    bias: Param<Tensor<1>>,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    pub(crate) fn new(init: &mut Init, width: usize) -> Self {
+        Self { weight: init.constant([width], 1.0), bias: init.constant([width], 0.0), epsilon: 1e-5 }
+    }
+
+    pub(crate) fn with_epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// `[…, D]` to the same.
+    pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        module::layer_norm(x, self.weight.val(), Some(self.bias.val()), self.epsilon)
+    }
+}

@@ -1,0 +1,120 @@
+//! DDPM noising, and the target that a denoiser learns.
+
+use std::path::Path;
+
+use burn::tensor::{Tensor, TensorData};
+use gradzoo_ops::files::{FileError, JsonFile};
+use serde_json::{Value, json};
+
+use crate::InputError;
+use crate::input::check_shape;
+use crate::settings::{MAX_WIDTH, count, flag, fraction, preset};
+
+/// How much noise each timestep has, and whether the model predicts that noise or the velocity.
+#[derive(Clone, Debug)]
+pub struct NoiseSchedule {
+    pub(crate) json: JsonFile,
+    /// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
+    signal: std::sync::Arc<[f64]>,
+    predicts_velocity: bool,
+}
+
+impl NoiseSchedule {
+    /// Reads the training schedule from the `scheduler_config.json` of any sampler.
+    pub fn from_file(path: &Path) -> Result<Self, FileError> {
+        Self::parse(JsonFile::open(path)?)
+    }
+
+    /// Stable Diffusion's 1,000 steps, predicting the noise.
+    pub fn epsilon() -> Self {
+        Self::preset(json!({}))
+    }
+
+    /// The same steps, predicting the velocity, as Stable Diffusion 2.1 does at 768 pixels.
+    pub fn velocity() -> Self {
+        Self::preset(json!({"prediction_type": "v_prediction"}))
+    }
+
+    /// The number of timesteps.
+    pub fn timesteps(&self) -> usize {
+        self.signal.len()
+    }
+
+    /// Mixes `sample` and `noise`, both `[B, …]`, for one timestep a sample.
+    pub fn add_noise<const D: usize>(
+        &self,
+        sample: Tensor<D>,
+        noise: Tensor<D>,
+        timesteps: &[usize],
+    ) -> Result<Tensor<D>, InputError> {
+        let [signal, rest] = self.factors(&sample, &noise, timesteps)?;
+        Ok(sample * signal + noise * rest)
+    }
+
+    /// What the denoiser should return for the same arguments of [`add_noise`](Self::add_noise).
+    pub fn target<const D: usize>(
+        &self,
+        sample: Tensor<D>,
+        noise: Tensor<D>,
+        timesteps: &[usize],
+    ) -> Result<Tensor<D>, InputError> {
+        let [signal, rest] = self.factors(&sample, &noise, timesteps)?;
+        Ok(if self.predicts_velocity { noise * signal - sample * rest } else { noise })
+    }
+
+    /// The deviations of the signal and of the noise, as `[B, 1, …]`.
+    fn factors<const D: usize>(
+        &self,
+        sample: &Tensor<D>,
+        noise: &Tensor<D>,
+        timesteps: &[usize],
+    ) -> Result<[Tensor<D>; 2], InputError> {
+        check_shape("noise", noise.dims(), sample.dims())?;
+        check_shape("timestep", [timesteps.len()], [sample.dims()[0]])?;
+        if let Some(late) = timesteps.iter().find(|&&timestep| timestep >= self.timesteps()) {
+            return Err(InputError::new("timestep", format!("values below {}", self.timesteps()), late));
+        }
+        let mut shape = [1; D];
+        shape[0] = timesteps.len();
+        let factor = |variance: fn(f64) -> f64| {
+            let values = timesteps.iter().map(|&timestep| variance(self.signal[timestep]).sqrt()).collect();
+            Tensor::from_data(TensorData::new::<f64, _>(values, shape), &sample.device())
+        };
+        Ok([factor(|signal| signal), factor(|signal| 1.0 - signal)])
+    }
+
+    fn preset(changes: Value) -> Self {
+        let base = json!({
+            "_class_name": "DDPMScheduler", "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
+            "beta_schedule": "scaled_linear", "prediction_type": "epsilon", "clip_sample": false,
+        });
+        preset(base, changes, Self::parse)
+    }
+
+    fn parse(json: JsonFile) -> Result<Self, FileError> {
+        json.only("beta_schedule", &[json!("linear"), json!("scaled_linear")])?;
+        json.only("prediction_type", &[json!("epsilon"), json!("v_prediction")])?;
+        json.only("trained_betas", &[])?;
+        let steps = count(&json, "num_train_timesteps", Some(1000), MAX_WIDTH)?;
+        if steps < 2 {
+            return Err(json.refuse("num_train_timesteps", "at least 2"));
+        }
+        let is = |key: &str, name: &str| json.keys().get(key).is_some_and(|value| value == name);
+        let power = if is("beta_schedule", "scaled_linear") { 2.0 } else { 1.0 };
+        let first = fraction(&json, "beta_start", 0.0001)?.powf(1.0 / power);
+        let last = fraction(&json, "beta_end", 0.02)?.powf(1.0 / power);
+        let mut left = 1.0;
+        let mut signal = Vec::from_iter((0..steps).map(|step| {
+            left *= 1.0 - (first + (last - first) * step as f64 / (steps - 1) as f64).powf(power);
+            left
+        }));
+        if flag(&json, "rescale_betas_zero_snr")? {
+            // Shifts and stretches the deviations so that the first stays and the last is zero.
+            let (first, last) = (signal[0].sqrt(), signal[steps - 1].sqrt());
+            signal
+                .iter_mut()
+                .for_each(|left| *left = ((left.sqrt() - last) * first / (first - last)).powi(2));
+        }
+        Ok(Self { signal: signal.into(), predicts_velocity: is("prediction_type", "v_prediction"), json })
+    }
+}

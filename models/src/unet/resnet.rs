@@ -1,0 +1,42 @@
+//! The residual block.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use burn::tensor::activation::silu;
+
+use super::UnetConfig;
+use crate::layers::{Conv, Dense, GroupNorm, Init};
+
+#[derive(Module, Debug)]
+pub(super) struct Resnet {
+    norm1: GroupNorm,
+    conv1: Conv,
+    time_emb_proj: Dense,
+    norm2: GroupNorm,
+    conv2: Conv,
+    conv_shortcut: Option<Conv>,
+}
+
+impl Resnet {
+    pub(super) fn new(init: &mut Init, config: &UnetConfig, inputs: usize, outputs: usize) -> Self {
+        Self {
+            norm1: GroupNorm::new(init, inputs, config.groups, config.epsilon),
+            conv1: Conv::new(init, inputs, outputs, 3),
+            time_emb_proj: Dense::new(init, config.time_width(), outputs),
+            norm2: GroupNorm::new(init, outputs, config.groups, config.epsilon),
+            conv2: Conv::new(init, outputs, outputs, 3),
+            conv_shortcut: (inputs != outputs).then(|| Conv::new(init, inputs, outputs, 1)),
+        }
+    }
+
+    /// `[B, inputs, H, W]` and the time embedding `[B, T]` to `[B, outputs, H, W]`.
+    pub(super) fn forward(&self, (x, time): (Tensor<4>, Tensor<2>)) -> Tensor<4> {
+        let hidden = self.conv1.forward(silu(self.norm1.forward(x.clone())));
+        let hidden = hidden + self.time_emb_proj.forward(silu(time)).unsqueeze_dims(&[2, 3]);
+        let hidden = self.conv2.forward(silu(self.norm2.forward(hidden)));
+        match &self.conv_shortcut {
+            Some(shortcut) => shortcut.forward(x) + hidden,
+            None => x + hidden,
+        }
+    }
+}
