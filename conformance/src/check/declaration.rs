@@ -1,0 +1,100 @@
+//! A recipe's patterns, resolved against a model.
+
+use std::collections::{BTreeSet, HashMap};
+
+use burn::module::Module;
+use gradzoo_ops::Pattern;
+use gradzoo_ops::params::{self, ParamInfo};
+use gradzoo_training::TrainError;
+
+use super::Stop;
+use super::ledger::Ledger;
+use crate::report::Exempted;
+use crate::{Finding, Recipe, Verdict};
+
+pub(super) struct Declaration {
+    /// Every parameter in field order, without the running statistics.
+    pub(super) params: Vec<ParamInfo>,
+    pub(super) exemptions: Vec<Exempted>,
+    expected: BTreeSet<String>,
+}
+
+impl Declaration {
+    pub(super) fn resolve<M: Module>(recipe: &Recipe, model: &M) -> Result<Self, Stop> {
+        let buffers = params::buffer_names(model);
+        let mut params = params::layout(model);
+        params.retain(|param| !buffers.contains(&param.name));
+        let all = params.iter().map(|param| param.name.clone()).collect();
+        let mut expected = select(&recipe.expected, &all, "parameter")?;
+
+        let mut exemptions = Vec::new();
+        for exemption in &recipe.exemptions {
+            let params = select(&exemption.patterns, &expected, "parameter that is expected to train")?;
+            if exemption.verdict == Verdict::Frozen {
+                expected.retain(|name| !params.contains(name));
+            }
+            exemptions.push(Exempted {
+                verdict: exemption.verdict,
+                reason: exemption.reason.clone(),
+                params,
+            });
+        }
+        if expected.is_empty() {
+            return Err(Stop::Fail(Finding::of_cell(
+                Verdict::EmptySelection,
+                "nothing is expected to train",
+            )));
+        }
+        Ok(Self { params, exemptions, expected })
+    }
+
+    /// The parameters that should train.
+    pub(super) fn expected(&self) -> impl Iterator<Item = &ParamInfo> {
+        self.params.iter().filter(|param| self.expects(&param.name))
+    }
+
+    pub(super) fn expects(&self, name: &str) -> bool {
+        self.expected.contains(name)
+    }
+
+    /// The exemptions of one kind.
+    pub(super) fn exempted(&self, verdict: Verdict) -> impl Iterator<Item = &Exempted> {
+        self.exemptions.iter().filter(move |exemption| exemption.verdict == verdict)
+    }
+
+    pub(super) fn is_exempt(&self, name: &str, verdict: Verdict) -> bool {
+        self.exempted(verdict).any(|exemption| exemption.params.contains(name))
+    }
+
+    /// Judges what shows before any step. Parameters that share an id are frozen, so that the rest can run.
+    pub(super) fn check_leaves<M: Module>(&self, model: M, ledger: &mut Ledger) -> M {
+        let trainable = params::values(&model).into_iter().filter(|(_, value)| value.is_trainable());
+        let mut trainable: BTreeSet<_> = trainable.map(|(name, _)| name).collect();
+        for param in self.expected().filter(|param| !trainable.contains(&param.name)) {
+            ledger.fail(&param.name, Verdict::Untracked, "expected to train, but not a trainable leaf");
+        }
+        let mut owners: HashMap<_, Vec<_>> = HashMap::new();
+        for param in self.params.iter().filter(|param| trainable.contains(&param.name)) {
+            owners.entry(param.id).or_default().push(&param.name);
+        }
+        for name in owners.into_values().filter(|names| names.len() > 1).flatten() {
+            ledger.fail(name, Verdict::SharedId, "another trainable parameter has the same id");
+            trainable.remove(name);
+        }
+        params::set_trainable(model, |name| trainable.contains(name))
+    }
+}
+
+fn select(patterns: &[String], names: &BTreeSet<String>, kind: &str) -> Result<BTreeSet<String>, Stop> {
+    let mut selected = BTreeSet::new();
+    for text in patterns {
+        let pattern = Pattern::new(text).map_err(TrainError::from)?;
+        let mut matches = names.iter().filter(|name| pattern.matches(name)).cloned().peekable();
+        if matches.peek().is_none() {
+            let detail = format!("the pattern `{text}` matches no {kind}");
+            return Err(Stop::Fail(Finding::of_cell(Verdict::EmptySelection, detail)));
+        }
+        selected.extend(matches);
+    }
+    Ok(selected)
+}

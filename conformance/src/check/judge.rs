@@ -1,0 +1,177 @@
+//! The rules that turn the observations of one step into verdicts.
+
+use gradzoo_ops::{AnyTensor, stats};
+
+use super::ledger::Ledger;
+use super::ranks::RankView;
+use super::reference::Reference;
+use crate::{Cell, Checkpointing, Verdict};
+
+/// Relative L2 error for each tensor. Splitting a batch alone costs up to 6e-5.
+const GRADIENT_TOLERANCE: f64 = 1e-3;
+/// The step and the reference run the same forward pass, so their losses differ only in how they are added up.
+const LOSS_TOLERANCE: f64 = 1e-5;
+
+/// How a parameter fared in a step in which it broke no rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    /// This step's gradient moved it.
+    Moved,
+    /// Its gradient is rounding noise.
+    Noise,
+    /// Its gradient is exactly zero, and it stayed as it was.
+    Still,
+    /// Its gradient is exactly zero, and weight decay or old momentum moved it.
+    Coasted,
+}
+
+impl Outcome {
+    /// The verdict for a parameter that had to move and fared like this.
+    pub(super) fn as_failure(self) -> Verdict {
+        if self == Self::Coasted { Verdict::DecayOnly } else { Verdict::ZeroGradient }
+    }
+
+    pub(super) fn describe(self, when: &str) -> String {
+        let gradient = if self == Self::Noise { "only rounding noise" } else { "exactly zero" };
+        format!("the gradient is {gradient} {when}")
+    }
+}
+
+/// All that one step shows about one parameter.
+pub(super) struct Evidence<'a> {
+    pub(super) name: &'a str,
+    pub(super) views: &'a [RankView],
+    pub(super) reference: &'a Reference,
+    /// The rank whose batches are declared not to reach it.
+    pub(super) excused_rank: Option<usize>,
+    pub(super) before: &'a AnyTensor,
+    pub(super) after: &'a AnyTensor,
+    /// The fingerprint that it would have now had its gradient been zero.
+    pub(super) coasting: u128,
+    /// The optimizer's update of a weight by a gradient.
+    pub(super) preview: &'a dyn Fn(&AnyTensor, &AnyTensor) -> AnyTensor,
+}
+
+type Failure = (Verdict, String);
+
+impl Evidence<'_> {
+    /// Follows the parameter through the stages of the step, to the first at which it fails.
+    pub(super) fn judge(&self) -> Result<Outcome, Failure> {
+        self.check_presence()?;
+        let gradient = self.views[0].averaged.get(self.name);
+        let norm = gradient.map_or(0.0, stats::norm);
+        if !norm.is_finite() {
+            return Err((Verdict::NonFinite, "the gradient is not finite".to_owned()));
+        }
+        if !stats::norm(self.after).is_finite() {
+            return Err((Verdict::NonFinite, "the weight is not finite after the step".to_owned()));
+        }
+        let weight = |view: &RankView| view.weights.get(self.name).copied();
+        if let Some(rank) = self.views.iter().position(|view| weight(view) != weight(&self.views[0])) {
+            return Err((Verdict::ReplicaDrift, format!("rank {rank} differs from rank 0")));
+        }
+
+        let after = stats::fingerprint(self.after);
+        let unchanged = after == stats::fingerprint(self.before);
+        let idle = if unchanged { Outcome::Still } else { Outcome::Coasted };
+        let wrong = |detail: &str| Err((Verdict::WrongGradient, detail.to_owned()));
+        let (gradient, expected) = match (gradient, self.reference.gradient(self.name)) {
+            (Some(gradient), Some(expected)) => (gradient, expected),
+            (None, None) => return Ok(idle),
+            (None, Some(_)) => return wrong("the reference has a gradient and the averaged step has none"),
+            (Some(_), None) => return wrong("the step has a gradient and the reference has none"),
+        };
+        if self.reference.is_noise(self.name) || self.reference.is_zero(self.name) {
+            return match norm {
+                _ if norm > self.reference.noise_ceiling() => {
+                    wrong("the reference's gradient is zero and this is not")
+                }
+                0.0 if self.reference.is_zero(self.name) => Ok(idle),
+                _ => Ok(Outcome::Noise),
+            };
+        }
+        if norm == 0.0 {
+            return Err((idle.as_failure(), idle.describe("although the reference's is not")));
+        }
+        let error = stats::relative_error(gradient, expected);
+        if error > GRADIENT_TOLERANCE {
+            return wrong(&format!("relative error {error:.1e}, where {GRADIENT_TOLERANCE:.0e} is allowed"));
+        }
+        if unchanged || after == self.coasting {
+            return Err(self.explain_standstill(gradient));
+        }
+        Ok(Outcome::Moved)
+    }
+
+    /// Judged on each rank before the reduction, since one rank can hide another's lost gradient.
+    fn check_presence(&self) -> Result<(), Failure> {
+        for (rank, view) in self.views.iter().enumerate() {
+            match (view.local.get(self.name), self.excused_rank == Some(rank)) {
+                (None, false) if view.loss_without_graph => {
+                    return Err((
+                        Verdict::NoGradient,
+                        format!("the loss has no graph at all on rank {rank}"),
+                    ));
+                }
+                (None, false) => {
+                    return Err((Verdict::NoGradient, format!("the loss does not reach it on rank {rank}")));
+                }
+                (Some(local), true) if local.norm != 0.0 => {
+                    let detail = "declared conditional, but it has a gradient under that condition";
+                    return Err((Verdict::StaleExemption, detail.to_owned()));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn explain_standstill(&self, gradient: &AnyTensor) -> Failure {
+        if !self.views[0].applied {
+            return (
+                Verdict::NotApplied,
+                "the step was refused, since other gradients are not finite".to_owned(),
+            );
+        }
+        // On a weight of zeros nothing rounds, so this is the update that the optimizer wants.
+        let update = (self.preview)(&self.before.zeros_like(), gradient);
+        let moved = self.before.without_autodiff() + update.clone();
+        if stats::norm(&update) > 0.0 && stats::fingerprint(&moved) == stats::fingerprint(self.before) {
+            (
+                Verdict::RoundedAway,
+                format!("the update is below the spacing of {:?} values", self.before.dtype()),
+            )
+        } else {
+            (Verdict::NotApplied, "the weight is what it would be with a zero gradient".to_owned())
+        }
+    }
+}
+
+/// The rules that are about the whole step.
+pub(super) fn judge_cell(cell: &Cell, reference: &Reference, views: &[RankView], ledger: &mut Ledger) {
+    for RankView { loss, .. } in views {
+        if !loss.is_finite() {
+            ledger.fail_cell(Verdict::NonFinite, format!("the loss is {loss}"));
+        } else if !reference.loss.is_finite()
+            || (loss - reference.loss).abs() > LOSS_TOLERANCE * reference.loss_size
+        {
+            ledger.fail_cell(
+                Verdict::WrongLoss,
+                format!("the loss is {loss}, and the reference's {}", reference.loss),
+            );
+        }
+    }
+    if cell.checkpointing == Checkpointing::Ops && views.iter().any(|view| view.loss_without_strategy) {
+        ledger.fail_cell(Verdict::NoRecomputation, "the loss does not carry Burn's checkpointing strategy");
+    }
+    for (rank, view) in
+        views.iter().enumerate().filter(|(_, view)| view.local.values().any(|local| local.norm > 0.0))
+    {
+        if let Some(twin) = views[..rank].iter().position(|other| other.local == view.local) {
+            ledger.fail_cell(
+                Verdict::SameData,
+                format!("ranks {twin} and {rank} have the same gradients before reduction"),
+            );
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The declaration of what should train.
+
+use gradzoo_training::Techniques;
+
+use crate::Verdict;
+
+/// What should train, and why the rest does not. All lists are of [patterns](gradzoo_ops::Pattern).
+///
+/// The declaration is apart from `require_grad` and changes nothing, so a model that is frozen by accident fails.
+/// Each exemption shows in the report, and fails when it is no longer true.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub(crate) expected: Vec<String>,
+    pub(crate) exemptions: Vec<Exemption>,
+    pub(crate) techniques: Techniques,
+    pub(crate) blocks: Vec<String>,
+    pub(crate) random_weights: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Exemption {
+    /// What the parameters get as long as it holds: `inert`, `frozen` or `conditional`.
+    pub(crate) verdict: Verdict,
+    pub(crate) patterns: Vec<String>,
+    pub(crate) reason: String,
+}
+
+fn strings(patterns: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    patterns.into_iter().map(Into::into).collect()
+}
+
+impl Recipe {
+    /// Declares that exactly these parameters train.
+    pub fn expecting(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            expected: strings(patterns),
+            exemptions: Vec::new(),
+            techniques: Techniques::new(),
+            blocks: strings(["*"]),
+            random_weights: false,
+        }
+    }
+
+    /// Sets the adapters and the trainable set that the model gets. The cell adds the checkpointing.
+    pub fn techniques(self, techniques: Techniques) -> Self {
+        Self { techniques, ..self }
+    }
+
+    /// Narrows the blocks that `ckpt-block` recomputes. By default it takes all that are marked.
+    pub fn blocks(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { blocks: strings(patterns), ..self }
+    }
+
+    /// Says that the weights stand in for trained ones, so frozen all-zero tensors are filled with noise.
+    ///
+    /// A frozen zero layer would block the gradients behind it for good, which a trained one does not.
+    pub fn random_weights(self, random_weights: bool) -> Self {
+        Self { random_weights, ..self }
+    }
+
+    /// Exempts expected parameters whose gradient is zero by algebra, such as a key bias under softmax.
+    pub fn inert(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Inert, strings(patterns), reason)
+    }
+
+    /// Exempts expected parameters that the loss never reaches. They are frozen for the run.
+    pub fn unreachable(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Frozen, strings(patterns), reason)
+    }
+
+    /// Exempts expected parameters that get no gradient, or a zero one, on batches that meet `condition`.
+    ///
+    /// The checker [asks](crate::BatchRequest::condition) for such batches too. With two ranks, one gets them
+    /// while the other gets ordinary ones.
+    pub fn conditional(self, patterns: impl IntoIterator<Item = impl Into<String>>, condition: &str) -> Self {
+        self.exempt(Verdict::Conditional, strings(patterns), condition)
+    }
+
+    fn exempt(mut self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
+        self.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
+        self
+    }
+}

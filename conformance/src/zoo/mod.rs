@@ -1,0 +1,28 @@
+//! The matrix and the parity cases of gradzoo's own models.
+//!
+//! ```
+//! use gradzoo_conformance::Status;
+//! use gradzoo_conformance::zoo::Suite;
+//!
+//! let report = Suite::new().cell("sd15/ckpt-block/lora-both/ddp-2").plan()?.run(|_| {})?;
+//! assert_eq!(report.status(), Status::Pass);
+//! # Ok::<(), gradzoo_conformance::zoo::ZooError>(())
+//! ```
+
+mod case;
+mod error;
+mod family;
+mod faults;
+mod memory;
+mod parity;
+mod plan;
+mod source;
+mod stable_diffusion;
+mod suite;
+
+pub use error::ZooError;
+pub use family::cells;
+pub use faults::{Fault, faults};
+pub use parity::{Parity, parity};
+pub use plan::Plan;
+pub use suite::Suite;

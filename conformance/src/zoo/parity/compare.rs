@@ -1,0 +1,185 @@
+//! The comparisons and their tolerances. Every tensor of an expectation file ends up in one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use burn::tensor::Device;
+use gradzoo_ops::files::{FileError, TensorFile};
+use gradzoo_ops::{AnyTensor, stats};
+use gradzoo_training::Gradients;
+
+/// All errors are relative L2. Torch's own f32 outputs are within 2e-6 of its f64 ones.
+const VALUE: f64 = 1e-5;
+/// Above torch's own f32 error, 2.3e-5, and below the effect of the smallest known mistake, 2.4e-4.
+const GRADIENT: f64 = 1e-4;
+/// For a gradient that is zero by algebra, as a share of the global norm.
+const NOISE: f64 = 1e-6;
+/// For how far AdamW has moved a tensor. Adam divides by the gradient's size, which magnifies the error of its
+/// smallest elements: torch's own f32 is off by 5.5e-5.
+const DISPLACEMENT: f64 = 5e-4;
+
+pub(super) type Named = (String, AnyTensor);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Group {
+    Traces,
+    Outputs,
+    Gradients,
+    ZeroGradients,
+    AbsentGradients,
+    Steps,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Comparison {
+    pub(super) group: Group,
+    pub(super) name: String,
+    /// The error and its tolerance, or why there is nothing to measure.
+    pub(super) result: Result<(f64, f64), String>,
+}
+
+impl Comparison {
+    pub(super) fn passed(&self) -> bool {
+        matches!(self.result, Ok((error, tolerance)) if error <= tolerance)
+    }
+
+    fn of(group: Group, name: &str, found: &AnyTensor, expected: &AnyTensor, tolerance: f64) -> Self {
+        if found.shape() == expected.shape() {
+            Self {
+                group,
+                name: name.to_owned(),
+                result: Ok((stats::relative_error(found, expected), tolerance)),
+            }
+        } else {
+            Self::failed(
+                group,
+                name,
+                &format!("expected the shape {:?}, found {:?}", expected.shape(), found.shape()),
+            )
+        }
+    }
+
+    fn failed(group: Group, name: &str, why: &str) -> Self {
+        Self { group, name: name.to_owned(), result: Err(why.to_owned()) }
+    }
+}
+
+/// A file of expectations.
+pub(super) struct Expected(TensorFile);
+
+impl Expected {
+    pub(super) fn open(path: &Path) -> Result<Self, FileError> {
+        TensorFile::open(path).map(Self)
+    }
+
+    fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
+        self.0.shape(name).map(|_| self.0.floats(name, &Device::flex())).transpose()
+    }
+
+    /// Compares all that is not a gradient, in the order of `found`, which is that of the forward pass.
+    pub(super) fn values(&self, found: &[Named]) -> Result<Vec<Comparison>, FileError> {
+        let group = |name: &str| if name.starts_with("trace.") { Group::Traces } else { Group::Outputs };
+        let mut open: BTreeSet<_> = self.0.names().filter(|name| !name.starts_with("grad.")).collect();
+        open.extend(["output", "loss"]);
+        let mut comparisons = Vec::new();
+        for (name, value) in found.iter().filter(|(name, _)| open.remove(name.as_str())) {
+            comparisons.push(Comparison::of(
+                group(name),
+                name,
+                value,
+                &self.0.floats(name, &Device::flex())?,
+                VALUE,
+            ));
+        }
+        comparisons.extend(
+            open.into_iter().map(|name| Comparison::failed(group(name), name, "the model has no such value")),
+        );
+        Ok(comparisons)
+    }
+
+    /// Compares the gradient, or its absence, of every tensor that either side knows.
+    pub(super) fn gradients(
+        &self,
+        found: &Gradients,
+        trainable: &BTreeSet<String>,
+        no_grad: &BTreeSet<String>,
+    ) -> Result<Vec<Comparison>, FileError> {
+        let global_norm = found.iter().map(|(_, gradient)| stats::norm(gradient).powi(2)).sum::<f64>().sqrt();
+        let stored = self.0.names().filter_map(|name| name.strip_prefix("grad."));
+        let names: BTreeSet<_> = stored.chain(trainable.iter().chain(no_grad).map(String::as_str)).collect();
+        let compare = |name: &str| {
+            let key = format!("grad.{name}");
+            let failed = |why| Comparison::failed(Group::Gradients, &key, why);
+            let measured = |group, error, tolerance| Comparison {
+                group,
+                name: key.clone(),
+                result: Ok((error, tolerance)),
+            };
+            Ok(match (found.get(name), self.get(&key)?, no_grad.contains(name)) {
+                _ if !trainable.contains(name) => failed("the model has no such trainable tensor"),
+                (_, Some(_), true) => failed("the case has this gradient and also lists it under `no_grad`"),
+                (_, None, false) => failed("the case neither has this gradient nor lists it under `no_grad`"),
+                (Some(_), None, true) => failed("expected no gradient, found one"),
+                (None, Some(_), false) => failed("expected a gradient, found none"),
+                (None, None, true) => measured(Group::AbsentGradients, 0.0, 0.0),
+                (Some(found), Some(zeros), false)
+                    if stats::norm(&zeros) == 0.0 && found.shape() == zeros.shape() =>
+                {
+                    measured(
+                        Group::ZeroGradients,
+                        stats::norm(found) / global_norm.max(f64::MIN_POSITIVE),
+                        NOISE,
+                    )
+                }
+                (Some(found), Some(expected), false) => {
+                    Comparison::of(Group::Gradients, &key, found, &expected, GRADIENT)
+                }
+            })
+        };
+        names.into_iter().map(compare).collect()
+    }
+
+    /// Compares the `losses`, and how far the weights are from `start` after the steps that the file has.
+    ///
+    /// The file must have every trainable tensor after the last step.
+    pub(super) fn steps(
+        &self,
+        start: &[Named],
+        after: &[Vec<Named>],
+        losses: AnyTensor,
+    ) -> Result<Vec<Comparison>, FileError> {
+        let mut open: BTreeSet<_> = self.0.names().filter(|&name| name != "losses").collect();
+        let expected_losses = self.0.floats("losses", &Device::flex())?;
+        let mut comparisons = vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, VALUE)];
+        let start: BTreeMap<_, _> =
+            start.iter().map(|(name, value)| (name, value.without_autodiff())).collect();
+        for (step, weights) in (1..).zip(after) {
+            for (name, weight) in weights.iter().filter(|(_, weight)| weight.is_trainable()) {
+                let key = format!("step{step}.{name}");
+                open.remove(key.as_str());
+                let moved = |weight: AnyTensor| match weight.shape() == start[name].shape() {
+                    true => weight + start[name].clone() * -1.0,
+                    false => weight,
+                };
+                comparisons.push(match self.get(&key)? {
+                    Some(expected) => Comparison::of(
+                        Group::Steps,
+                        &key,
+                        &moved(weight.without_autodiff()),
+                        &moved(expected),
+                        DISPLACEMENT,
+                    ),
+                    None if step == after.len() => {
+                        Comparison::failed(Group::Steps, &key, "the case lacks this tensor")
+                    }
+                    None => continue,
+                });
+            }
+        }
+        comparisons.extend(
+            open.into_iter()
+                .map(|name| Comparison::failed(Group::Steps, name, "the model has no such value")),
+        );
+        Ok(comparisons)
+    }
+}

@@ -1,0 +1,89 @@
+//! Running the chosen cells.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::family::{Family, Member};
+use super::memory::shortage;
+use super::source::Source;
+use super::{Fault, ZooError};
+use crate::check::spawn;
+use crate::{Cell, CellReport, Checker, Report};
+
+/// Cells that need less than this many bytes run side by side. Larger ones use all cores by themselves.
+const SMALL: f64 = 1e8;
+
+/// Cells that are ready to run, with their models.
+pub struct Plan {
+    cells: Vec<Cell>,
+    members: HashMap<String, Member>,
+    checker: Checker,
+    fault: Option<&'static Fault>,
+    memory: f64,
+    command: String,
+}
+
+impl Plan {
+    pub(super) fn new(
+        cells: Vec<Cell>,
+        source: &Source,
+        checker: Checker,
+        fault: Option<&'static Fault>,
+        command: String,
+    ) -> Result<Self, ZooError> {
+        let mut members = HashMap::new();
+        for family in
+            Family::ALL.into_iter().filter(|family| cells.iter().any(|cell| cell.family == family.name()))
+        {
+            members.insert(family.name().to_owned(), family.member(source)?);
+        }
+        Ok(Self { cells, members, checker, fault, memory: source.memory, command })
+    }
+
+    /// The cells, in the order of the report.
+    pub fn cells(&self) -> &[Cell] {
+        &self.cells
+    }
+
+    /// Runs the cells, and tells `done` of each as it ends.
+    pub fn run(&self, done: impl Fn(&CellReport) + Sync) -> Result<Report, ZooError> {
+        let is_small = self.cells.iter().all(|cell| self.members[&cell.family].footprint.of(cell) < SMALL);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = if is_small { cores.min(self.cells.len()) } else { 1 };
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let cells = indices.map_while(|index| Some((index, self.cells.get(index)?)));
+            cells
+                .map(|(index, cell)| Ok((index, self.check(cell).inspect(&done)?)))
+                .collect::<Result<Vec<_>, ZooError>>()
+        };
+        let mut reports = std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..workers).map(|index| spawn(scope, format!("cells {index}"), work)).collect();
+            let joined = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            joined.collect::<Result<Vec<_>, _>>()
+        })?
+        .concat();
+        reports.sort_by_key(|(index, _)| *index);
+        Ok(Report::new(reports.into_iter().map(|(_, report)| report).collect()))
+    }
+
+    fn check(&self, cell: &Cell) -> Result<CellReport, ZooError> {
+        let member = &self.members[&cell.family];
+        let mut report = match shortage(member.footprint.of(cell), self.memory) {
+            Some(shortage) => CellReport::skipped(cell, format!("it needs {shortage}")),
+            None => (member.check)(&self.checker, cell, self.fault)?,
+        };
+        report.rerun = Some(format!("{} --cell {cell}", self.command));
+        Ok(report)
+    }
+}
+
+impl std::fmt::Debug for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Plan").field("cells", &self.cells).finish_non_exhaustive()
+    }
+}

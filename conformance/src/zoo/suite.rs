@@ -1,0 +1,135 @@
+//! Choosing cells and a model.
+
+use std::path::PathBuf;
+
+use gradzoo_ops::Pattern;
+
+use super::family::Family;
+use super::source::Source;
+use super::{Fault, Plan, ZooError};
+use crate::{Cell, Checker};
+
+/// What `gradzoo check` should run. Each setter is one of its options; with none, the whole matrix on tiny presets.
+#[derive(Clone, Debug, Default)]
+pub struct Suite {
+    families: Vec<String>,
+    cells: Vec<String>,
+    model: Option<PathBuf>,
+    random_weights: bool,
+    latent: Option<usize>,
+    fault: Option<String>,
+    seed: u64,
+}
+
+impl Suite {
+    /// The whole matrix.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps the cells of this family, and of any others given.
+    pub fn family(mut self, name: impl Into<String>) -> Self {
+        self.families.push(name.into());
+        self
+    }
+
+    /// Keeps the cells whose whole id matches this glob, or any other given. `*` crosses slashes.
+    pub fn cell(mut self, glob: impl Into<String>) -> Self {
+        self.cells.push(glob.into());
+        self
+    }
+
+    /// Checks the model in a diffusers folder or a parity case. The family follows from its configs.
+    pub fn model(self, folder: impl Into<PathBuf>) -> Self {
+        Self { model: Some(folder.into()), ..self }
+    }
+
+    /// Reads only the folder's configs, and draws the weights.
+    pub fn random_weights(self, random_weights: bool) -> Self {
+        Self { random_weights, ..self }
+    }
+
+    /// Sets the side of the latent.
+    pub fn latent(self, side: usize) -> Self {
+        Self { latent: Some(side), ..self }
+    }
+
+    /// Runs only the set-up of one of the [`faults`](super::faults).
+    pub fn inject(self, fault: impl Into<String>) -> Self {
+        Self { fault: Some(fault.into()), ..self }
+    }
+
+    /// Sets the seed of the random weights and of the data.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Resolves the selection and loads the model. A filter that selects nothing is an error.
+    pub fn plan(&self) -> Result<Plan, ZooError> {
+        let fault = self.fault.as_deref().map(Fault::named).transpose()?;
+        let source = Source::open(self.model.as_deref(), self.random_weights, self.latent, self.seed)?;
+        let mut cells = Vec::new();
+        for family in self.choose_families(&source, fault)? {
+            cells.extend(fault.map_or_else(|| family.cells(), |fault| vec![fault.cell(family)]));
+        }
+        Plan::new(self.filter(cells)?, &source, Checker::new().seed(self.seed), fault, self.command())
+    }
+
+    fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
+        let asked: Vec<_> = self.families.iter().map(|name| Family::named(name)).collect::<Result<_, _>>()?;
+        let names =
+            |families: &[Family]| Vec::from_iter(families.iter().map(|family| family.name())).join(" or ");
+        let chosen = match (source.family()?, fault) {
+            (Some(found), _) if asked.is_empty() || asked.contains(&found) => vec![found],
+            (Some(found), _) => {
+                return Err(ZooError::option(
+                    "family",
+                    format!("{}, the model's", found.name()),
+                    names(&asked),
+                ));
+            }
+            (None, Some(fault)) if asked.is_empty() && !self.cells.is_empty() => fault.families.to_vec(),
+            (None, Some(fault)) if asked.is_empty() => fault.families[..1].to_vec(),
+            (None, _) => {
+                Family::ALL.into_iter().filter(|family| asked.is_empty() || asked.contains(family)).collect()
+            }
+        };
+        match fault.filter(|fault| !chosen.iter().all(|family| fault.families.contains(family))) {
+            Some(fault) => Err(ZooError::option(
+                "inject",
+                format!("a model of the family {}", names(fault.families)),
+                names(&chosen),
+            )),
+            None => Ok(chosen),
+        }
+    }
+
+    fn filter(&self, mut cells: Vec<Cell>) -> Result<Vec<Cell>, ZooError> {
+        let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
+        if let Some(idle) =
+            globs.iter().find(|glob| !cells.iter().any(|cell| glob.matches(&cell.to_string())))
+        {
+            let example = cells.last().map(Cell::to_string).unwrap_or_default();
+            let expected = format!("a glob that matches the id of a cell, such as `{example}`");
+            return Err(ZooError::option("cell", expected, format!("`{idle}`, which selects nothing")));
+        }
+        cells.retain(|cell| globs.is_empty() || globs.iter().any(|glob| glob.matches(&cell.to_string())));
+        Ok(cells)
+    }
+
+    /// The command line that gives this suite, without its filters.
+    fn command(&self) -> String {
+        let quote = |text: String| {
+            let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter));
+            if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+        };
+        let options = [
+            self.model.as_ref().map(|folder| format!(" --model {}", quote(folder.display().to_string()))),
+            (self.random_weights && self.model.is_some()).then(|| " --random-weights".to_owned()),
+            self.latent.map(|side| format!(" --latent {side}")),
+            self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
+            (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
+        ];
+        options.into_iter().flatten().fold("gradzoo check".to_owned(), |command, option| command + &option)
+    }
+}
