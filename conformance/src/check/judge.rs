@@ -66,8 +66,13 @@ impl Evidence<'_> {
         if !stats::norm(self.after).is_finite() {
             return Err((Verdict::NonFinite, "the weight is not finite after the step".to_owned()));
         }
-        let weight = |view: &RankView| view.weights.get(self.name).copied();
-        if let Some(rank) = self.views.iter().position(|view| weight(view) != weight(&self.views[0])) {
+        // Adam's first step is the gradient's sign, so the weights alone can agree although the gradients do not.
+        let state = |view: &RankView| {
+            (view.weights.get(self.name).copied(), view.averaged.get(self.name).map(stats::fingerprint))
+        };
+        if let Some(rank) =
+            (1..self.views.len()).find(|&rank| state(&self.views[rank]) != state(&self.views[0]))
+        {
             return Err((Verdict::ReplicaDrift, format!("rank {rank} differs from rank 0")));
         }
 

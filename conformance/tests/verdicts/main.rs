@@ -1,0 +1,9 @@
+//! Every rule of the checker, on a small network: a set-up that breaks it, and sound ones that must pass.
+
+mod declarations;
+mod gradients;
+mod ranks;
+mod reports;
+mod sound;
+mod toy;
+mod updates;

@@ -1,0 +1,26 @@
+//! The zoo: its matrix, its faults, and its parity with PyTorch.
+
+mod faults;
+mod folders;
+mod matrix;
+mod parity;
+
+use std::path::{Path, PathBuf};
+
+use gradzoo_conformance::CellReport;
+use gradzoo_conformance::zoo::Suite;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
+}
+
+fn fixture_json(name: &str) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+/// Runs a suite of one cell.
+fn run_one(suite: Suite) -> CellReport {
+    let report = suite.plan().unwrap().run(|_| {}).unwrap();
+    let [cell] = report.cells() else { panic!("expected one cell:\n{report}") };
+    cell.clone()
+}
