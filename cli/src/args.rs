@@ -47,6 +47,9 @@ pub(crate) struct Check {
     /// Read only the folder's configs, and draw the weights
     #[arg(long, requires = "model")]
     random_weights: bool,
+    /// Start these modules as new and not from the folder, such as audio_modules; may be repeated
+    #[arg(long, value_name = "PATTERN", requires = "model")]
+    fresh: Vec<String>,
     /// Run only the set-up of a known fault, to see it caught
     #[arg(long, value_name = "FAULT")]
     inject: Option<String>,
@@ -67,6 +70,7 @@ impl Check {
         let suite = self.family.iter().fold(suite, Suite::family);
         let suite = self.cell.iter().fold(suite, Suite::cell);
         let suite = self.model.iter().fold(suite, Suite::model);
+        let suite = self.fresh.iter().fold(suite, Suite::fresh);
         let suite = self.inject.iter().fold(suite, Suite::inject);
         self.latent.into_iter().fold(suite, Suite::latent)
     }

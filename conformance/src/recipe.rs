@@ -76,6 +76,11 @@ impl Recipe {
         self.exempt(Verdict::Conditional, strings(patterns), condition)
     }
 
+    /// Also asks for batches that meet `condition`, and exempts nothing on them.
+    pub fn also_when(self, condition: &str) -> Self {
+        self.exempt(Verdict::Conditional, Vec::new(), condition)
+    }
+
     fn exempt(mut self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
         self.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
         self

@@ -18,6 +18,11 @@ impl InputError {
         Self { input: input.to_owned(), expected: expected.to_string(), found: found.to_string() }
     }
 
+    /// The same error about another input.
+    pub(crate) fn of(self, input: &str) -> Self {
+        Self { input: input.to_owned(), ..self }
+    }
+
     /// The name of the input.
     pub fn input(&self) -> &str {
         &self.input
@@ -67,6 +72,18 @@ impl Tokens {
     /// `[B, L]`.
     pub fn dims(&self) -> [usize; 2] {
         [self.rows.len(), self.rows[0].len()]
+    }
+
+    /// For each prompt, the first place of `end_token`, or without one of its largest id.
+    pub(crate) fn ends(&self, end_token: Option<usize>) -> Result<Vec<usize>, InputError> {
+        let end = |(prompt, row): (usize, &Vec<usize>)| {
+            let token = end_token.or_else(|| row.iter().copied().max()).unwrap_or_default();
+            row.iter().position(|&id| id == token).ok_or_else(|| {
+                let expected = format!("the end token, {token}, in every prompt");
+                InputError::new("input_ids", expected, format!("none in prompt {prompt}"))
+            })
+        };
+        self.rows.iter().enumerate().map(end).collect()
     }
 
     pub(crate) fn to_tensor(

@@ -1,10 +1,13 @@
 //! Diffusion models for Burn, with their files and training objectives.
 //!
+//! [`StableDiffusion`] serves SD 1.5, SD 2.1, SDXL and Tune-A-Video, and [`Hallo`] is Hallo's second stage.
+//! [`DualClip`], [`TemporalAttention`] and [`AudioProjection`] also work alone.
+//!
 //! Parameters have their published names and layouts, so `to_q.weight` is `[out, in]` here too. Every model is
 //! built from a config, and each architecture has a tiny preset beside the real one.
 //!
-//! Shapes in the docs use one legend: `B` batch, `C` channels, `H` and `W` height and width of the latent,
-//! `L` tokens of the prompt, `D` width of a token.
+//! Shapes in the docs use one legend: `B` batch, `C` channels, `F` frames, `H` and `W` height and width of the
+//! latent, `L` tokens of the prompt, `D` width of a token.
 //!
 //! ```
 //! use burn::prelude::*;
@@ -22,6 +25,7 @@
 
 mod clip;
 mod folder;
+mod hallo;
 mod input;
 mod layers;
 mod schedule;
@@ -30,10 +34,12 @@ mod stable_diffusion;
 mod unet;
 mod weights;
 
-pub use clip::{ClipText, ClipTextConfig};
+pub use clip::{ClipText, ClipTextConfig, DualClip};
 pub use folder::ModelFolder;
+pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, HalloConfig};
 pub use input::{InputError, Tokens};
+pub use layers::TemporalAttention;
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
-pub use unet::{Unet, UnetConfig};
+pub use unet::{Context, Unet, UnetConfig};
 pub use weights::Precision;

@@ -3,17 +3,21 @@
 use std::path::Path;
 
 use burn::tensor::{Tensor, TensorData};
+use gradzoo_ops::Rng;
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::{Value, json};
 
-use crate::InputError;
 use crate::input::check_shape;
 use crate::settings::{MAX_WIDTH, count, flag, fraction, preset};
+use crate::weights::write_json;
+use crate::{InputError, ModelFolder};
+
+const FILE: &str = "scheduler_config.json";
 
 /// How much noise each timestep has, and whether the model predicts that noise or the velocity.
 #[derive(Clone, Debug)]
 pub struct NoiseSchedule {
-    pub(crate) json: JsonFile,
+    json: JsonFile,
     /// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
     signal: std::sync::Arc<[f64]>,
     predicts_velocity: bool,
@@ -33,6 +37,21 @@ impl NoiseSchedule {
     /// The same steps, predicting the velocity, as Stable Diffusion 2.1 does at 768 pixels.
     pub fn velocity() -> Self {
         Self::preset(json!({"prediction_type": "v_prediction"}))
+    }
+
+    /// Hallo's: the velocity, with no signal left at the last step.
+    pub(crate) fn zero_snr() -> Self {
+        Self::preset(json!({"prediction_type": "v_prediction", "rescale_betas_zero_snr": true}))
+    }
+
+    /// The schedule in the component `scheduler`, if the folder has one.
+    pub(crate) fn from_folder(folder: &ModelFolder) -> Result<Option<Self>, FileError> {
+        folder.component("scheduler").map(|path| Self::from_file(&path.join(FILE))).transpose()
+    }
+
+    /// Writes the component `scheduler` of a model folder.
+    pub(crate) fn save(&self, folder: &Path) -> Result<(), FileError> {
+        write_json(&folder.join("scheduler").join(FILE), self.json.keys().clone().into())
     }
 
     /// The number of timesteps.
@@ -60,6 +79,20 @@ impl NoiseSchedule {
     ) -> Result<Tensor<D>, InputError> {
         let [signal, rest] = self.factors(&sample, &noise, timesteps)?;
         Ok(if self.predicts_velocity { noise * signal - sample * rest } else { noise })
+    }
+
+    /// One uniform timestep for each of `samples`.
+    pub(crate) fn draw(&self, samples: usize, rng: &mut Rng) -> Vec<usize> {
+        (0..samples).map(|_| rng.below(self.timesteps())).collect()
+    }
+
+    /// The min-SNR weight of a valid `timestep`: the ratio capped at `cap`, over the ratio.
+    ///
+    /// As in Hallo, one is added to the ratio first if the target is the velocity.
+    pub(crate) fn min_snr_weight(&self, timestep: usize, cap: f64) -> f64 {
+        let signal = self.signal[timestep];
+        let ratio = signal / (1.0 - signal) + if self.predicts_velocity { 1.0 } else { 0.0 };
+        (cap / ratio).min(1.0)
     }
 
     /// The deviations of the signal and of the noise, as `[B, 1, …]`.

@@ -38,7 +38,12 @@ impl Format {
 
     /// Fills a lazy `module` from the folder. Nothing is read until every name, shape and type fits.
     pub(crate) fn load<M: Module>(&self, module: M, folder: &Path) -> Result<M, FileError> {
-        let file = TensorFile::open(&self.find(folder))?.renamed(self.rename)?;
+        self.fill(module, TensorFile::open(&self.find(folder))?)
+    }
+
+    /// Like [`load`](Self::load), from a file that is open.
+    pub(crate) fn fill<M: Module>(&self, module: M, file: TensorFile) -> Result<M, FileError> {
+        let file = file.renamed(self.rename)?;
         let layout = params::layout(&module);
         file.check(layout.iter().map(|param| (param.name.as_str(), param.shape.as_slice())))?;
         let device = module.devices().into_iter().next().unwrap_or_default();

@@ -8,9 +8,9 @@ use crate::{Scratch, assert_refused, gradzoo};
 #[test]
 fn list_prints_one_cell_or_fault_a_line() {
     let cells = gradzoo(&["list"]);
-    assert_eq!((cells.code, cells.stdout.lines().count()), (0, 48));
+    assert_eq!((cells.code, cells.stdout.lines().count()), (0, 108));
     assert!(cells.stdout.lines().any(|line| line == "sd21/ckpt-ops/lora-text/ddp-2"));
-    assert!(gradzoo(&["list", "--faults"]).stdout.starts_with("lora-checkpointing "));
+    assert!(gradzoo(&["list", "--faults"]).stdout.starts_with("tune-a-video-checkpointing "));
 }
 
 #[test]
@@ -46,6 +46,14 @@ fn an_injected_fault_exits_1_and_its_rerun_command_repeats_it(
 }
 
 #[test]
+fn a_rerun_command_keeps_the_family_and_the_fresh_modules() {
+    let model = ["check", "--model", "sd15", "--family", "tune-a-video", "--fresh", "conv_in"];
+    let run = gradzoo(&[&model[..], &["--inject", "tune-a-video-checkpointing"]].concat());
+    assert_eq!(run.code, 1);
+    assert!(run.stdout.contains(&format!("rerun: gradzoo {} --inject", model.join(" "))), "{}", run.stdout);
+}
+
+#[test]
 #[cfg(unix)]
 fn the_report_does_not_depend_on_the_number_of_threads() {
     let [one, many] = ["1", "5"].map(|threads| {
@@ -67,6 +75,10 @@ fn the_report_does_not_depend_on_the_number_of_threads() {
 #[case(&["--model", "absent"], &["cannot read absent"])]
 #[case(&["--model", "faults"], &["faults", "unet/config.json"])]
 #[case(&["--model", "sd15", "--family", "sd21"], &["--family", "expected sd15"])]
+#[case(&["--model", "sdxl", "--family", "tune-a-video"], &["--family", "expected sdxl"])]
+#[case(&["--model", "hallo", "--inject", "sdxl-unused-tail"], &["--inject", "sdxl", "found hallo"])]
+#[case(&["--model", "hallo", "--fresh", "audio_module"], &["--fresh", "`audio_module`"])]
+#[case(&["--model", "hallo-audio"], &["no `reference_unet`"])]
 #[case(&["--model", "sd21", "--cell", "*/lora-text/*"], &["no selected cell could run", "no text encoder"])]
 fn a_bad_selection_exits_2(#[case] arguments: &[&str], #[case] words: &[&str]) {
     assert_refused(&gradzoo(&[&["check"], arguments].concat()), words);

@@ -25,13 +25,13 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures")
 }
 
-/// A scratch copy of the cases `sd15` and `sd15-lora`.
+/// A scratch copy of the cases `sd15`, `sd15-lora` and `hallo`.
 struct Scratch(TempDir);
 
 impl Scratch {
     fn new() -> Self {
         let scratch = Self(TempDir::new().unwrap());
-        for case in ["sd15", "sd15-lora"] {
+        for case in ["sd15", "sd15-lora", "hallo"] {
             copy(&fixtures().join(case), &scratch.0.path().join(case));
         }
         scratch

@@ -6,6 +6,7 @@ use crate::{Scratch, assert_refused, gradzoo};
 
 const GRADIENT: &str = "grad.unet.mid_block.resnets.1.conv2.weight";
 const KEY_BIAS: &str = "grad.text_encoder.text_model.encoder.layers.0.self_attn.k_proj.bias";
+const SILENT_GRADIENT: &str = "uncond_audio/grad.denoising_unet.down_blocks.0.audio_modules.0.proj_in.weight";
 const STEP: &str = "step5.unet.down_blocks.2.downsamplers.0.conv.lora_B.weight";
 
 fn change_values(scratch: &Scratch, file: &str, tensor: &str, change: fn(f32) -> f32) {
@@ -35,13 +36,17 @@ fn a_sound_case_exits_0() {
 #[case("sd15-lora/expected.safetensors", "output.without_adapter", |value| value * 1.01)]
 #[case("sd15-lora/expected.adamw.safetensors", STEP, |value| value + 2e-5)]
 #[case("sd15-lora/expected.adamw.safetensors", "losses", |value| value * 1.001)]
+#[case("hallo/expected.variants.safetensors", "output.per_sample", |value| value * 1.001)]
+#[case("hallo/expected.variants.safetensors", "output.uncond_img", |value| value * 1.001)]
+#[case("hallo/expected.variants.safetensors", "output.motion_scale", |value| value * 1.001)]
+#[case("hallo/expected.uncond_audio.safetensors", SILENT_GRADIENT, |value| value * 1.01)]
 fn one_changed_tensor_exits_1_and_is_named(
     #[case] file: &str,
     #[case] tensor: &str,
     #[case] change: fn(f32) -> f32,
 ) {
     let scratch = Scratch::new();
-    change_values(&scratch, file, tensor, change);
+    change_values(&scratch, file, tensor.rsplit('/').next().unwrap(), change);
     let run = gradzoo(&["parity", &scratch.path(file.split('/').next().unwrap())]);
     assert_eq!(run.code, 1, "{}", run.stdout);
     assert!(run.stdout.lines().nth(1).unwrap().ends_with(&format!(" in {tensor}")), "{}", run.stdout);

@@ -84,12 +84,13 @@ impl Ledger {
             step,
         });
         let findings = self.of_cell.into_iter().chain(findings.into_values()).collect();
+        let exemptions = declaration.exemptions.iter().filter(|exemption| !exemption.params.is_empty());
         CellReport::new(
             cell,
             declaration.expected().count(),
             params.collect(),
             findings,
-            declaration.exemptions.clone(),
+            exemptions.cloned().collect(),
         )
     }
 }

@@ -1,5 +1,6 @@
 //! The families of the matrix.
 
+use super::hallo::Portrait;
 use super::memory::Footprint;
 use super::source::Source;
 use super::stable_diffusion::Sd;
@@ -10,6 +11,9 @@ use crate::{Adapters, Cell, CellReport, Checker, Subject};
 pub(super) enum Family {
     Sd15,
     Sd21,
+    Sdxl,
+    TuneAVideo,
+    Hallo,
 }
 
 /// Every cell of the matrix.
@@ -18,12 +22,15 @@ pub fn cells() -> Vec<Cell> {
 }
 
 impl Family {
-    pub(super) const ALL: [Self; 2] = [Self::Sd15, Self::Sd21];
+    pub(super) const ALL: [Self; 5] = [Self::Sd15, Self::Sd21, Self::Sdxl, Self::TuneAVideo, Self::Hallo];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Sd15 => "sd15",
             Self::Sd21 => "sd21",
+            Self::Sdxl => "sdxl",
+            Self::TuneAVideo => "tune-a-video",
+            Self::Hallo => "hallo",
         }
     }
 
@@ -36,13 +43,19 @@ impl Family {
     }
 
     pub(super) fn cells(self) -> Vec<Cell> {
-        Cell::matrix(self.name(), &[Adapters::Off, Adapters::Unet, Adapters::Text, Adapters::Both])
+        let adapters: &[Adapters] = match self {
+            Self::Hallo => &[Adapters::Off, Adapters::Unet],
+            _ => &[Adapters::Off, Adapters::Unet, Adapters::Text, Adapters::Both],
+        };
+        Cell::matrix(self.name(), adapters)
     }
 
     /// Builds or loads the family's model.
     pub(super) fn member(self, source: &Source) -> Result<Member, ZooError> {
-        let subject = Sd::new(self, source)?;
-        Ok(Member::new(subject.size.footprint, subject))
+        match self {
+            Self::Hallo => Portrait::new(source).map(|subject| Member::new(subject.size.footprint, subject)),
+            _ => Sd::new(self, source).map(|subject| Member::new(subject.size.footprint, subject)),
+        }
     }
 }
 

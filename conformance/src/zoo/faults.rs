@@ -7,6 +7,7 @@ use gradzoo_training::{LossError, Objective};
 
 use super::ZooError;
 use super::family::Family;
+use super::hallo::NO_AUDIO;
 use crate::{Adapters, BatchRequest, Cell, CellReport, Checker, Checkpointing, Recipe, Subject};
 
 /// A fault that can be injected.
@@ -17,28 +18,57 @@ pub struct Fault {
     /// The families that it can be put into. The first is the default.
     pub(super) families: &'static [Family],
     adapters: Adapters,
-    /// Where the original code puts its checkpoints.
-    blocks: &'static [&'static str],
+    /// The blocks that get a reentrant checkpoint, which are those that the original code wraps.
+    reentrant: &'static [&'static str],
+    /// What every batch meets.
+    condition: Option<&'static str>,
 }
 
-const STABLE_DIFFUSION: &[Family] = &[Family::Sd15, Family::Sd21];
-/// The libraries of the LoRA reports leave the mid block alone.
-const LORA_BLOCKS: &[&str] = &["encoder.layers", "down_blocks", "up_blocks"];
+const IMAGES: &[Family] = &[Family::Sd15, Family::Sd21, Family::Sdxl];
+/// None of the originals wraps the mid block.
+const DOWN_AND_UP: &[&str] = &["down_blocks", "up_blocks"];
+const TEXT_DOWN_AND_UP: &[&str] = &["encoder.layers", "down_blocks", "up_blocks"];
 
-static FAULTS: [Fault; 2] = [
+static FAULTS: [Fault; 5] = [
+    Fault {
+        name: "tune-a-video-checkpointing",
+        summary: "a reentrant checkpoint leaves the down blocks untrained, since nothing before them needs a gradient",
+        families: &[Family::TuneAVideo],
+        adapters: Adapters::Off,
+        reentrant: DOWN_AND_UP,
+        condition: None,
+    },
+    Fault {
+        name: "hallo-uncond-audio",
+        summary: "dropped audio cuts off the audio projection, and under a reentrant checkpoint the down blocks too",
+        families: &[Family::Hallo],
+        adapters: Adapters::Off,
+        reentrant: DOWN_AND_UP,
+        condition: Some(NO_AUDIO),
+    },
     Fault {
         name: "lora-checkpointing",
         summary: "a reentrant checkpoint leaves the adapters of the text encoder and the down blocks at their start",
-        families: STABLE_DIFFUSION,
+        families: IMAGES,
         adapters: Adapters::Both,
-        blocks: LORA_BLOCKS,
+        reentrant: TEXT_DOWN_AND_UP,
+        condition: None,
     },
     Fault {
         name: "lora-text-encoder-only",
         summary: "with adapters only in the text encoder, a reentrant checkpoint leaves the loss without a graph",
-        families: STABLE_DIFFUSION,
+        families: IMAGES,
         adapters: Adapters::Text,
-        blocks: LORA_BLOCKS,
+        reentrant: TEXT_DOWN_AND_UP,
+        condition: None,
+    },
+    Fault {
+        name: "sdxl-unused-tail",
+        summary: "the first encoder's last layer and final norm are declared trainable, but the loss never uses them",
+        families: &[Family::Sdxl],
+        adapters: Adapters::Off,
+        reentrant: &[],
+        condition: None,
     },
 ];
 
@@ -67,7 +97,8 @@ impl Fault {
     }
 
     pub(super) fn cell(&self, family: Family) -> Cell {
-        Cell::new(family.name(), Checkpointing::Block, self.adapters, 1)
+        let checkpointing = if self.reentrant.is_empty() { Checkpointing::Off } else { Checkpointing::Block };
+        Cell::new(family.name(), checkpointing, self.adapters, 1)
     }
 
     /// Runs `cell` of the sound `subject` with this fault in it.
@@ -90,7 +121,7 @@ impl Checkpoint for Reentrant {
     }
 }
 
-/// A subject as it was set up in the fault's report: with the original's checkpoints, and no exemptions.
+/// A subject as it was set up in the fault's report: with the original's checkpoints and batches, and no exemptions.
 struct AsReported<'a, S> {
     subject: &'a S,
     fault: &'a Fault,
@@ -117,10 +148,11 @@ impl<S: Subject> Subject for AsReported<'_, S> {
 
     fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {
         let recipe = Recipe { exemptions: Vec::new(), ..self.subject.recipe(adapters)? };
-        Ok(recipe.blocks(self.fault.blocks.iter().copied()))
+        Ok(recipe.blocks(self.fault.reentrant.iter().copied()))
     }
 
     fn batch(&self, request: &mut BatchRequest) -> S::Batch {
+        request.condition = self.fault.condition.map(Into::into);
         self.subject.batch(request)
     }
 

@@ -1,20 +1,18 @@
-//! Stable Diffusion as a subject.
+//! Stable Diffusion, SDXL and Tune-A-Video as a subject.
 
-use burn::module::Module;
 use burn::tensor::{Device, Tensor};
-use gradzoo_lora::Lora;
-use gradzoo_models::{Prompt, StableDiffusion, StableDiffusionConfig, Tokens};
+use gradzoo_models::{ClipTextConfig, Context, Prompt, StableDiffusion, StableDiffusionConfig, Tokens};
 use gradzoo_ops::{AnyTensor, Rng};
-use gradzoo_training::{LossError, Objective, Techniques};
+use gradzoo_training::{LossError, Objective};
 
 use super::ZooError;
 use super::family::Family;
-use super::source::{Size, Source};
+use super::recipes::{Adapted, UNET_TARGETS, training, without_unreachable};
+use super::source::{FRAMES, Size, Source};
 use crate::{Adapters, BatchRequest, Recipe, Subject};
 
-const UNET_TARGETS: &[&str] = &["to_q", "to_k", "to_v", "to_out.0"];
 const TEXT_TARGETS: &[&str] = &["q_proj", "k_proj", "v_proj", "out_proj"];
-/// The length of a prompt for a UNet that comes without its text encoder.
+/// The length of a prompt for a UNet that comes without its text encoders.
 const CONTEXT_TOKENS: usize = 7;
 
 pub(super) struct Sd {
@@ -22,33 +20,74 @@ pub(super) struct Sd {
     model: StableDiffusion,
     pub(super) size: Size,
     random_weights: bool,
-    unet_adapters: Lora,
-    text_adapters: Lora,
+    /// The UNet's, then each text encoder's.
+    adapters: Vec<Adapted>,
 }
 
 impl Sd {
     pub(super) fn new(family: Family, source: &Source) -> Result<Self, ZooError> {
+        let is_video = family == Family::TuneAVideo;
         let config = match (&source.folder, family) {
             (Some(folder), _) => StableDiffusionConfig::from_folder(folder)?,
-            (None, Family::Sd15) => StableDiffusionConfig::sd15_tiny(),
             (None, Family::Sd21) => StableDiffusionConfig::sd21_tiny(),
+            (None, Family::Sdxl) => StableDiffusionConfig::sdxl_tiny(),
+            (None, _) => StableDiffusionConfig::sd15_tiny(),
         };
-        let device = Device::flex().autodiff();
-        let lazy = config.init(&Rng::new(source.seed), &device);
-        let size = source.size(config.unet(), lazy.num_params())?;
-        Ok(Self {
-            model: source.weights().map_or(Ok(lazy), |folder| StableDiffusion::load(folder, &device))?,
-            config,
-            size,
-            random_weights: source.random_weights,
-            unet_adapters: source.adapters("unet", UNET_TARGETS),
-            text_adapters: source.adapters("text_encoder", TEXT_TARGETS),
-        })
+        let inflates = is_video && !config.unet().is_inflated();
+        let config = if inflates { config.inflated()? } else { config };
+        let (device, rng) = (Device::flex().autodiff(), Rng::new(source.seed));
+        let lazy = config.init(&rng, &device);
+        let (frames, trained) =
+            if is_video { (FRAMES, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..]) } else { (1, &["*"][..]) };
+        let size = source.size(config.unet(), frames, &lazy, trained)?;
+        let model = source.fill(lazy, |folder| {
+            let model = StableDiffusion::load(folder, &device)?;
+            if inflates { model.inflate(&rng) } else { Ok(model) }
+        })?;
+
+        let encoders = &["text_encoder", "text_encoder_2"][..config.text_encoders().len()];
+        let adapters = [source.adapters("unet", UNET_TARGETS)]
+            .into_iter()
+            .chain(encoders.iter().map(|name| source.adapters(name, TEXT_TARGETS)))
+            .collect();
+        Ok(Self { config, model, size, random_weights: source.random_weights, adapters })
+    }
+
+    fn prompt(&self, request: &mut BatchRequest) -> Prompt {
+        let (batch, unet, encoders) = (self.size.latents[0], self.config.unet(), self.config.text_encoders());
+        let time_ids =
+            |rng: &mut Rng| Vec::from_iter((0..batch).map(|_| [(); 6].map(|()| rng.below(1024) as f32)));
+        let Some(length) = encoders.iter().map(ClipTextConfig::positions).min() else {
+            let context = Context::from(request.normal([batch, CONTEXT_TOKENS, unet.context_width()]));
+            return match unet.pooled_width() {
+                Some(width) => {
+                    context.with_added(request.normal([batch, width]), &time_ids(request.rng())).into()
+                }
+                None => context.into(),
+            };
+        };
+        let rng = request.rng();
+        let first = tokens(&encoders[0], batch, length, rng);
+        match encoders.get(1) {
+            Some(second) => Prompt::sdxl(first, tokens(second, batch, length, rng), &time_ids(rng)),
+            None => first.into(),
+        }
     }
 }
 
+/// Random prompts whose only end token is their last, so that the pooled vector depends on every token.
+fn tokens(encoder: &ClipTextConfig, batch: usize, length: usize, rng: &mut Rng) -> Tokens {
+    let (vocabulary, end) = (encoder.vocabulary(), encoder.end_token());
+    let row = |_| {
+        let others = (1..length).map(|_| (end + 1 + rng.below(vocabulary - 1)) % vocabulary);
+        Vec::from_iter(others.chain([end]))
+    };
+    Tokens::new((0..batch).map(row)).expect("the rows are equally long")
+}
+
 impl Objective<StableDiffusion> for Sd {
-    type Batch = (Tensor<4>, Prompt);
+    /// An image is a clip of one frame here.
+    type Batch = (Tensor<5>, Prompt);
 
     fn loss(
         &self,
@@ -56,7 +95,10 @@ impl Objective<StableDiffusion> for Sd {
         (latents, prompt): &Self::Batch,
         rng: &mut Rng,
     ) -> Result<Tensor<1>, LossError> {
-        Ok(model.loss(latents.clone(), prompt, rng)?)
+        Ok(match self.config.unet().is_inflated() {
+            true => model.video_loss(latents.clone(), prompt, rng)?,
+            false => model.loss(latents.clone().squeeze_dim(2), prompt, rng)?,
+        })
     }
 
     fn draws_from_burn(&self) -> bool {
@@ -72,32 +114,30 @@ impl Subject for Sd {
     }
 
     fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {
-        let has_encoder = self.config.text_encoder().is_some();
-        let (unet, text) = (("unet", &self.unet_adapters), ("text_encoder", &self.text_adapters));
-        let recipe = match adapters {
-            Adapters::Off if has_encoder => Recipe::expecting(["*"]).inert(
-                ["text_encoder.*.k_proj.bias"],
-                "a key bias adds the same to every score of a softmax",
-            ),
-            Adapters::Off => Recipe::expecting(["*"]),
-            Adapters::Unet => adapted(&[unet]),
+        let has_encoder = !self.config.text_encoders().is_empty();
+        let adapters = match adapters {
+            Adapters::Off => &[],
+            Adapters::Unet => &self.adapters[..1],
             _ if !has_encoder => return Err("the model has no text encoder".to_owned()),
-            Adapters::Text => adapted(&[text]),
-            Adapters::Both => adapted(&[unet, text]),
+            Adapters::Text => &self.adapters[1..],
+            Adapters::Both => &self.adapters[..],
         };
+        let (is_plain, is_video) = (adapters.is_empty(), self.config.unet().is_inflated());
+        let mut recipe = match (is_plain, is_video) {
+            (true, true) => training(&[], &StableDiffusion::TUNE_A_VIDEO_TRAINABLE),
+            (true, false) => Recipe::expecting(["*"]),
+            (false, _) => training(adapters, &[]),
+        };
+        let reason = "SDXL takes the first encoder's states from before its last layers and final norm";
+        recipe = without_unreachable(recipe, &self.model, adapters, self.model.unreachable(), reason);
+        if is_plain && has_encoder && !is_video {
+            recipe = recipe.inert(["k_proj.bias"], "a key bias adds the same to every score of a softmax");
+        }
         Ok(recipe.random_weights(self.random_weights))
     }
 
     fn batch(&self, request: &mut BatchRequest) -> Self::Batch {
-        let (Size { batch, side, .. }, unet) = (self.size, self.config.unet());
-        let latents = request.normal([batch, unet.in_channels(), side, side]);
-        let Some(encoder) = self.config.text_encoder() else {
-            return (latents, request.normal([batch, CONTEXT_TOKENS, unet.context_width()]).into());
-        };
-        let row = |_| {
-            (0..encoder.positions()).map(|_| request.rng().below(encoder.vocabulary())).collect::<Vec<_>>()
-        };
-        (latents, Tokens::new((0..batch).map(row)).expect("the rows are equally long").into())
+        (request.normal(self.size.latents), self.prompt(request))
     }
 
     fn output(
@@ -106,17 +146,11 @@ impl Subject for Sd {
         (latents, prompt): &Self::Batch,
         _: &mut Rng,
     ) -> Result<AnyTensor, LossError> {
-        Ok(model
-            .unet()
-            .forward(latents.clone(), &vec![500.0; self.size.batch], model.encode(prompt)?)?
-            .into())
+        let (unet, timesteps, context) =
+            (model.unet(), vec![500.0; self.size.latents[0]], model.encode(prompt)?);
+        Ok(match unet.config().is_inflated() {
+            true => unet.forward_video(latents.clone(), &timesteps, context)?.into(),
+            false => unet.forward(latents.clone().squeeze_dim(2), &timesteps, context)?.into(),
+        })
     }
-}
-
-/// The recipe in which exactly the adapters of these components train.
-fn adapted(components: &[(&str, &Lora)]) -> Recipe {
-    let techniques = components
-        .iter()
-        .fold(Techniques::new(), |techniques, (_, lora)| techniques.adapters((*lora).clone()));
-    Recipe::expecting(components.iter().map(|(name, _)| format!("{name}.*.lora_[AB]"))).techniques(techniques)
 }

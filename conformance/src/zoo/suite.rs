@@ -16,6 +16,7 @@ pub struct Suite {
     cells: Vec<String>,
     model: Option<PathBuf>,
     random_weights: bool,
+    fresh: Vec<String>,
     latent: Option<usize>,
     fault: Option<String>,
     seed: u64,
@@ -40,6 +41,8 @@ impl Suite {
     }
 
     /// Checks the model in a diffusers folder or a parity case. The family follows from its configs.
+    ///
+    /// With the family `tune-a-video`, a folder of Stable Diffusion is inflated.
     pub fn model(self, folder: impl Into<PathBuf>) -> Self {
         Self { model: Some(folder.into()), ..self }
     }
@@ -47,6 +50,13 @@ impl Suite {
     /// Reads only the folder's configs, and draws the weights.
     pub fn random_weights(self, random_weights: bool) -> Self {
         Self { random_weights, ..self }
+    }
+
+    /// Gives the modules that match this [pattern](Pattern), or any other given, the values that they start
+    /// training with, in the place of the folder's.
+    pub fn fresh(mut self, pattern: impl Into<String>) -> Self {
+        self.fresh.push(pattern.into());
+        self
     }
 
     /// Sets the side of the latent.
@@ -67,7 +77,8 @@ impl Suite {
     /// Resolves the selection and loads the model. A filter that selects nothing is an error.
     pub fn plan(&self) -> Result<Plan, ZooError> {
         let fault = self.fault.as_deref().map(Fault::named).transpose()?;
-        let source = Source::open(self.model.as_deref(), self.random_weights, self.latent, self.seed)?;
+        let source =
+            Source::open(self.model.as_deref(), self.random_weights, &self.fresh, self.latent, self.seed)?;
         let mut cells = Vec::new();
         for family in self.choose_families(&source, fault)? {
             cells.extend(fault.map_or_else(|| family.cells(), |fault| vec![fault.cell(family)]));
@@ -79,21 +90,22 @@ impl Suite {
         let asked: Vec<_> = self.families.iter().map(|name| Family::named(name)).collect::<Result<_, _>>()?;
         let names =
             |families: &[Family]| Vec::from_iter(families.iter().map(|family| family.name())).join(" or ");
-        let chosen = match (source.family()?, fault) {
-            (Some(found), _) if asked.is_empty() || asked.contains(&found) => vec![found],
-            (Some(found), _) => {
-                return Err(ZooError::option(
-                    "family",
-                    format!("{}, the model's", found.name()),
-                    names(&asked),
-                ));
-            }
-            (None, Some(fault)) if asked.is_empty() && !self.cells.is_empty() => fault.families.to_vec(),
-            (None, Some(fault)) if asked.is_empty() => fault.families[..1].to_vec(),
-            (None, _) => {
-                Family::ALL.into_iter().filter(|family| asked.is_empty() || asked.contains(family)).collect()
-            }
+        let (found, wanted) = (source.families()?, fault.map_or(&Family::ALL[..], |fault| fault.families));
+        let chosen = match (found, asked.is_empty()) {
+            // A fault runs on one family, unless a filter is there to choose among them.
+            ([], true) if fault.is_some() && self.cells.is_empty() => wanted[..1].to_vec(),
+            ([], true) => wanted.to_vec(),
+            ([], false) => Family::ALL.into_iter().filter(|family| asked.contains(family)).collect(),
+            ([own, ..], true) => vec![*found.iter().find(|family| wanted.contains(family)).unwrap_or(own)],
+            (_, false) => found.iter().copied().filter(|family| asked.contains(family)).collect(),
         };
+        if chosen.is_empty() {
+            return Err(ZooError::option(
+                "family",
+                format!("{} for this model", names(found)),
+                names(&asked),
+            ));
+        }
         match fault.filter(|fault| !chosen.iter().all(|family| fault.families.contains(family))) {
             Some(fault) => Err(ZooError::option(
                 "inject",
@@ -126,6 +138,13 @@ impl Suite {
         let options = [
             self.model.as_ref().map(|folder| format!(" --model {}", quote(folder.display().to_string()))),
             (self.random_weights && self.model.is_some()).then(|| " --random-weights".to_owned()),
+            self.model.as_ref().map(|_| self.families.iter().flat_map(|name| [" --family ", name]).collect()),
+            Some(
+                self.fresh
+                    .iter()
+                    .flat_map(|pattern| [" --fresh ".to_owned(), quote(pattern.clone())])
+                    .collect(),
+            ),
             self.latent.map(|side| format!(" --latent {side}")),
             self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
             (self.seed != 0).then(|| format!(" --seed {}", self.seed)),

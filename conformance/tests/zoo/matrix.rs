@@ -14,12 +14,21 @@ const SNAPSHOTS: &str = "snapshots/matrix";
 
 #[rstest]
 fn cell(
-    #[values("sd15", "sd21")] family: &str,
+    #[values("sd15", "sd21", "sdxl", "tune-a-video")] family: &str,
     #[values("off", "ops", "block")] ckpt: &str,
     #[values("off", "unet", "text", "both")] lora: &str,
     #[values(1, 2)] ddp: usize,
 ) {
     check(&format!("{family}/ckpt-{ckpt}/lora-{lora}/ddp-{ddp}"));
+}
+
+#[rstest]
+fn hallo_cell(
+    #[values("off", "ops", "block")] ckpt: &str,
+    #[values("off", "unet")] lora: &str,
+    #[values(1, 2)] ddp: usize,
+) {
+    check(&format!("hallo/ckpt-{ckpt}/lora-{lora}/ddp-{ddp}"));
 }
 
 fn check(id: &str) {

@@ -9,6 +9,10 @@ use crate::fixture;
 #[case("sd15", 498)]
 #[case("sd21", 458)]
 #[case("sd15-lora", 551)]
+#[case("sdxl", 699)]
+#[case("tune-a-video", 530)]
+#[case("hallo-audio", 13)]
+#[case("hallo", 1563)]
 fn the_case_agrees(#[case] case: &str, #[case] tensors: usize) {
     let result = parity(&fixture(case)).unwrap();
     assert!(result.passed(), "\n{result}");

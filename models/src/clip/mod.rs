@@ -1,6 +1,7 @@
 //! The CLIP text encoder.
 
 mod config;
+mod dual;
 mod layer;
 
 use std::path::Path;
@@ -12,9 +13,10 @@ use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
 
 pub use config::ClipTextConfig;
+pub use dual::DualClip;
 use layer::Layer;
 
-use crate::layers::{Embedding, Init, LayerNorm};
+use crate::layers::{Dense, Embedding, Init, LayerNorm};
 use crate::weights::{self, Format};
 use crate::{InputError, Precision, Tokens};
 
@@ -22,6 +24,7 @@ use crate::{InputError, Precision, Tokens};
 #[derive(Module, Debug)]
 pub struct ClipText {
     text_model: TextModel,
+    text_projection: Option<Dense>,
     #[module(skip)]
     config: ClipTextConfig,
 }
@@ -30,7 +33,7 @@ pub struct ClipText {
 struct TextModel {
     embeddings: Block<Embeddings>,
     encoder: Encoder,
-    final_layer_norm: LayerNorm,
+    final_layer_norm: Block<LayerNorm>,
 }
 
 #[derive(Module, Debug)]
@@ -68,9 +71,11 @@ impl ClipTextConfig {
             encoder: Encoder {
                 layers: (0..self.layers).map(|_| Block::deterministic(Layer::new(init, self))).collect(),
             },
-            final_layer_norm: LayerNorm::new(init, self.width).with_epsilon(self.epsilon),
+            final_layer_norm: Block::probe(LayerNorm::new(init, self.width).with_epsilon(self.epsilon)),
         };
-        ClipText { text_model, config: self.clone() }
+        let text_projection =
+            self.pooling.map(|pooling| Dense::without_bias(init, self.width, pooling.width));
+        ClipText { text_model, text_projection, config: self.clone() }
     }
 }
 
@@ -93,12 +98,27 @@ impl ClipText {
 
     /// Tokens `[B, L]` to the last layer's states after the final norm, `[B, L, D]`.
     pub fn forward(&self, tokens: &Tokens) -> Result<Tensor<3>, InputError> {
-        let TextModel { embeddings, encoder, final_layer_norm } = &self.text_model;
+        Ok(self.finish(self.begin(tokens, 0)?, 0))
+    }
+
+    /// The states before the last `skipped` layers, without a norm.
+    fn begin(&self, tokens: &Tokens, skipped: usize) -> Result<Tensor<3>, InputError> {
+        let TextModel { embeddings, encoder, .. } = &self.text_model;
         let device = embeddings.inner().token_embedding.device();
         let ids = tokens.to_tensor(self.config.vocabulary, self.config.positions, &device)?;
         let x = embeddings.call(ids, Embeddings::forward);
-        Ok(final_layer_norm.forward(encoder.layers.iter().fold(x, |x, layer| layer.call(x, Layer::forward))))
+        Ok(through(&encoder.layers[..self.config.layers - skipped], x))
     }
+
+    /// Takes what [`begin`](Self::begin) returned through the skipped layers and the final norm.
+    fn finish(&self, x: Tensor<3>, skipped: usize) -> Tensor<3> {
+        let x = through(&self.text_model.encoder.layers[self.config.layers - skipped..], x);
+        self.text_model.final_layer_norm.call(x, LayerNorm::forward)
+    }
+}
+
+fn through(layers: &[Block<Layer>], x: Tensor<3>) -> Tensor<3> {
+    layers.iter().fold(x, |x, layer| layer.call(x, Layer::forward))
 }
 
 impl Embeddings {

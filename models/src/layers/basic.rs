@@ -22,6 +22,14 @@ impl Dense {
         Self { weight: init.uniform([outputs, inputs], inputs), bias: None }
     }
 
+    pub(crate) fn with_zero_weight(self) -> Self {
+        Self { weight: Init::zeros_like(self.weight), ..self }
+    }
+
+    pub(crate) fn zeroed(self) -> Self {
+        Self { weight: Init::zeros_like(self.weight), bias: self.bias.map(Init::zeros_like) }
+    }
+
     /// `[…, in]` to `[…, out]`.
     pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         gradzoo_lora::linear(x, &self.weight, self.bias.as_ref().map(Param::val))
@@ -46,6 +54,10 @@ impl Conv {
 
     pub(crate) fn with_stride(self, stride: usize) -> Self {
         Self { stride, ..self }
+    }
+
+    pub(crate) fn zeroed(self) -> Self {
+        Self { weight: Init::zeros_like(self.weight), bias: Init::zeros_like(self.bias), ..self }
     }
 
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.

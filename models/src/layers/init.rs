@@ -30,6 +30,11 @@ impl Init {
         self.lazy(shape, move |_, device| Tensor::<D>::full(shape, value, device).into())
     }
 
+    /// Zeros in the place of `param`, which is never drawn.
+    pub(super) fn zeros_like<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        Self { seeds: Rng::new(0), device: param.lazy_device() }.constant(param.lazy_shape().dims(), 0.0)
+    }
+
     fn lazy<const D: usize>(
         &mut self,
         shape: [usize; D],

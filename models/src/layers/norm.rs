@@ -18,12 +18,14 @@ impl GroupNorm {
         Self { weight: init.constant([channels], 1.0), bias: init.constant([channels], 0.0), groups, epsilon }
     }
 
-    /// `[B, C, H, W]` to the same.
-    pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+    /// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
+    pub(crate) fn forward(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
         let [batch, channels, height, width] = x.dims();
-        let grouped = x.reshape([batch, self.groups, channels / self.groups * height * width]);
-        let centred = grouped.clone() - grouped.mean_dim(2);
-        let deviation = (centred.clone().square().mean_dim(2) + self.epsilon).sqrt();
+        let grouped =
+            x.reshape([batch / frames, frames, self.groups, channels / self.groups * height * width]);
+        let mean = |x: Tensor<4>| if frames == 1 { x.mean_dim(3) } else { x.mean_dim(3).mean_dim(1) };
+        let centred = grouped.clone() - mean(grouped);
+        let deviation = (mean(centred.clone().square()) + self.epsilon).sqrt();
         let per_channel = |param: &Param<Tensor<1>>| param.val().reshape([1, channels, 1, 1]);
         (centred / deviation).reshape([batch, channels, height, width]) * per_channel(&self.weight)
             + per_channel(&self.bias)

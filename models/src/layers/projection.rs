@@ -5,7 +5,7 @@ use burn::module::{
 };
 use burn::tensor::{Device, Tensor};
 
-use super::{Conv, Dense, Init};
+use super::{Conv, Dense, Init, pixels, tokens};
 
 /// A 1×1 convolution or a linear layer. They compute the same, but their weights differ in rank.
 #[derive(Clone, Debug)]
@@ -20,6 +20,13 @@ impl Projection {
             Self::Linear(Dense::new(init, inputs, outputs))
         } else {
             Self::Conv(Conv::new(init, inputs, outputs, 1))
+        }
+    }
+
+    pub(crate) fn zeroed(self) -> Self {
+        match self {
+            Self::Conv(layer) => Self::Conv(layer.zeroed()),
+            Self::Linear(layer) => Self::Linear(layer.zeroed()),
         }
     }
 
@@ -38,15 +45,6 @@ impl Projection {
             Self::Linear(layer) => pixels(layer.forward(x), height, width),
         }
     }
-}
-
-fn tokens(x: Tensor<4>) -> Tensor<3> {
-    x.flatten::<3>(2, 3).swap_dims(1, 2)
-}
-
-fn pixels(x: Tensor<3>, height: usize, width: usize) -> Tensor<4> {
-    let [batch, _, channels] = x.dims();
-    x.swap_dims(1, 2).reshape([batch, channels, height, width])
 }
 
 /// Applies one expression to whichever layer there is, and wraps the result up again if asked.

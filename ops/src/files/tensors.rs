@@ -1,24 +1,24 @@
-//! Safetensors files, read through burn-store and checked in full before anything is loaded.
+//! Safetensors and PyTorch files, read through burn-store and checked in full before anything is loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use burn::store::burn_pack::Tensor as Stored;
-use burn::store::{ModuleStore, SafetensorsStore, bridge};
+use burn::store::{ModuleStore, PytorchStore, SafetensorsStore, bridge};
 use burn::tensor::{DType, Device, TensorData};
 
 use super::{FileError, Mismatch, size_of_file};
 use crate::AnyTensor;
 
-/// An open safetensors file. Tensors are read when asked for.
+/// An open file of named tensors. Tensors are read when asked for.
 pub struct TensorFile {
     path: PathBuf,
     tensors: BTreeMap<String, Stored>,
 }
 
 impl TensorFile {
-    /// Opens a file and checks that its header describes exactly its contents.
+    /// Opens a safetensors file and checks that its header describes exactly its contents.
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let size = size_of_file(path)?;
         match SafetensorsStore::from_file(path).get_all_tensors() {
@@ -27,6 +27,21 @@ impl TensorFile {
                 let found = diagnose(path, size).map_err(|source| FileError::read(path, source))?;
                 let found = found.unwrap_or_else(|| format!("one that cannot be read ({error})"));
                 Err(FileError::malformed(path, "a whole safetensors file", found))
+            }
+        }
+    }
+
+    /// Opens a dictionary of tensors that `torch.save` wrote. Nothing in the file is executed.
+    pub fn open_pytorch(path: &Path) -> Result<Self, FileError> {
+        size_of_file(path)?;
+        // By default the store closes gaps in indices, and would turn `net.2` into `net.1`.
+        match PytorchStore::from_file(path).map_indices_contiguous(false).get_all_tensors() {
+            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone() }),
+            Err(error) => {
+                let (_, start) = first_bytes(path).map_err(|source| FileError::read(path, source))?;
+                let found =
+                    placeholder(&start).unwrap_or_else(|| format!("one that cannot be read ({error})"));
+                Err(FileError::malformed(path, "a whole file from `torch.save`", found))
             }
         }
     }
@@ -125,18 +140,31 @@ impl std::fmt::Debug for TensorFile {
     }
 }
 
+/// The first nine bytes, and the file open behind them.
+fn first_bytes(path: &Path) -> std::io::Result<(std::fs::File, Vec<u8>)> {
+    let (mut file, mut start) = (std::fs::File::open(path)?, Vec::new());
+    file.by_ref().take(9).read_to_end(&mut start)?;
+    Ok((file, start))
+}
+
+/// Recognises what a failed download leaves in the place of weights.
+fn placeholder(start: &[u8]) -> Option<String> {
+    match start {
+        b"" => Some("an empty file".to_owned()),
+        b"version h" => Some("a Git LFS pointer; run `git lfs pull`".to_owned()),
+        _ => None,
+    }
+}
+
 /// Says in plain words what a file is that did not open, if it is one of the usual things.
 fn diagnose(path: &Path, size: u64) -> std::io::Result<Option<String>> {
     const MAX_HEADER: u64 = 100_000_000;
-    let mut file = std::fs::File::open(path)?;
-    let mut start = Vec::new();
-    file.by_ref().take(9).read_to_end(&mut start)?;
+    let (file, start) = first_bytes(path)?;
+    if let Some(found) = placeholder(&start) {
+        return Ok(Some(found));
+    }
     let truncated = |needed: u64| Some(format!("a truncated one: {size} bytes of at least {needed}"));
     let header_size = match start.split_first_chunk() {
-        _ if size == 0 => return Ok(Some("an empty file".to_owned())),
-        _ if start.starts_with(b"version h") => {
-            return Ok(Some("a Git LFS pointer; run `git lfs pull`".to_owned()));
-        }
         Some((length, b"{")) if u64::from_le_bytes(*length) <= MAX_HEADER => u64::from_le_bytes(*length),
         _ if size < 9 => return Ok(truncated(10)),
         _ => return Ok(Some("a file of another format".to_owned())),

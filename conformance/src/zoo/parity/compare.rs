@@ -28,6 +28,8 @@ pub(super) enum Group {
     ZeroGradients,
     AbsentGradients,
     Steps,
+    /// What the model does not compute, by design. The reason follows the name.
+    LeftOut,
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +43,11 @@ pub(super) struct Comparison {
 impl Comparison {
     pub(super) fn passed(&self) -> bool {
         matches!(self.result, Ok((error, tolerance)) if error <= tolerance)
+    }
+
+    /// Says which part of the case it is from.
+    pub(super) fn within(self, part: &str) -> Self {
+        Self { name: format!("{part}/{}", self.name), ..self }
     }
 
     fn of(group: Group, name: &str, found: &AnyTensor, expected: &AnyTensor, tolerance: f64) -> Self {
@@ -64,6 +71,19 @@ impl Comparison {
     }
 }
 
+/// The video models run on folded clips `[B * F, C, H, W]`, where the originals have `[B, C, F, H, W]`.
+fn laid_out_as(found: &AnyTensor, expected: &AnyTensor) -> AnyTensor {
+    match (&found.shape()[..], &expected.shape()[..]) {
+        (&[rows, channels, height, width], &[clips, _, frames, _, _]) if rows == clips * frames => found
+            .clone()
+            .reshape(&[clips, frames, channels, height, width])
+            .into_ranked::<5>()
+            .swap_dims(1, 2)
+            .into(),
+        _ => found.clone(),
+    }
+}
+
 /// A file of expectations.
 pub(super) struct Expected(TensorFile);
 
@@ -77,23 +97,44 @@ impl Expected {
     }
 
     /// Compares all that is not a gradient, in the order of `found`, which is that of the forward pass.
-    pub(super) fn values(&self, found: &[Named]) -> Result<Vec<Comparison>, FileError> {
+    ///
+    /// The file must have the `required` names.
+    pub(super) fn values(&self, found: &[Named], required: &[&str]) -> Result<Vec<Comparison>, FileError> {
         let group = |name: &str| if name.starts_with("trace.") { Group::Traces } else { Group::Outputs };
         let mut open: BTreeSet<_> = self.0.names().filter(|name| !name.starts_with("grad.")).collect();
-        open.extend(["output", "loss"]);
+        open.extend(required);
         let mut comparisons = Vec::new();
         for (name, value) in found.iter().filter(|(name, _)| open.remove(name.as_str())) {
+            let expected = self.0.floats(name, &Device::flex())?;
             comparisons.push(Comparison::of(
                 group(name),
                 name,
-                value,
-                &self.0.floats(name, &Device::flex())?,
+                &laid_out_as(value, &expected),
+                &expected,
                 VALUE,
             ));
         }
         comparisons.extend(
             open.into_iter().map(|name| Comparison::failed(group(name), name, "the model has no such value")),
         );
+        Ok(comparisons)
+    }
+
+    /// Compares a file that has all of `found`, and perhaps one more output that is left out for a reason.
+    pub(super) fn outputs(
+        &self,
+        found: &[Named],
+        (left_out, reason): (&str, &str),
+    ) -> Result<Vec<Comparison>, FileError> {
+        let mut comparisons =
+            self.values(found, &Vec::from_iter(found.iter().map(|(name, _)| name.as_str())))?;
+        if let Some(comparison) = comparisons.iter_mut().find(|comparison| comparison.name == left_out) {
+            *comparison = Comparison {
+                group: Group::LeftOut,
+                name: format!("{left_out}, {reason}"),
+                result: Ok((0.0, 0.0)),
+            };
+        }
         Ok(comparisons)
     }
 

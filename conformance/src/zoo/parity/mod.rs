@@ -1,6 +1,7 @@
 //! Comparing a model with what PyTorch computed for it.
 
 mod compare;
+mod hallo;
 mod inputs;
 mod report;
 mod run;
@@ -18,9 +19,11 @@ use super::case::Case;
 /// A difference is part of the result. An error means that the case could not be read or run.
 pub fn parity(folder: &Path) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
-    let expected = "\"sd15\", \"sd21\" or \"sd15-lora\"";
+    let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio";
     let comparisons = match case.json.require::<String>("family", expected)?.as_str() {
-        "sd15" | "sd21" | "sd15-lora" => stable_diffusion::compare(&case)?,
+        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case)?,
+        "hallo" => hallo::compare(&case)?,
+        "hallo-audio" => hallo::compare_audio(&case)?,
         _ => return Err(case.json.refuse("family", expected).into()),
     };
     Ok(Parity::new(folder, comparisons))

@@ -27,7 +27,7 @@ impl Parity {
 
     /// The number of tensors that were compared.
     pub fn compared(&self) -> usize {
-        self.comparisons.len()
+        self.comparisons.iter().filter(|comparison| comparison.group != Group::LeftOut).count()
     }
 
     /// The names of the tensors that depart, as the case has them, the worst first.
@@ -87,6 +87,7 @@ impl fmt::Display for Parity {
             }
         }
         writeln!(f, "{:16} {:4}  on both sides", "no gradient", in_group(Group::AbsentGradients).count())?;
+        in_group(Group::LeftOut).try_for_each(|left_out| writeln!(f, "not compared: {}", left_out.name))?;
         match failed.len() {
             0 => writeln!(f, "pass  {}: all {} tensors agree", self.folder.display(), self.compared()),
             count => {

@@ -71,6 +71,23 @@ pub(super) fn compare<M: Module>(
     Ok(comparisons)
 }
 
+/// Compares one step with another file of expectations than the case's main one.
+pub(super) fn compare_step<M: Module>(
+    inputs: &Inputs,
+    model: &M,
+    forward: Forward<'_, M>,
+    expected: &Expected,
+    no_grad: &BTreeSet<String>,
+) -> Result<Vec<Comparison>, ZooError> {
+    first_step(
+        model,
+        &MeanSquaredError { inputs, forward, outputs: RefCell::default() },
+        Vec::new(),
+        expected,
+        no_grad,
+    )
+}
+
 /// Compares the traces, the outputs, the loss and the gradients of one step. `values` has further outputs.
 fn first_step<M: Module>(
     model: &M,
@@ -94,7 +111,11 @@ fn first_step<M: Module>(
         traces.into_iter().chain(objective.outputs.take()).chain(values).chain([loss]).collect();
     let trainable = params::values(&model).into_iter().filter(|(_, value)| value.is_trainable());
     let trainable = trainable.map(|(name, _)| name).collect();
-    Ok([expected.values(&values)?, expected.gradients(&seen.gradients, &trainable, no_grad)?].concat())
+    Ok([
+        expected.values(&values, &["output", "loss"])?,
+        expected.gradients(&seen.gradients, &trainable, no_grad)?,
+    ]
+    .concat())
 }
 
 /// Compares the losses and the weights of several steps on the same batch.

@@ -1,12 +1,12 @@
 //! The noising, the loss, and inputs that do not fit.
 
-use std::path::Path;
-
 use burn::prelude::*;
 use gradzoo_models::{NoiseSchedule, Prompt, StableDiffusionConfig, Tokens};
 use gradzoo_ops::files::TensorFile;
 use gradzoo_ops::{Rng, stats};
 use rstest::rstest;
+
+use crate::fixture;
 
 #[rstest]
 fn the_noising_is_that_of_diffusers(#[values(false, true)] zero_snr: bool) {
@@ -19,9 +19,7 @@ fn the_noising_is_that_of_diffusers(#[values(false, true)] zero_snr: bool) {
     let schedule =
         if zero_snr { NoiseSchedule::from_file(config.path()).unwrap() } else { NoiseSchedule::velocity() };
 
-    let file =
-        TensorFile::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/schedulers.safetensors"))
-            .unwrap();
+    let file = TensorFile::open(&fixture("schedulers.safetensors")).unwrap();
     let read = |name: &str| file.floats(name, &Device::flex()).unwrap();
     let [sample, noise] = ["sample", "noise"].map(|name| read(name).into_ranked::<4>());
     let (timesteps, prefix) =

@@ -1,6 +1,6 @@
 //! Loading is strict, and saving gives back what was loaded.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use burn::prelude::*;
 use gradzoo_lora::Lora;
@@ -13,11 +13,9 @@ use rstest::rstest;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const UNET_WEIGHTS: &str = "unet/diffusion_pytorch_model.safetensors";
+use crate::{assert_refuses, edit, fingerprints, fixture};
 
-fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/sd15")
-}
+const UNET_WEIGHTS: &str = "unet/diffusion_pytorch_model.safetensors";
 
 fn load(folder: &Path) -> Result<StableDiffusion, FileError> {
     StableDiffusion::load(&ModelFolder::open(folder)?, &Device::flex().autodiff())
@@ -25,14 +23,8 @@ fn load(folder: &Path) -> Result<StableDiffusion, FileError> {
 
 fn saved(precision: Precision) -> TempDir {
     let folder = TempDir::new().unwrap();
-    load(&fixture()).unwrap().save(folder.path(), precision).unwrap();
+    load(&fixture("sd15")).unwrap().save(folder.path(), precision).unwrap();
     folder
-}
-
-fn edit(path: &Path, changes: Value) {
-    let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    std::fs::write(path, config.to_string()).unwrap();
 }
 
 #[rstest]
@@ -44,11 +36,12 @@ fn a_saved_model_loads_again(#[case] precision: Precision, #[case] dtype: &str, 
     let names = |root: &Path| {
         Vec::from_iter(TensorFile::open(&root.join(UNET_WEIGHTS)).unwrap().names().map(str::to_owned))
     };
-    assert_eq!(names(folder.path()), names(&fixture()));
+    assert_eq!(names(folder.path()), names(&fixture("sd15")));
     let bytes = std::fs::read(folder.path().join(UNET_WEIGHTS)).unwrap();
     assert!(String::from_utf8_lossy(&bytes[..400]).contains(&format!("\"dtype\":\"{dtype}\"")));
 
-    let [original, again] = [&fixture(), folder.path()].map(|path| params::values(&load(path).unwrap()));
+    let [original, again] =
+        [&fixture("sd15"), folder.path()].map(|path| params::values(&load(path).unwrap()));
     assert_eq!(again.len(), 478);
     for ((name, original), (_, again)) in original.iter().zip(&again) {
         assert!(again.is_trainable() && again.dtype() == original.dtype(), "{name}");
@@ -56,21 +49,20 @@ fn a_saved_model_loads_again(#[case] precision: Precision, #[case] dtype: &str, 
     }
 }
 
-#[test]
-fn a_preset_can_be_saved_and_loaded() {
-    let (folder, model) =
-        (TempDir::new().unwrap(), StableDiffusionConfig::sd21_tiny().init(&Rng::new(0), &Device::flex()));
+#[rstest]
+#[case(StableDiffusionConfig::sd21_tiny())]
+#[case(StableDiffusionConfig::sdxl_tiny())]
+#[case(StableDiffusionConfig::tune_a_video_tiny())]
+fn a_preset_can_be_saved_and_loaded(#[case] config: StableDiffusionConfig) {
+    let (folder, model) = (TempDir::new().unwrap(), config.init(&Rng::new(0), &Device::flex()));
     model.save(folder.path(), Precision::F32).unwrap();
-    let prints = |model: &StableDiffusion| {
-        Vec::from_iter(params::values(model).iter().map(|(_, value)| stats::fingerprint(value)))
-    };
-    assert_eq!(prints(&load(folder.path()).unwrap()), prints(&model));
+    assert_eq!(fingerprints(&load(folder.path()).unwrap()), fingerprints(&model));
 }
 
 #[test]
 fn adapters_are_not_dropped_by_a_save() {
     let (model, _) =
-        Lora::new(2, 2.0).targets(["q_proj"]).attach(load(&fixture()).unwrap(), &Rng::new(0)).unwrap();
+        Lora::new(2, 2.0).targets(["q_proj"]).attach(load(&fixture("sd15")).unwrap(), &Rng::new(0)).unwrap();
     let folder = TempDir::new().unwrap();
     assert!(model.save(folder.path(), Precision::F32).unwrap_err().to_string().contains("merge or remove"));
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
@@ -130,9 +122,7 @@ fn every_tensor_that_does_not_fit_is_named() {
 fn an_unsupported_value_is_refused_by_name(#[case] file: &str, #[case] key: &str, #[case] value: Value) {
     let folder = saved(Precision::F16);
     edit(&folder.path().join(file), json!({ key: value }));
-    let message = load(folder.path()).unwrap_err().to_string();
-    assert!(message.contains(&format!("{file}: `{key}`: expected")), "{message}");
-    assert!(message.ends_with(&format!("found {value}")), "{message}");
+    assert_refuses(load(folder.path()).unwrap_err(), file, key, &value);
 }
 
 #[test]

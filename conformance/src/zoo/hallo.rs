@@ -1,0 +1,110 @@
+//! Hallo as a subject.
+
+use burn::tensor::{Device, Tensor};
+use gradzoo_models::{Hallo, HalloConditions, HalloConfig};
+use gradzoo_ops::{AnyTensor, Rng};
+use gradzoo_training::{LossError, Objective};
+
+use super::ZooError;
+use super::recipes::{Adapted, UNET_TARGETS, training, without_unreachable};
+use super::source::{FRAMES, Size, Source};
+use crate::{Adapters, BatchRequest, Recipe, Subject};
+
+pub(super) const NO_AUDIO: &str = "the audio is dropped";
+const NO_IMAGE: &str = "the reference image is dropped";
+/// A clip without its reference image gets this many motion frames, more than any other here.
+const MOST_MOTION_FRAMES: usize = 4;
+
+pub(super) struct Portrait {
+    model: Hallo,
+    pub(super) size: Size,
+    random_weights: bool,
+    adapters: [Adapted; 1],
+}
+
+pub(super) struct Clips {
+    latents: Tensor<5>,
+    timesteps: Vec<usize>,
+    conditions: HalloConditions,
+}
+
+impl Portrait {
+    pub(super) fn new(source: &Source) -> Result<Self, ZooError> {
+        let config =
+            source.folder.as_ref().map_or_else(|| Ok(HalloConfig::tiny()), HalloConfig::from_folder)?;
+        let device = Device::flex().autodiff();
+        let lazy = config.init(&Rng::new(source.seed), &device);
+        let frames = config.max_frames().saturating_sub(MOST_MOTION_FRAMES).clamp(1, FRAMES);
+        Ok(Self {
+            size: source.size(config.denoiser(), frames, &lazy, &Hallo::TRAINABLE)?,
+            model: source.fill(lazy, |folder| Hallo::load(folder, &device))?,
+            random_weights: source.random_weights,
+            adapters: [source.adapters("denoising_unet", UNET_TARGETS)],
+        })
+    }
+}
+
+impl Objective<Hallo> for Portrait {
+    type Batch = Clips;
+
+    fn loss(&self, model: &Hallo, clips: &Clips, rng: &mut Rng) -> Result<Tensor<1>, LossError> {
+        Ok(model.loss_at(clips.latents.clone(), &clips.timesteps, &clips.conditions, rng)?)
+    }
+
+    fn draws_from_burn(&self) -> bool {
+        false
+    }
+}
+
+impl Subject for Portrait {
+    type Model = Hallo;
+
+    fn model(&self, _: &Device) -> Hallo {
+        self.model.clone()
+    }
+
+    fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {
+        // On zero tokens a branch's attention returns its last bias, whatever its queries and other weights are.
+        let (adapters, trained, silent): (&[Adapted], &[&str], &[&str]) = match adapters {
+            Adapters::Off => (
+                &[],
+                &Hallo::TRAINABLE,
+                &["audioproj", "audio_modules.*.norm2", "attn2_?.to_[qkv]", "attn2_?.to_out.0.weight"],
+            ),
+            Adapters::Unet => (&self.adapters, &["audioproj"], &["audioproj", "attn2_?"]),
+            Adapters::Text | Adapters::Both => return Err("the model has no text encoder".to_owned()),
+        };
+        let reason = "Hallo never calls the motion modules of its blocks without attention";
+        Ok(without_unreachable(
+            training(adapters, trained),
+            &self.model,
+            adapters,
+            self.model.unreachable(),
+            reason,
+        )
+        .conditional(silent.iter().copied(), NO_AUDIO)
+        .also_when(NO_IMAGE)
+        .random_weights(self.random_weights))
+    }
+
+    fn batch(&self, request: &mut BatchRequest) -> Clips {
+        let (config, shape, device) = (self.model.config(), self.size.latents, request.device().clone());
+        let conditions = HalloConditions::random(config, shape, request.rng(), &device);
+        let conditions = match request.condition() {
+            Some(NO_AUDIO) => conditions.without_audio(),
+            Some(NO_IMAGE) => conditions.without_image(),
+            _ => conditions,
+        };
+        // Only early timesteps have a weight other than 1, so the first clip always gets one.
+        let all = config.schedule().timesteps();
+        let timesteps =
+            (0..shape[0]).map(|clip| request.rng().below(if clip == 0 { all / 10 } else { all })).collect();
+        Clips { latents: request.normal(shape), timesteps, conditions }
+    }
+
+    fn output(&self, model: &Hallo, clips: &Clips, _: &mut Rng) -> Result<AnyTensor, LossError> {
+        Ok(model
+            .forward(clips.latents.clone(), &vec![500.0; clips.timesteps.len()], &clips.conditions)?
+            .into())
+    }
+}

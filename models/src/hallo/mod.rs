@@ -1,0 +1,143 @@
+//! Hallo's second stage: a portrait, animated by speech.
+
+mod audio_projection;
+mod conditions;
+mod config;
+mod face;
+mod files;
+
+use burn::module::Module;
+use burn::tensor::{Tensor, TensorData};
+use gradzoo_checkpointing::Block;
+use gradzoo_ops::Rng;
+
+pub use audio_projection::{AudioProjection, AudioProjectionConfig};
+pub use conditions::HalloConditions;
+pub use config::HalloConfig;
+use face::{FaceLocator, ImageProjection};
+
+use crate::input::check_shape;
+use crate::layers::take_rows;
+use crate::unet::Animation;
+use crate::{InputError, Unet};
+
+/// The deviation of the noise that all frames and pixels of a clip's channel share.
+const NOISE_OFFSET: f32 = 0.05;
+const SNR_CAP: f64 = 5.0;
+
+/// Hallo's second stage. Parameter names are those of the published `net.pth`.
+///
+/// The original computes one thing with checkpointing and another without. This is always the first, which is what
+/// the published weights were trained and are sampled with.
+///
+/// ```
+/// use burn::prelude::*;
+/// use gradzoo_models::{HalloConditions, HalloConfig};
+/// use gradzoo_ops::Rng;
+///
+/// let (config, device, mut rng) = (HalloConfig::tiny(), Device::flex().autodiff(), Rng::new(0));
+/// let model = config.init(&rng, &device);
+/// let shape = [1, 4, 3, 9, 9];
+/// let latents = rng.normal(&shape, 1.0, &device).into_ranked();
+/// let conditions = HalloConditions::random(&config, shape, &mut rng, &device).with_random_drops(&mut rng);
+/// assert!(model.loss(latents, &conditions, &mut rng)?.is_tracked());
+/// # Ok::<(), gradzoo_models::InputError>(())
+/// ```
+#[derive(Module, Debug)]
+pub struct Hallo {
+    reference_unet: Unet,
+    denoising_unet: Unet,
+    face_locator: Block<FaceLocator>,
+    imageproj: Block<ImageProjection>,
+    audioproj: Block<AudioProjection>,
+    #[module(skip)]
+    config: HalloConfig,
+}
+
+impl Hallo {
+    /// Patterns for what stage 2 trains. They include the [unreachable](Self::unreachable) modules.
+    pub const TRAINABLE: [&str; 3] = ["audioproj", "audio_modules", "motion_modules"];
+
+    /// The architecture.
+    pub fn config(&self) -> &HalloConfig {
+        &self.config
+    }
+
+    /// The paths of the denoiser's modules that never run: the motion modules of the blocks without attention.
+    pub fn unreachable(&self) -> Vec<String> {
+        self.denoising_unet.uncalled().iter().map(|path| format!("denoising_unet.{path}")).collect()
+    }
+
+    /// `noisy_latents` `[B, C, F, H, W]` and `B` timesteps to the prediction, of the same shape.
+    pub fn forward(
+        &self,
+        noisy_latents: Tensor<5>,
+        timesteps: &[f32],
+        conditions: &HalloConditions,
+    ) -> Result<Tensor<5>, InputError> {
+        let [clips, _, frames, ..] = noisy_latents.dims();
+        conditions.check(&self.config, "noisy_latents", noisy_latents.dims())?;
+        check_shape("timesteps", [timesteps.len()], [clips])?;
+
+        let face_tokens = self.imageproj.call(conditions.face_emb.clone(), ImageProjection::forward);
+        let mut bank = Vec::new();
+        if conditions.has_image {
+            let images = conditions.ref_image_latents.clone();
+            let context = take_rows(face_tokens.clone(), conditions.owners(clips, images.dims()[0] / clips));
+            bank = self.reference_unet.bank(images, context)?;
+        }
+        let audio = if conditions.has_audio {
+            self.audioproj.call(conditions.audio_emb.clone(), AudioProjection::project).flatten(0, 1)
+        } else {
+            Tensor::zeros(
+                [clips * frames, self.config.audio.tokens, self.config.audio.width],
+                &noisy_latents.device(),
+            )
+        };
+        let animation = Animation {
+            face: self.face_locator.call((conditions.face_region.clone(), frames), FaceLocator::forward),
+            audio,
+            masks: conditions.masks.clone(),
+            scales: conditions.motion_scale,
+            reference_clips: conditions.owners(clips, frames).collect(),
+        };
+        self.denoising_unet.animate(noisy_latents, timesteps, face_tokens, animation, bank)
+    }
+
+    /// The training loss on clean `latents` `[B, C, F, H, W]`, at a uniform timestep for each clip.
+    pub fn loss(
+        &self,
+        latents: Tensor<5>,
+        conditions: &HalloConditions,
+        rng: &mut Rng,
+    ) -> Result<Tensor<1>, InputError> {
+        let timesteps = self.config.schedule.draw(latents.dims()[0], rng);
+        self.loss_at(latents, &timesteps, conditions, rng)
+    }
+
+    /// The loss at given timesteps: each clip's mean squared error of the velocity, times its weight
+    /// `min(SNR + 1, 5) / (SNR + 1)`, averaged over the clips.
+    ///
+    /// The original multiplies the mean error by the mean weight. That is the same for one clip, but with more it
+    /// depends on how they are split among ranks.
+    pub fn loss_at(
+        &self,
+        latents: Tensor<5>,
+        timesteps: &[usize],
+        conditions: &HalloConditions,
+        rng: &mut Rng,
+    ) -> Result<Tensor<1>, InputError> {
+        let (shape @ [clips, channels, ..], device, schedule) =
+            (latents.dims(), latents.device(), &self.config.schedule);
+        conditions.check(&self.config, "latents", shape)?;
+        let noise = rng.normal(&shape, 1.0, &device).into_ranked::<5>()
+            + rng.normal(&[clips, channels, 1, 1, 1], NOISE_OFFSET, &device).into_ranked::<5>();
+        let noisy = schedule.add_noise(latents.clone(), noise.clone(), timesteps)?;
+        let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
+        let error = self.forward(noisy, &times, conditions)? - schedule.target(latents, noise, timesteps)?;
+
+        let weights = timesteps.iter().map(|&timestep| schedule.min_snr_weight(timestep, SNR_CAP)).collect();
+        let weights = Tensor::from_data(TensorData::new::<f64, _>(weights, [clips, 1, 1, 1, 1]), &device);
+        Ok((error.square() * weights).mean())
+    }
+}

@@ -1,0 +1,141 @@
+//! The configs of a Stable Diffusion model, and that they fit together.
+
+use burn::tensor::Device;
+use gradzoo_ops::Rng;
+use gradzoo_ops::files::FileError;
+
+use super::StableDiffusion;
+use crate::weights::CONFIG;
+use crate::{ClipTextConfig, DualClip, ModelFolder, NoiseSchedule, UnetConfig};
+
+/// The architecture of Stable Diffusion 1.5 or 2.1, of SDXL, or of Tune-A-Video.
+#[derive(Clone, Debug)]
+pub struct StableDiffusionConfig {
+    /// None, one, or SDXL's two.
+    encoders: Vec<ClipTextConfig>,
+    unet: UnetConfig,
+    pub(super) schedule: NoiseSchedule,
+}
+
+impl StableDiffusionConfig {
+    /// Reads the configs of a folder. It may lack its text encoders. Without a scheduler it predicts the noise.
+    pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
+        let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
+        let names = ["text_encoder", "text_encoder_2"];
+        let count = match names.map(|name| folder.component(name).is_some()) {
+            [false, false] => 0,
+            _ if unet.pooled_width().is_some() => 2,
+            [_, false] => 1,
+            _ => {
+                return Err(unet
+                    .json
+                    .refuse("addition_embed_type", "\"text_time\", as there is a `text_encoder_2`"));
+            }
+        };
+        let encoder = |name: &&str| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
+        let encoders = names[..count].iter().map(encoder).collect::<Result<_, _>>()?;
+        let schedule = NoiseSchedule::from_folder(folder)?.unwrap_or_else(NoiseSchedule::epsilon);
+        let config = Self { encoders, unet, schedule };
+        config.check_encoders()?;
+        Ok(config)
+    }
+
+    fn check_encoders(&self) -> Result<(), FileError> {
+        for (index, encoder) in self.encoders.iter().enumerate() {
+            encoder.expect_projection(index == 1)?;
+            if let Some((pooling, width)) = encoder.pooling.zip(self.unet.pooled_width())
+                && pooling.width != width
+            {
+                let expected = format!("{width}, which is what the UNet takes beside its time ids");
+                return Err(encoder.json.refuse("projection_dim", expected));
+            }
+        }
+        let width: usize = self.encoders.iter().map(ClipTextConfig::width).sum();
+        if self.encoders.is_empty() || width == self.unet.context_width() {
+            return Ok(());
+        }
+        Err(self
+            .unet
+            .json
+            .refuse("cross_attention_dim", format!("the text encoders' `hidden_size` in all, {width}")))
+    }
+
+    /// Stable Diffusion 1.5.
+    pub fn sd15() -> Self {
+        Self::predicting_noise(vec![ClipTextConfig::vit_l()], UnetConfig::sd15())
+    }
+
+    /// Stable Diffusion 2.1, the model for 768 pixels.
+    pub fn sd21() -> Self {
+        Self {
+            encoders: vec![ClipTextConfig::vit_h()],
+            unet: UnetConfig::sd21(),
+            schedule: NoiseSchedule::velocity(),
+        }
+    }
+
+    /// The base model of SDXL.
+    pub fn sdxl() -> Self {
+        Self::predicting_noise(vec![ClipTextConfig::vit_l(), ClipTextConfig::vit_big_g()], UnetConfig::sdxl())
+    }
+
+    /// Tune-A-Video: Stable Diffusion 1.x, inflated.
+    pub fn tune_a_video() -> Self {
+        Self::sd15().inflated().expect("the presets are valid")
+    }
+
+    /// The structure of Stable Diffusion 1.5 with 16 channels at most.
+    pub fn sd15_tiny() -> Self {
+        Self::predicting_noise(vec![ClipTextConfig::tiny(12, 3, 2, "quick_gelu")], UnetConfig::sd15_tiny())
+    }
+
+    /// The structure of Stable Diffusion 2.1 with 16 channels at most.
+    pub fn sd21_tiny() -> Self {
+        let encoders = vec![ClipTextConfig::tiny(10, 2, 2, "gelu")];
+        Self { encoders, unet: UnetConfig::sd21_tiny(), schedule: NoiseSchedule::velocity() }
+    }
+
+    /// The structure of SDXL with 16 channels at most.
+    pub fn sdxl_tiny() -> Self {
+        let second = ClipTextConfig::tiny(12, 3, 3, "gelu").with_projection(10);
+        Self::predicting_noise(
+            vec![ClipTextConfig::tiny(8, 2, 2, "quick_gelu"), second],
+            UnetConfig::sdxl_tiny(),
+        )
+    }
+
+    /// The structure of Tune-A-Video with 16 channels at most.
+    pub fn tune_a_video_tiny() -> Self {
+        Self::sd15_tiny().inflated().expect("the presets are valid")
+    }
+
+    fn predicting_noise(encoders: Vec<ClipTextConfig>, unet: UnetConfig) -> Self {
+        Self { encoders, unet, schedule: NoiseSchedule::epsilon() }
+    }
+
+    /// The same with Tune-A-Video's UNet.
+    pub fn inflated(self) -> Result<Self, FileError> {
+        Ok(Self { unet: self.unet.inflated()?, ..self })
+    }
+
+    /// The UNet's architecture.
+    pub fn unet(&self) -> &UnetConfig {
+        &self.unet
+    }
+
+    /// The architectures of the text encoders: none, one, or SDXL's two.
+    pub fn text_encoders(&self) -> &[ClipTextConfig] {
+        &self.encoders
+    }
+
+    /// Builds the model with random weights, which are not allocated until they are used.
+    pub fn init(&self, rng: &Rng, device: &Device) -> StableDiffusion {
+        StableDiffusion {
+            text_encoder: self.encoders.first().map(|config| config.init(rng, device)),
+            text_encoder_2: self.encoders.get(1).map(|config| config.init(&rng.fork("second"), device)),
+            unet: self.unet.init(rng, device),
+            skipped_layers: DualClip::SKIPPED_LAYERS,
+            schedule: self.schedule.clone(),
+        }
+    }
+}

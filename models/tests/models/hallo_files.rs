@@ -1,0 +1,88 @@
+//! Hallo's component folders and its flat checkpoint.
+
+use std::path::Path;
+
+use burn::prelude::*;
+use gradzoo_models::{Hallo, HalloConfig, ModelFolder, Precision};
+use gradzoo_ops::Rng;
+use gradzoo_ops::files::FileError;
+use rstest::rstest;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{assert_refuses, copy_of, edit, fingerprints, fixture};
+
+const CHECKPOINT: &str = "hallo-checkpoint/net.pth";
+
+fn load(folder: &Path) -> Result<Hallo, FileError> {
+    Hallo::load(&ModelFolder::open(folder)?, &Device::flex())
+}
+
+#[test]
+fn the_flat_checkpoint_gives_the_model_of_the_folders() {
+    let folder = copy_of("hallo");
+    for component in std::fs::read_dir(folder.path()).unwrap() {
+        std::fs::remove_file(component.unwrap().path().join("diffusion_pytorch_model.safetensors")).unwrap();
+    }
+    std::fs::copy(fixture(CHECKPOINT), folder.path().join("net.pth")).unwrap();
+    let model = load(folder.path()).unwrap();
+    assert_eq!(fingerprints(&model), fingerprints(&load(&fixture("hallo")).unwrap()));
+    assert!(
+        model.save(folder.path(), Precision::F16).unwrap_err().to_string().contains("without a `net.pth`")
+    );
+}
+
+#[test]
+fn a_checkpoint_without_configs_must_be_of_the_published_size() {
+    let message = load(&fixture("hallo-checkpoint")).unwrap_err().to_string();
+    assert!(message.contains("misshapen: audioproj.proj1.weight: expected [512, 46080], found [16, 60]"));
+    assert!(message.contains("missing: denoising_unet.down_blocks.0.audio_modules.1.norm.weight"));
+}
+
+#[rstest]
+#[case(|bytes: &mut Vec<u8>| bytes.truncate(bytes.len() / 2), "cannot be read")]
+#[case(|bytes: &mut Vec<u8>| bytes.truncate(3), "cannot be read")]
+#[case(|bytes: &mut Vec<u8>| bytes.clear(), "an empty file")]
+#[case(|bytes: &mut Vec<u8>| *bytes = b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS")]
+fn a_broken_checkpoint_is_refused(#[case] spoil: fn(&mut Vec<u8>), #[case] description: &str) {
+    let (folder, mut bytes) = (TempDir::new().unwrap(), std::fs::read(fixture(CHECKPOINT)).unwrap());
+    spoil(&mut bytes);
+    std::fs::write(folder.path().join("net.pth"), bytes).unwrap();
+    let message = load(folder.path()).unwrap_err().to_string();
+    assert!(message.contains("net.pth: expected") && message.contains(description), "{message}");
+}
+
+#[test]
+fn a_saved_model_loads_again() {
+    let (folder, model) = (TempDir::new().unwrap(), HalloConfig::tiny().init(&Rng::new(4), &Device::flex()));
+    model.save(folder.path(), Precision::F32).unwrap();
+    assert_eq!(fingerprints(&load(folder.path()).unwrap()), fingerprints(&model));
+}
+
+#[rstest]
+#[case("denoising_unet", "use_inflated_groupnorm", json!(false))]
+#[case("denoising_unet", "use_audio_module", json!(null))]
+#[case("denoising_unet", "unet_use_temporal_attention", json!(true))]
+#[case("denoising_unet", "stack_enable_blocks_name", json!(["up", "down"]))]
+#[case("denoising_unet", "stack_enable_blocks_depth", json!([0, 1, 2]))]
+#[case("denoising_unet", "motion_module_resolutions", json!([1, 2, 4]))]
+#[case("denoising_unet", "attention_head_dim", json!(8))]
+#[case("denoising_unet", "attention_head_dim", json!([2, 12, 2, 2]))]
+#[case("denoising_unet", "out_channels", json!(8))]
+#[case("denoising_unet", "motion_module_kwargs.norm_num_groups", json!(null))]
+#[case("denoising_unet", "motion_module_kwargs.num_attention_heads", json!(9))]
+#[case("denoising_unet", "motion_module_kwargs.attention_block_types", json!(["Temporal_Cross"]))]
+#[case("denoising_unet", "motion_module_kwargs.temporal_attention_dim_div", json!(2))]
+#[case("reference_unet", "layers_per_block", json!(2))]
+#[case("reference_unet", "block_out_channels", json!([8, 12, 16, 20]))]
+#[case("reference_unet", "_landmark_net", json!(true))]
+#[case("face_locator", "conditioning_embedding_channels", json!(12))]
+#[case("face_locator", "block_out_channels", json!([]))]
+#[case("imageproj", "cross_attention_dim", json!(12))]
+#[case("audioproj", "output_dim", json!(7))]
+#[case("audioproj", "seq_len", json!(0))]
+fn a_config_that_does_not_fit_is_refused(#[case] component: &str, #[case] key: &str, #[case] value: Value) {
+    let (folder, file) = (copy_of("hallo"), format!("{component}/config.json"));
+    edit(&folder.path().join(&file), json!({ key: value }));
+    assert_refuses(load(folder.path()).unwrap_err(), &file, key, &value);
+}
