@@ -2,6 +2,7 @@
 
 mod error;
 mod json;
+mod raw;
 mod tensors;
 
 use std::io::Write;

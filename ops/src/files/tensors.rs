@@ -1,13 +1,13 @@
 //! Safetensors and PyTorch files, read through burn-store and checked in full before anything is loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use burn::store::burn_pack::Tensor as Stored;
 use burn::store::{ModuleStore, PytorchStore, SafetensorsStore, bridge};
 use burn::tensor::{DType, Device, TensorData};
 
+use super::raw::{diagnose, placeholder, read_directly};
 use super::{FileError, Mismatch, size_of_file};
 use crate::AnyTensor;
 
@@ -20,14 +20,17 @@ pub struct TensorFile {
 impl TensorFile {
     /// Opens a safetensors file and checks that its header describes exactly its contents.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        let size = size_of_file(path)?;
+        let (size, unreadable) = (size_of_file(path)?, |source| FileError::read(path, source));
         match SafetensorsStore::from_file(path).get_all_tensors() {
-            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone() }),
-            Err(error) => {
-                let found = diagnose(path, size).map_err(|source| FileError::read(path, source))?;
-                let found = found.unwrap_or_else(|| format!("one that cannot be read ({error})"));
-                Err(FileError::malformed(path, "a whole safetensors file", found))
+            Ok(tensors) => {
+                Ok(Self { path: path.to_owned(), tensors: read_directly(path, tensors).map_err(unreadable)? })
             }
+            Err(error) => Err(broken(
+                path,
+                "a whole safetensors file",
+                diagnose(path, size).map_err(unreadable)?,
+                error,
+            )),
         }
     }
 
@@ -38,10 +41,8 @@ impl TensorFile {
         match PytorchStore::from_file(path).map_indices_contiguous(false).get_all_tensors() {
             Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone() }),
             Err(error) => {
-                let (_, start) = first_bytes(path).map_err(|source| FileError::read(path, source))?;
-                let found =
-                    placeholder(&start).unwrap_or_else(|| format!("one that cannot be read ({error})"));
-                Err(FileError::malformed(path, "a whole file from `torch.save`", found))
+                let found = placeholder(path).map_err(|source| FileError::read(path, source))?;
+                Err(broken(path, "a whole file from `torch.save`", found, error))
             }
         }
     }
@@ -140,41 +141,10 @@ impl std::fmt::Debug for TensorFile {
     }
 }
 
-/// The first nine bytes, and the file open behind them.
-fn first_bytes(path: &Path) -> std::io::Result<(std::fs::File, Vec<u8>)> {
-    let (mut file, mut start) = (std::fs::File::open(path)?, Vec::new());
-    file.by_ref().take(9).read_to_end(&mut start)?;
-    Ok((file, start))
-}
-
-/// Recognises what a failed download leaves in the place of weights.
-fn placeholder(start: &[u8]) -> Option<String> {
-    match start {
-        b"" => Some("an empty file".to_owned()),
-        b"version h" => Some("a Git LFS pointer; run `git lfs pull`".to_owned()),
-        _ => None,
-    }
-}
-
-/// Says in plain words what a file is that did not open, if it is one of the usual things.
-fn diagnose(path: &Path, size: u64) -> std::io::Result<Option<String>> {
-    const MAX_HEADER: u64 = 100_000_000;
-    let (file, start) = first_bytes(path)?;
-    if let Some(found) = placeholder(&start) {
-        return Ok(Some(found));
-    }
-    let truncated = |needed: u64| Some(format!("a truncated one: {size} bytes of at least {needed}"));
-    let header_size = match start.split_first_chunk() {
-        Some((length, b"{")) if u64::from_le_bytes(*length) <= MAX_HEADER => u64::from_le_bytes(*length),
-        _ if size < 9 => return Ok(truncated(10)),
-        _ => return Ok(Some("a file of another format".to_owned())),
-    };
-    if size < 8 + header_size {
-        return Ok(truncated(8 + header_size));
-    }
-    let mut header = b"{".to_vec();
-    file.take(header_size.saturating_sub(1)).read_to_end(&mut header)?;
-    let entries: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&header).unwrap_or_default();
-    let end = entries.values().filter_map(|entry| entry["data_offsets"][1].as_u64()).max();
-    Ok(end.map(|end| end.saturating_add(8 + header_size)).filter(|&needed| size < needed).and_then(truncated))
+fn broken(path: &Path, expected: &str, found: Option<String>, error: impl std::fmt::Display) -> FileError {
+    FileError::malformed(
+        path,
+        expected,
+        found.unwrap_or_else(|| format!("one that cannot be read ({error})")),
+    )
 }
