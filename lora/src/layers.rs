@@ -12,12 +12,19 @@ pub fn linear<const D: usize>(
     weight: &Param<Tensor<2>>,
     bias: Option<Tensor<1>>,
 ) -> Tensor<D> {
-    let product = |input, weight: Tensor<2>, bias| module::linear(input, weight.transpose(), bias);
-    let Some(adapter) = Adapter::on(weight) else {
-        return product(input, weight.val(), bias);
+    // With more dimensions Burn reshapes the transposed weight, which copies it and keeps the copy for the backward pass.
+    let mut shape = input.dims();
+    let rows = input.reshape([shape[..D - 1].iter().product(), shape[D - 1]]);
+    let product = |rows: Tensor<2>, weight: Tensor<2>, bias| module::linear(rows, weight.transpose(), bias);
+    let output = match Adapter::on(weight) {
+        None => product(rows, weight.val(), bias),
+        Some(adapter) => {
+            let thin = product(rows.clone(), adapter.down(), None);
+            product(rows, weight.base(), bias) + product(thin, adapter.scaled_up(), None)
+        }
     };
-    let thin = product(input.clone(), adapter.down(), None);
-    product(input, weight.base(), bias) + product(thin, adapter.scaled_up(), None)
+    shape[D - 1] = output.dims()[1];
+    output.reshape(shape)
 }
 
 /// A convolution whose `weight` is `[out, in, height, width]`.

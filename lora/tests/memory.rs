@@ -20,13 +20,17 @@ fn a_step_through_an_adapter_takes_far_less_than_its_weight() {
     let device = Device::flex().autodiff();
     let layer = Layer { weight: Param::from_tensor(Tensor::ones([4096, 4096], &device)) };
     let (layer, _) = Lora::new(4, 4.0).targets(["*"]).attach(layer, &Rng::new(0)).unwrap();
-    let peak = |forward: fn(&Layer, Tensor<3>) -> Tensor<3>| {
+    let peak = |batch: usize, forward: fn(&Layer, Tensor<3>) -> Tensor<3>| {
         let before = ALLOCATOR.current_usage();
         ALLOCATOR.reset_peak_usage();
-        forward(&layer, Tensor::ones([2, 4, 4096], &device).require_grad()).sum().backward();
+        forward(&layer, Tensor::ones([batch, 4, 4096], &device).require_grad()).sum().backward();
         ALLOCATOR.peak_usage() - before
     };
-    let dense = peak(|layer, x| burn::tensor::module::linear(x, layer.weight.val().transpose(), None));
-    let thin = peak(|layer, x| gradzoo_lora::linear(x, &layer.weight, None));
-    assert!(dense >= WEIGHT_BYTES && thin < WEIGHT_BYTES / 4, "thin {thin}, dense {dense}");
+    // Burn multiplies a batch of one in another way.
+    for batch in [1, 2] {
+        let dense =
+            peak(batch, |layer, x| burn::tensor::module::linear(x, layer.weight.val().transpose(), None));
+        let thin = peak(batch, |layer, x| gradzoo_lora::linear(x, &layer.weight, None));
+        assert!(dense >= WEIGHT_BYTES && thin < WEIGHT_BYTES / 4, "thin {thin}, dense {dense}");
+    }
 }
