@@ -19,9 +19,23 @@ impl<const D: usize> From<Tensor<D>> for AnyTensor {
 impl AnyTensor {
     /// Builds a constant in the device's float type.
     pub fn from_data(data: TensorData, device: &Device) -> Self {
+        Self::build(data, device, None)
+    }
+
+    /// Builds a constant in the float type of `data`.
+    pub fn from_data_as_stored(data: TensorData, device: &Device) -> Self {
+        let dtype = data.dtype();
+        Self::build(data, device, Some(dtype))
+    }
+
+    fn build(data: TensorData, device: &Device, wanted: Option<DType>) -> Self {
         let (bytes, shape, dtype) = data.into_parts();
-        let flat = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
-        let flat = Tensor::<1>::from_data(flat, &device.clone().without_autodiff());
+        let (flat, plain) =
+            (TensorData::from_bytes(bytes, [shape.num_elements()], dtype), device.clone().without_autodiff());
+        let flat = match wanted {
+            Some(dtype) => Tensor::<1>::from_data(flat, (&plain, dtype)),
+            None => Tensor::<1>::from_data(flat, &plain),
+        };
         Self::from(flat).reshape(shape.as_slice()).constant_on(device)
     }
 
@@ -95,6 +109,11 @@ impl AnyTensor {
     /// Takes this leaf's gradient out of `gradients`.
     pub fn take_gradient(&self, gradients: &mut Gradients) -> Option<Self> {
         self.view().grad_remove(gradients).map(Self::from)
+    }
+
+    /// This leaf's gradient, which stays in `gradients`.
+    pub fn gradient(&self, gradients: &Gradients) -> Option<Self> {
+        self.view().grad(gradients).map(Self::from)
     }
 
     /// The same elements under another shape.

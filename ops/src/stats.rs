@@ -34,6 +34,14 @@ pub fn fingerprint(tensor: &AnyTensor) -> u128 {
     xxhash_rust::xxh3::xxh3_128(tensor.to_data().as_bytes())
 }
 
+/// All values as f64, in row-major order.
+pub fn widen(data: &TensorData) -> Vec<f64> {
+    match data.as_slice::<f32>() {
+        Ok(values) => values.iter().map(|&value| f64::from(value)).collect(),
+        Err(_) => data.iter().collect(),
+    }
+}
+
 fn distance(a: &TensorData, b: &TensorData) -> f64 {
     match (a.as_slice::<f32>(), b.as_slice::<f32>()) {
         (Ok(a), Ok(b)) => root_of_squares(a.iter().zip(b).map(|(&a, &b)| f64::from(a) - f64::from(b))),

@@ -3,6 +3,7 @@
 use gradzoo_checkpointing::CheckpointError;
 use gradzoo_lora::LoraError;
 use gradzoo_ops::PatternError;
+use gradzoo_ops::files::FileError;
 
 use crate::{CollectiveError, LossError};
 
@@ -20,6 +21,9 @@ pub enum TrainError {
     /// A pattern does not parse.
     #[error(transparent)]
     Pattern(#[from] PatternError),
+    /// A file cannot be used.
+    #[error(transparent)]
+    File(#[from] FileError),
     /// The ranks lost each other.
     #[error(transparent)]
     Collective(#[from] CollectiveError),
@@ -51,11 +55,18 @@ pub enum TrainError {
     NonFinite(Vec<String>),
 }
 
+impl TrainError {
+    /// A [`TrainError::Setting`].
+    pub fn setting(setting: &'static str, expected: &'static str, found: impl ToString) -> Self {
+        Self::Setting { setting, expected, found: found.to_string() }
+    }
+}
+
 pub(crate) fn require(
     holds: bool,
     setting: &'static str,
     expected: &'static str,
     found: impl std::fmt::Debug,
 ) -> Result<(), TrainError> {
-    if holds { Ok(()) } else { Err(TrainError::Setting { setting, expected, found: format!("{found:?}") }) }
+    if holds { Ok(()) } else { Err(TrainError::setting(setting, expected, format!("{found:?}"))) }
 }

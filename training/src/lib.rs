@@ -41,6 +41,7 @@ mod error;
 mod gradients;
 mod objective;
 mod optimizer;
+mod state;
 mod sync;
 mod techniques;
 mod threads;

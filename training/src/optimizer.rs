@@ -3,7 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burn::optim::{AdamWConfig, Optimizer as BurnOptimizer};
+use burn::optim::{AdamWConfig, Optimizer as BurnOptimizer, RecordState, StateSink, StateSource};
+use burn::tensor::Device;
 use gradzoo_ops::AnyTensor;
 
 use crate::TrainError;
@@ -78,16 +79,17 @@ impl Optimizer {
         require(decays, "AdamW weight decay", "a finite number, zero or more", weight_decay)
     }
 
-    pub(crate) fn update(&self, update: Update) -> (AnyTensor, Option<State>) {
+    pub(crate) fn rule(&self) -> Arc<dyn Rule> {
         match &self.0 {
-            Choice::Other(rule) => rule.update(update),
-            Choice::AdamW(settings) => AdamWConfig::new()
-                .with_beta_1(settings.betas.0)
-                .with_beta_2(settings.betas.1)
-                .with_epsilon(settings.epsilon)
-                .with_weight_decay(settings.weight_decay)
-                .build()
-                .update(update),
+            Choice::Other(rule) => rule.clone(),
+            Choice::AdamW(settings) => Arc::new(
+                AdamWConfig::new()
+                    .with_beta_1(settings.betas.0)
+                    .with_beta_2(settings.betas.1)
+                    .with_epsilon(settings.epsilon)
+                    .with_weight_decay(settings.weight_decay)
+                    .build(),
+            ),
         }
     }
 }
@@ -103,8 +105,15 @@ pub(crate) struct Update {
     pub(crate) learning_rate: f64,
 }
 
-trait Rule: Send + Sync {
+/// One of Burn's optimizers without its types. A weight of a rank other than 2, 3 or 4 is updated flat.
+pub(crate) trait Rule: Send + Sync {
     fn update(&self, update: Update) -> (AnyTensor, Option<State>);
+
+    /// The named tensors and numbers of a state.
+    fn flatten(&self, state: &State) -> StateSink;
+
+    /// The state for a weight of this `rank`, unless a part is missing.
+    fn unflatten(&self, rank: usize, parts: &mut StateSource, device: &Device) -> Option<State>;
 }
 
 impl std::fmt::Debug for dyn Rule {
@@ -126,6 +135,27 @@ impl<O: BurnOptimizer> Rule for O {
                 (weight.reshape(&shape), state)
             }
         }
+    }
+
+    fn flatten(&self, state: &State) -> StateSink {
+        fn flatten_as<S: RecordState>(state: &State, parts: &mut StateSink) -> Option<()> {
+            state.downcast_ref::<S>().map(|state| state.state_flatten("", parts))
+        }
+        let mut parts = StateSink::default();
+        flatten_as::<O::State<1>>(state, &mut parts)
+            .or_else(|| flatten_as::<O::State<2>>(state, &mut parts))
+            .or_else(|| flatten_as::<O::State<3>>(state, &mut parts))
+            .or_else(|| flatten_as::<O::State<4>>(state, &mut parts));
+        parts
+    }
+
+    fn unflatten(&self, rank: usize, parts: &mut StateSource, device: &Device) -> Option<State> {
+        Some(match rank {
+            2 => Arc::new(O::State::<2>::state_unflatten("", parts, device)?),
+            3 => Arc::new(O::State::<3>::state_unflatten("", parts, device)?),
+            4 => Arc::new(O::State::<4>::state_unflatten("", parts, device)?),
+            _ => Arc::new(O::State::<1>::state_unflatten("", parts, device)?),
+        })
     }
 }
 

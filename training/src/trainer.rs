@@ -15,15 +15,15 @@ use crate::{
 
 /// One rank's replica of a model, with its optimizer state.
 pub struct Trainer<M> {
-    model: M,
-    device: Device,
-    config: StepConfig,
+    pub(crate) model: M,
+    pub(crate) device: Device,
+    pub(crate) config: StepConfig,
     rank: usize,
     /// Absent once a step has failed on this rank alone: dropping it is what tells the others.
     ranks: Option<Box<dyn Collective>>,
-    buffers: BTreeSet<String>,
-    states: HashMap<String, State>,
-    steps: u64,
+    pub(crate) buffers: BTreeSet<String>,
+    pub(crate) states: HashMap<String, State>,
+    pub(crate) steps: u64,
 }
 
 /// What a step measured. It is the same on every rank.
@@ -84,6 +84,16 @@ impl<M: Module> Trainer<M> {
     /// Ends the training and returns the replica.
     pub fn into_model(self) -> M {
         self.model
+    }
+
+    /// The number of steps that have been taken. One that failed does not count.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The learning rate of the next step.
+    pub fn learning_rate(&self) -> f64 {
+        self.config.learning_rate
     }
 
     /// Sets the learning rate of the following steps.
@@ -185,7 +195,7 @@ impl<M: Module> Trainer<M> {
         state: Option<State>,
     ) -> (AnyTensor, Option<State>) {
         let learning_rate = self.config.learning_rate;
-        self.config.optimizer.update(Update {
+        self.config.optimizer.rule().update(Update {
             weight: weight.without_autodiff(),
             gradient,
             state,

@@ -3,43 +3,39 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Result, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
-use burn::store::burn_pack::{Error, Tensor as Stored};
-use burn::tensor::Bytes;
 use serde_json::Value;
 
 /// The safetensors format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
 
-/// Makes the `tensors` that burn-store has listed and checked read straight from their places in the file.
+/// The data of a safetensors file that burn-store has checked.
 ///
 /// Its own readers parse the whole header again for each tensor, and keep all that they have read mapped.
-pub(super) fn read_directly(
-    path: &Path,
-    tensors: &BTreeMap<String, Stored>,
-) -> Result<BTreeMap<String, Stored>> {
-    let (file, start) = first_bytes(path)?;
-    let places = places(&file, header_size(&start).unwrap_or(0))?;
-    let file = Arc::new(Mutex::new(file));
-    let direct = |(name, tensor): (&String, &Stored)| {
-        let &[start, end] =
-            places.get(name).ok_or_else(|| std::io::Error::other("it changed while it was opened"))?;
-        let (file, length) = (file.clone(), end.saturating_sub(start) as usize);
-        let read = move || {
-            let (mut file, mut bytes) =
-                (file.lock().unwrap_or_else(PoisonError::into_inner), vec![0; length]);
-            file.seek(SeekFrom::Start(start))?;
-            file.read_exact(&mut bytes).map(|()| Bytes::from_bytes_vec(bytes))
-        };
-        let read = move || read().map_err(|error| Error::IoError(error.to_string()));
-        Ok((
-            name.clone(),
-            Stored::deferred(name.clone(), tensor.dtype, tensor.shape.clone(), None, length, read),
-        ))
-    };
-    tensors.iter().map(direct).collect()
+pub(super) struct Contents {
+    file: Mutex<File>,
+    places: BTreeMap<String, [u64; 2]>,
+}
+
+impl Contents {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let (file, start) = first_bytes(path)?;
+        Ok(Self { places: places(&file, header_size(&start).unwrap_or(0))?, file: Mutex::new(file) })
+    }
+
+    /// Some of the bytes of the tensor that the file calls `name`.
+    pub(super) fn read(&self, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
+        let [start, _] =
+            self.places.get(name).ok_or_else(|| std::io::Error::other("it changed while it was opened"))?;
+        let (mut file, mut bytes) =
+            (self.file.lock().unwrap_or_else(PoisonError::into_inner), vec![0; range.len()]);
+        file.seek(SeekFrom::Start(start + range.start as u64))?;
+        file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
 }
 
 /// Recognises what a failed download leaves in the place of weights.

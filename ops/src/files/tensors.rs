@@ -1,13 +1,14 @@
 //! Safetensors and PyTorch files, read through burn-store and checked in full before anything is loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use burn::store::burn_pack::Tensor as Stored;
-use burn::store::{ModuleStore, PytorchStore, SafetensorsStore, bridge};
-use burn::tensor::{DType, Device, TensorData};
+use burn::store::{ModuleStore, PytorchStore, SafetensorsStore};
+use burn::tensor::{Bytes, DType, Device, Shape, TensorData};
 
-use super::raw::{diagnose, placeholder, read_directly};
+use super::raw::{Contents, diagnose, placeholder};
 use super::{FileError, Mismatch, size_of_file};
 use crate::AnyTensor;
 
@@ -15,6 +16,8 @@ use crate::AnyTensor;
 pub struct TensorFile {
     path: PathBuf,
     tensors: BTreeMap<String, Stored>,
+    /// A PyTorch file has none: its tensors read themselves.
+    contents: Option<Contents>,
 }
 
 impl TensorFile {
@@ -23,7 +26,8 @@ impl TensorFile {
         let (size, unreadable) = (size_of_file(path)?, |source| FileError::read(path, source));
         match SafetensorsStore::from_file(path).get_all_tensors() {
             Ok(tensors) => {
-                Ok(Self { path: path.to_owned(), tensors: read_directly(path, tensors).map_err(unreadable)? })
+                let contents = Some(Contents::open(path).map_err(unreadable)?);
+                Ok(Self { path: path.to_owned(), tensors: tensors.clone(), contents })
             }
             Err(error) => Err(broken(
                 path,
@@ -39,7 +43,7 @@ impl TensorFile {
         size_of_file(path)?;
         // By default the store closes gaps in indices, and would turn `net.2` into `net.1`.
         match PytorchStore::from_file(path).map_indices_contiguous(false).get_all_tensors() {
-            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone() }),
+            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone(), contents: None }),
             Err(error) => {
                 let found = placeholder(path).map_err(|source| FileError::read(path, source))?;
                 Err(broken(path, "a whole file from `torch.save`", found, error))
@@ -60,6 +64,11 @@ impl TensorFile {
     /// The shape of a tensor, if the file has it.
     pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
         self.tensors.get(name).map(|tensor| tensor.shape.as_slice().to_vec())
+    }
+
+    /// The element type of a tensor, if the file has it.
+    pub fn dtype(&self, name: &str) -> Option<DType> {
+        self.tensors.get(name).map(|tensor| tensor.dtype)
     }
 
     /// Gives each tensor the name that `rename` returns, and leaves out those for which it returns none.
@@ -110,19 +119,46 @@ impl TensorFile {
 
     /// Reads a tensor of floats as a constant in the device's float type.
     pub fn floats(&self, name: &str, device: &Device) -> Result<AnyTensor, FileError> {
-        Ok(AnyTensor::from_data(self.data(name, "floats", |dtype| dtype.is_float())?, device))
+        Ok(AnyTensor::from_data(self.typed(name, "floats", |dtype| dtype.is_float())?, device))
     }
 
     /// Reads a tensor of indices, such as token ids or timesteps, in row-major order.
     pub fn indices(&self, name: &str) -> Result<Vec<usize>, FileError> {
-        let data = self.data(name, "integers", |dtype| dtype.is_int())?;
+        let data = self.typed(name, "integers", |dtype| dtype.is_int())?;
         let index = |value: i64| {
             usize::try_from(value).map_err(|_| FileError::value(&self.path, name, "no negative value", value))
         };
         data.iter::<i64>().map(index).collect()
     }
 
-    fn data(&self, name: &str, kind: &str, accepts: fn(DType) -> bool) -> Result<TensorData, FileError> {
+    /// Reads a tensor as it is stored.
+    pub fn data(&self, name: &str) -> Result<TensorData, FileError> {
+        let tensor = self.stored(name)?;
+        self.decode(tensor, self.bytes(tensor, 0..tensor.shape.num_elements())?, tensor.shape.clone())
+    }
+
+    /// Reads a tensor flat, in pieces of at most `length` elements.
+    ///
+    /// Of a safetensors file only one piece is in memory at a time, and of a PyTorch file one tensor.
+    pub fn pieces(
+        &self,
+        name: &str,
+        length: usize,
+    ) -> Result<impl Iterator<Item = Result<TensorData, FileError>> + use<'_>, FileError> {
+        let (tensor, length) = (self.stored(name)?, length.max(1));
+        let (count, size) = (tensor.shape.num_elements(), tensor.dtype.size());
+        let whole = self.contents.is_none().then(|| self.bytes(tensor, 0..count)).transpose()?;
+        Ok((0..count).step_by(length).map(move |start| {
+            let end = count.min(start.saturating_add(length));
+            let bytes = match &whole {
+                Some(whole) => Bytes::from_bytes_vec(whole[start * size..end * size].to_vec()),
+                None => self.bytes(tensor, start..end)?,
+            };
+            self.decode(tensor, bytes, [end - start].into())
+        }))
+    }
+
+    fn typed(&self, name: &str, kind: &str, accepts: fn(DType) -> bool) -> Result<TensorData, FileError> {
         let refuse = |found: String| FileError::value(&self.path, name, format!("a tensor of {kind}"), found);
         match self.tensors.get(name) {
             None => Err(refuse("no such tensor".to_owned())),
@@ -130,8 +166,29 @@ impl TensorFile {
             Some(tensor) if tensor.shape.is_empty() || tensor.shape.num_elements() == 0 => {
                 Err(refuse(format!("the shape {:?}", tensor.shape.as_slice())))
             }
-            Some(tensor) => bridge::to_data(tensor).map_err(|error| refuse(error.to_string())),
+            Some(_) => self.data(name),
         }
+    }
+
+    fn stored(&self, name: &str) -> Result<&Stored, FileError> {
+        self.tensors.get(name).ok_or_else(|| FileError::value(&self.path, name, "a tensor", "no such tensor"))
+    }
+
+    /// The bytes of some `elements`. Of a PyTorch file these must be all.
+    fn bytes(&self, tensor: &Stored, elements: Range<usize>) -> Result<Bytes, FileError> {
+        let size = tensor.dtype.size();
+        let bytes = match &self.contents {
+            Some(contents) => contents
+                .read(&tensor.name, elements.start * size..elements.end * size)
+                .map(Bytes::from_bytes_vec),
+            None => tensor.to_bytes().map_err(|error| std::io::Error::other(error.to_string())),
+        };
+        bytes.map_err(|source| FileError::read(&self.path, source))
+    }
+
+    fn decode(&self, tensor: &Stored, bytes: Bytes, shape: Shape) -> Result<TensorData, FileError> {
+        TensorData::try_from_bytes(bytes, shape, tensor.dtype)
+            .map_err(|error| FileError::value(&self.path, &tensor.name, "the bytes of its shape", error))
     }
 }
 

@@ -5,12 +5,14 @@
 
 mod copy;
 mod path;
+mod reads;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
 pub use copy::{buffer_names, independent_copy, replica};
 pub use path::{BESIDE_WEIGHT, ModulePath};
+pub use reads::reads;
 
 use crate::AnyTensor;
 

@@ -1,0 +1,144 @@
+//! A trainer's state in a file. `docs/techniques.md` gives the format.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use burn::module::Module;
+use burn::optim::StateSource;
+use burn::store::burn_pack::Scalar;
+use burn::tensor::{DType, TensorData};
+use gradzoo_ops::files::{FileError, TensorFile, write_tensors};
+use gradzoo_ops::{AnyTensor, params};
+
+use crate::Trainer;
+use crate::optimizer::State;
+
+const VERSION: usize = 1;
+
+impl<M: Module> Trainer<M> {
+    /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state and
+    /// the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
+    pub fn save_state(&self, path: &Path) -> Result<(), FileError> {
+        let mut tensors = vec![
+            ("version".to_owned(), TensorData::from([VERSION as i64])),
+            ("steps".to_owned(), TensorData::from([self.steps as i64])),
+        ];
+        for (name, value) in self.changing() {
+            tensors.push((format!("weight/{name}"), value.to_data()));
+            tensors.extend(self.states.get(&name).into_iter().flat_map(|state| self.parts(&name, state)));
+        }
+        write_tensors(path, &tensors)
+    }
+
+    /// Goes on from a [saved state](Self::save_state). The frozen weights and the settings stay as they are.
+    ///
+    /// Every rank must load it. If the file does not fit the model or the optimizer, nothing changes.
+    /// Burn reads an optimizer's state back only in f32, so any other type is refused.
+    pub fn load_state(&mut self, path: &Path) -> Result<(), FileError> {
+        let file = TensorFile::open(path)?;
+        let number = |name: &str| file.indices(name).map(|values| values[0]);
+        if number("version")? != VERSION {
+            return Err(FileError::value(path, "version", VERSION, number("version")?));
+        }
+        let (steps, changing) = (number("steps")? as u64, self.changing());
+        let shapes: Vec<_> = changing.iter().map(|(name, value)| (name.as_str(), value.shape())).collect();
+        let weights = TensorFile::open(path)?.renamed(|name| name.strip_prefix("weight/").map(Into::into))?;
+        weights.check(shapes.iter().map(|(name, shape)| (*name, shape.as_slice())))?;
+
+        let mut stored: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for key in
+            file.names().filter(|key| !(key.starts_with("weight/") || ["version", "steps"].contains(key)))
+        {
+            let owner = key.split('/').nth(1).filter(|owner| weights.shape(owner).is_some());
+            let owner = owner
+                .ok_or_else(|| FileError::value(path, key, "the state of a weight", "another tensor"))?;
+            stored.entry(owner).or_default().push(key);
+        }
+        let (mut values, mut states) = (HashMap::new(), HashMap::new());
+        for (name, own) in &changing {
+            let data = weights.data(name)?;
+            if data.dtype() != own.dtype() {
+                return Err(FileError::value(
+                    path,
+                    name,
+                    format!("{:?}", own.dtype()),
+                    format!("{:?}", data.dtype()),
+                ));
+            }
+            values.insert(name.as_str(), AnyTensor::from_data_as_stored(data, &self.device));
+            if let Some(keys) = stored.get(name.as_str()) {
+                states.insert(name.clone(), self.read_state(&file, name, own, keys)?);
+            }
+        }
+        self.model = params::map(self.model.clone(), |name, own| {
+            values.remove(name).map(|value| value.in_place_of(own))
+        });
+        (self.states, self.steps) = (states, steps);
+        Ok(())
+    }
+
+    fn changing(&self) -> Vec<(String, AnyTensor)> {
+        let mut values = params::values(&self.model);
+        values.retain(|(name, value)| value.is_trainable() || self.buffers.contains(name));
+        values
+    }
+
+    /// The file's entries for the optimizer's state of one weight.
+    fn parts(&self, name: &str, state: &State) -> Vec<(String, TensorData)> {
+        let parts = self.config.optimizer.rule().flatten(state);
+        let tensors = parts.tensors.into_iter().map(|(part, data)| (format!("tensor/{name}/{part}"), data));
+        let scalars = parts.scalars.into_iter().map(|(part, scalar)| match scalar {
+            Scalar::Int(value) => (format!("number/{name}/{part}"), TensorData::from([value])),
+            Scalar::UInt(value) => (format!("number/{name}/{part}"), TensorData::from([value])),
+            Scalar::Float(value) => (format!("number/{name}/{part}"), TensorData::from([value])),
+            Scalar::Bool(value) => (format!("flag/{name}/{part}"), TensorData::from([i64::from(value)])),
+        });
+        tensors.chain(scalars).collect()
+    }
+
+    fn read_state(
+        &self,
+        file: &TensorFile,
+        name: &str,
+        weight: &AnyTensor,
+        keys: &[&str],
+    ) -> Result<State, FileError> {
+        let refuse = || {
+            let found = format!("the parts {}", keys.join(", "));
+            FileError::value(file.path(), name, "the state of this trainer's optimizer", found)
+        };
+        let rank = Some(weight.shape().len()).filter(|rank| (2..=4).contains(rank)).unwrap_or(1);
+        let (mut tensors, mut scalars) = (Vec::new(), BTreeMap::new());
+        for key in keys {
+            let (data, fields) = (file.data(key)?, Vec::from_iter(key.splitn(3, '/')));
+            let scalar = match (&fields[..], data.dtype()) {
+                (["tensor", ..], dtype) if dtype != DType::F32 => {
+                    let expected = "F32, the only type in which Burn reads an optimizer's state back";
+                    return Err(FileError::value(file.path(), key, expected, format!("{dtype:?}")));
+                }
+                (["tensor", _, part], _) if data.shape().len() <= rank => {
+                    tensors.push((part.to_string(), data));
+                    continue;
+                }
+                (["number", _, _], DType::I64) => data.iter().next().map(Scalar::Int),
+                (["number", _, _], DType::U64) => data.iter().next().map(Scalar::UInt),
+                (["number", _, _], DType::F64) => data.iter().next().map(Scalar::Float),
+                (["flag", _, _], DType::I64) => {
+                    data.iter::<i64>().next().map(|value| Scalar::Bool(value != 0))
+                }
+                _ => None,
+            };
+            let scalar = scalar.ok_or_else(refuse)?;
+            scalars.insert(fields[2].to_owned(), scalar);
+        }
+        let mut source = StateSource::new(scalars);
+        tensors.into_iter().for_each(|(part, data)| source.insert_tensor(part, data));
+        let state = self.config.optimizer.rule().unflatten(
+            rank,
+            &mut source,
+            &self.device.clone().without_autodiff(),
+        );
+        // An optimizer takes the parts that it knows and says nothing of the rest.
+        state.filter(|state| self.parts(name, state).len() == keys.len()).ok_or_else(refuse)
+    }
+}
