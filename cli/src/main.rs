@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
-use gradzoo_conformance::{Status, zoo};
+use gradzoo_conformance::{Status, audit, zoo};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use args::{Check, Cli, Command};
+use args::{Audit, Check, Cli, Command};
 
 /// Whether all was well, or why the command could not say.
 type Outcome = Result<bool, Box<dyn Error>>;
@@ -22,6 +22,7 @@ fn main() -> ExitCode {
         Command::List { faults } => list(faults),
         Command::Check(options) => check(&options),
         Command::Parity { case_dir } => parity(&case_dir),
+        Command::Audit(options) => run_audit(&options),
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
@@ -47,9 +48,7 @@ fn list(faults: bool) -> Outcome {
 }
 
 fn check(options: &Check) -> Outcome {
-    // The bar draws on stderr, and only if that is a terminal.
-    let bar = ProgressBar::new_spinner().with_message("loading").with_finish(ProgressFinish::AndClear);
-    bar.enable_steady_tick(Duration::from_millis(200));
+    let bar = spinner("loading");
     let plan = options.suite().plan()?;
     bar.set_style(
         ProgressStyle::with_template("{spinner} {elapsed} [{bar:24}] {pos}/{len} {wide_msg}")?
@@ -64,11 +63,15 @@ fn check(options: &Check) -> Outcome {
     bar.finish_and_clear();
 
     if report.status() != Status::Skipped {
-        print(&report)?;
+        print_report(&report, options.verbose)?;
     }
-    if let Some(path) = &options.json {
-        report.save(path)?;
-    }
+    // One that cannot be written does not cost the others.
+    let saves = [
+        options.json.as_deref().map(|path| report.save(path)),
+        options.junit.as_deref().map(|path| report.save_junit(path)),
+        options.html.as_deref().map(|path| report.save_html(path)),
+    ];
+    saves.into_iter().flatten().collect::<Result<(), _>>()?;
     match report.cells().first().and_then(|cell| cell.skip_reason()) {
         Some(reason) if report.status() == Status::Skipped => {
             Err(format!("no selected cell could run: {reason}").into())
@@ -81,6 +84,29 @@ fn parity(case: &std::path::Path) -> Outcome {
     let parity = zoo::parity(case)?;
     print(&parity)?;
     Ok(parity.passed())
+}
+
+fn run_audit(options: &Audit) -> Outcome {
+    let bar = spinner("reading");
+    let audit = match &options.after {
+        Some(after) => audit::compare(&options.file, after, &options.expect)?,
+        None => audit::inspect(&options.file)?,
+    };
+    bar.finish_and_clear();
+    print_report(&audit, options.verbose)?;
+    options.json.iter().try_for_each(|path| audit.save(path))?;
+    Ok(audit.passed())
+}
+
+/// It draws on stderr, and only if that is a terminal.
+fn spinner(message: &'static str) -> ProgressBar {
+    let bar = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(200));
+    bar
+}
+
+fn print_report(report: impl Display, verbose: bool) -> std::io::Result<()> {
+    if verbose { print(format_args!("{report:#}")) } else { print(report) }
 }
 
 /// A reader that has seen enough, such as `head`, does not change the exit status.

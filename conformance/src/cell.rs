@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use gradzoo_ops::Pattern;
+
 /// How activations are recomputed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,6 +28,8 @@ pub enum Adapters {
     Text,
     /// The denoiser and the text encoders.
     Both,
+    /// Wherever a model that is not of the zoo has them.
+    On,
 }
 
 /// One combination of techniques on one family of models. It displays as its id, `FAMILY/ckpt-C/lora-L/ddp-N`.
@@ -53,6 +57,23 @@ impl Cell {
         }
         cells
     }
+
+    /// The cells whose id matches one of `globs`, or all if there are none. The error is a glob that selects nothing.
+    pub(crate) fn select(mut cells: Vec<Self>, globs: &[Pattern]) -> Result<Vec<Self>, &Pattern> {
+        if let Some(idle) =
+            globs.iter().find(|glob| !cells.iter().any(|cell| glob.matches(&cell.to_string())))
+        {
+            return Err(idle);
+        }
+        cells.retain(|cell| globs.is_empty() || globs.iter().any(|glob| glob.matches(&cell.to_string())));
+        Ok(cells)
+    }
+}
+
+/// The four parts of a cell's id: the family, then `ckpt-C`, `lora-L` and `ddp-N`.
+pub(crate) fn axes(id: &str) -> Option<[&str; 4]> {
+    let [ddp, lora, ckpt, family] = Vec::from_iter(id.rsplitn(4, '/')).try_into().ok()?;
+    Some([family, ckpt, lora, ddp])
 }
 
 impl fmt::Display for Cell {
@@ -67,6 +88,7 @@ impl fmt::Display for Cell {
             Adapters::Unet => "unet",
             Adapters::Text => "text",
             Adapters::Both => "both",
+            Adapters::On => "on",
         };
         write!(f, "{}/ckpt-{checkpointing}/lora-{adapters}/ddp-{}", self.family, self.ranks)
     }

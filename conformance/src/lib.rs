@@ -1,60 +1,59 @@
 //! Proves that every trainable parameter of a Burn module really trains.
 //!
-//! A [`Subject`] gives a model, its batches, its loss and a [`Recipe`] that declares what should train. A
-//! [`Checker`] runs one [`Cell`] of the matrix on it, through the step of `gradzoo-training`, and gives each
-//! parameter a [`Verdict`]. With the feature `zoo`, the module `zoo` does this for gradzoo's own models.
+//! | For | Use |
+//! |---|---|
+//! | A test of your own model | [`Gate`] |
+//! | The first steps of your own loop | [`Monitor`] |
+//! | Finished files from any trainer | [`audit`] |
+//! | Full control over a cell | a [`Subject`] and a [`Checker`] |
+//! | gradzoo's own models | `zoo`, with the feature of that name |
 //!
 //! ```
-//! use burn::nn::{Linear, LinearConfig};
-//! use burn::prelude::*;
-//! use gradzoo_conformance::{Adapters, BatchRequest, Cell, Checker, Checkpointing, Recipe, Subject, Verdict};
-//! use gradzoo_ops::Rng;
-//! use gradzoo_training::{LossError, Objective};
+//! use burn::nn::LinearConfig;
+//! use gradzoo_conformance::{Gate, Recipe, Verdict};
 //!
-//! struct Cut;
+//! let report = Gate::new(
+//!     "cut",
+//!     |device| [(); 2].map(|()| LinearConfig::new(3, 3).init(device)),
+//!     |data| data.normal([4, 3]),
+//!     |[first, second], x| second.forward(first.forward(x.clone()).detach()).square().mean(),
+//! )
+//! .recipe(Recipe::expecting(["*"]))
+//! .run()?;
 //!
-//! impl Objective<[Linear; 2]> for Cut {
-//!     type Batch = Tensor<2>;
-//!
-//!     fn loss(&self, [first, second]: &[Linear; 2], x: &Tensor<2>, _: &mut Rng) -> Result<Tensor<1>, LossError> {
-//!         Ok(second.forward(first.forward(x.clone()).detach()).square().mean())
-//!     }
-//! }
-//!
-//! impl Subject for Cut {
-//!     type Model = [Linear; 2];
-//!
-//!     fn model(&self, device: &Device) -> [Linear; 2] {
-//!         [(); 2].map(|()| LinearConfig::new(3, 3).init(device))
-//!     }
-//!
-//!     fn recipe(&self, _: Adapters) -> Result<Recipe, String> {
-//!         Ok(Recipe::expecting(["*"]))
-//!     }
-//!
-//!     fn batch(&self, request: &mut BatchRequest) -> Tensor<2> {
-//!         request.normal([4, 3])
-//!     }
-//! }
-//!
-//! let report = Checker::new().check(&Cut, &Cell::new("cut", Checkpointing::Off, Adapters::Off, 2))?;
-//! assert_eq!(report.params_with(Verdict::NoGradient), ["0.weight", "0.bias"]);
-//! assert_eq!(report.params_with(Verdict::Updated), ["1.weight", "1.bias"]);
-//! # Ok::<(), gradzoo_training::TrainError>(())
+//! let cell = &report.cells()[0];
+//! assert_eq!(cell.params_with(Verdict::NoGradient), ["0.weight", "0.bias"]);
+//! assert_eq!(cell.params_with(Verdict::Updated), ["1.weight", "1.bias"]);
+//! assert!(report.to_string().contains("the graph is cut after `0`"));
+//! # Ok::<(), gradzoo_conformance::TrainError>(())
 //! ```
 
+pub mod audit;
 mod cell;
 mod check;
+mod gate;
+mod movement;
+mod names;
 mod recipe;
 mod report;
+mod request;
 mod subject;
 mod verdict;
 #[cfg(feature = "zoo")]
 pub mod zoo;
 
 pub use cell::{Adapters, Cell, Checkpointing};
-pub use check::Checker;
+pub use check::{Checker, Monitor};
+pub use gate::Gate;
+// What a test of one's own model needs from the other crates.
+#[doc(no_inline)]
+pub use gradzoo_checkpointing::Block;
+#[doc(no_inline)]
+pub use gradzoo_lora::Lora;
+#[doc(no_inline)]
+pub use gradzoo_training::{AdamW, Optimizer, Techniques, TrainError};
 pub use recipe::Recipe;
-pub use report::{CellReport, Finding, Report, Status};
-pub use subject::{BatchRequest, Subject};
+pub use report::{Cause, CellReport, Finding, Report, Status};
+pub use request::BatchRequest;
+pub use subject::Subject;
 pub use verdict::Verdict;

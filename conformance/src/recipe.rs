@@ -15,6 +15,8 @@ pub struct Recipe {
     pub(crate) techniques: Techniques,
     pub(crate) blocks: Vec<String>,
     pub(crate) random_weights: bool,
+    /// Whether an exemption may name parameters that are not expected to train, as it will if only adapters are.
+    pub(crate) is_adapted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -38,6 +40,7 @@ impl Recipe {
             techniques: Techniques::new(),
             blocks: strings(["*"]),
             random_weights: false,
+            is_adapted: false,
         }
     }
 

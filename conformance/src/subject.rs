@@ -1,14 +1,19 @@
 //! What the checker needs to know about a model.
 
-use burn::module::Module;
-use burn::tensor::{Device, Tensor};
-use gradzoo_ops::{AnyTensor, Rng};
-use gradzoo_training::{LossError, Objective};
+use std::path::Path;
 
-use crate::{Adapters, Recipe};
+use burn::module::Module;
+use burn::store::{ModuleSnapshot, SafetensorsStore};
+use burn::tensor::Device;
+use gradzoo_ops::{AnyTensor, Rng};
+use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
+
+use crate::{Adapters, BatchRequest, Recipe};
 
 /// A model under test, with its loss (the [`Objective`]), its batches and its recipes.
-pub trait Subject: Objective<Self::Model> + Sync {
+///
+/// [`Gate`](crate::Gate) makes one of three closures, which is enough for most models.
+pub trait Subject: Objective<Self::Model> + Sync + Sized {
     /// The module.
     type Model: Module;
 
@@ -21,7 +26,7 @@ pub trait Subject: Objective<Self::Model> + Sync {
     /// One micro-batch. Equal requests must give equal batches, and other requests other data.
     fn batch(&self, request: &mut BatchRequest) -> Self::Batch;
 
-    /// What the model returns for `batch`. It shows whether adapters have an effect.
+    /// What the model returns for `batch`. It shows whether adapters have an effect, and whether samples mix.
     ///
     /// The default is the loss, in which a very weak adapter can round away.
     fn output(
@@ -32,34 +37,29 @@ pub trait Subject: Objective<Self::Model> + Sync {
     ) -> Result<AnyTensor, LossError> {
         self.loss(model, batch, rng).map(AnyTensor::from)
     }
-}
 
-/// The randomness, device and kind of one micro-batch.
-#[derive(Debug)]
-pub struct BatchRequest {
-    pub(crate) rng: Rng,
-    pub(crate) device: Device,
-    pub(crate) condition: Option<String>,
-}
-
-impl BatchRequest {
-    /// The generator of this micro-batch.
-    pub fn rng(&mut self) -> &mut Rng {
-        &mut self.rng
+    /// One rank's step. Replace it to check code of your own that stands between the batches and the trainer.
+    fn step(
+        &self,
+        trainer: &mut Trainer<Self::Model>,
+        micro_batches: &[Self::Batch],
+        observer: &mut dyn StepObserver,
+    ) -> Result<Step, TrainError> {
+        trainer.step_observed(self, micro_batches, observer)
     }
 
-    /// The device that the batch must be on.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// The [condition](Recipe::conditional) that the batch must meet, if it is not to be an ordinary one.
-    pub fn condition(&self) -> Option<&str> {
-        self.condition.as_deref()
-    }
-
-    /// Draws a tensor from the standard normal distribution.
-    pub fn normal<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        self.rng.normal(&shape, 1.0, &self.device).into_ranked()
+    /// Saves `trained` in an empty `folder` and loads it into `fresh`, for the [resume check](crate::Checker::resume).
+    ///
+    /// The default uses a safetensors file and burn-store. Replace it to check your own saving.
+    fn reload(
+        &self,
+        trained: &Self::Model,
+        mut fresh: Self::Model,
+        folder: &Path,
+    ) -> Result<Self::Model, LossError> {
+        let store = || SafetensorsStore::from_file(folder.join("model.safetensors"));
+        trained.save_into(&mut store())?;
+        fresh.load_from(&mut store())?;
+        Ok(fresh)
     }
 }

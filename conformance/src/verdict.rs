@@ -57,6 +57,10 @@ pub enum Verdict {
     SameData,
     /// A rank stopped or stalled.
     LostRank,
+    /// One sample's output depends on another sample's input.
+    BatchMixing,
+    /// A run that was saved, reloaded and resumed differs from one that went straight on.
+    ReloadDiffers,
     /// The subject panicked.
     Panic,
 }

@@ -40,7 +40,11 @@ fn an_injected_fault_exits_1_and_its_rerun_command_repeats_it(
 ) {
     let run = gradzoo(&["check", "--inject", fault, "--family", "sd21"]);
     assert_eq!((run.code, run.stderr.as_str()), (1, ""));
-    assert!(run.stdout.contains("text_encoder.text_model.encoder.layers.1.self_attn.v_proj.lora_B.weight"));
+    assert!(run.stdout.contains("all 16 under `text_encoder`"));
+    let verbose = gradzoo(&["check", "--inject", fault, "--family", "sd21", "--verbose"]);
+    assert!(
+        verbose.stdout.contains("text_encoder.text_model.encoder.layers.1.self_attn.v_proj.lora_B.weight")
+    );
     let rerun = run.stdout.lines().find_map(|line| line.strip_prefix("  rerun: gradzoo ")).unwrap();
     assert_eq!(gradzoo(&Vec::from_iter(rerun.split(' '))).stdout, run.stdout);
 }
@@ -51,6 +55,36 @@ fn a_rerun_command_keeps_the_family_and_the_fresh_modules() {
     let run = gradzoo(&[&model[..], &["--inject", "tune-a-video-checkpointing"]].concat());
     assert_eq!(run.code, 1);
     assert!(run.stdout.contains(&format!("rerun: gradzoo {} --inject", model.join(" "))), "{}", run.stdout);
+}
+
+#[test]
+fn shards_split_the_selection() {
+    let ids = |shard| {
+        let run = gradzoo(&["check", "--cell", "sd15/*/lora-text/ddp-1", "--shard", shard]);
+        assert!(
+            run.code == 0 && run.stdout.contains(" of the 108 cells, which were not selected"),
+            "{}",
+            run.stdout
+        );
+        Vec::from_iter(
+            run.stdout
+                .lines()
+                .filter_map(|line| Some(line.strip_prefix("pass  ")?.split('/').nth(1)?.to_owned())),
+        )
+    };
+    assert_eq!([ids("1/2"), ids("2/2")], [&["ckpt-off", "ckpt-block"][..], &["ckpt-ops"]]);
+}
+
+#[test]
+fn every_form_is_written_even_if_one_cannot_be() {
+    let scratch = Scratch::new();
+    let [json, junit, html] = ["absent/r.json", "r.xml", "r.html"].map(|name| scratch.path(name));
+    let run =
+        gradzoo(&["check", "--inject", "detached-op", "--json", &json, "--junit", &junit, "--html", &html]);
+    assert!(run.code == 2 && run.stderr.contains("cannot write") && run.stdout.starts_with("FAIL"));
+    assert!(std::fs::read_to_string(junit).unwrap().contains("<failure type=\"no-gradient\""));
+    assert!(std::fs::read_to_string(html).unwrap().contains("all 2 under <code>stem</code>"));
+    assert_eq!(gradzoo(&["check", "--inject", "detached-op", "--repaired"]).code, 0);
 }
 
 #[test]
@@ -72,6 +106,10 @@ fn the_report_does_not_depend_on_the_number_of_threads() {
 #[case(&["--family", "sd3"], &["--family", "sd15, sd21", "`sd3`"])]
 #[case(&["--inject", "gremlins"], &["--inject", "lora-checkpointing", "`gremlins`"])]
 #[case(&["--latent", "8"], &["--latent", "at least 9", "found 8"])]
+#[case(&["--shard", "0/2"], &["--shard", "found 0/2"])]
+#[case(&["--shard", "3/2"], &["--shard", "found 3/2"])]
+#[case(&["--cell", "sd15/ckpt-off/lora-off/*", "--shard", "3/4"], &["--shard", "the 2 selected cells"])]
+#[case(&["--inject", "ddp-sum", "--model", "sd15"], &["--inject", "its own network"])]
 #[case(&["--model", "absent"], &["cannot read absent"])]
 #[case(&["--model", "faults"], &["faults", "unet/config.json"])]
 #[case(&["--model", "sd15", "--family", "sd21"], &["--family", "expected sd15"])]

@@ -24,12 +24,15 @@ impl Declaration {
         let buffers = params::buffer_names(model);
         let mut params = params::layout(model);
         params.retain(|param| !buffers.contains(&param.name));
-        let all = params.iter().map(|param| param.name.clone()).collect();
+        let all: BTreeSet<_> = params.iter().map(|param| param.name.clone()).collect();
         let mut expected = select(&recipe.expected, &all, "parameter")?;
 
         let mut exemptions = Vec::new();
         for exemption in &recipe.exemptions {
-            let params = select(&exemption.patterns, &expected, "parameter that is expected to train")?;
+            let params = match recipe.is_adapted {
+                true => &select(&exemption.patterns, &all, "parameter")? & &expected,
+                false => select(&exemption.patterns, &expected, "parameter that is expected to train")?,
+            };
             if exemption.verdict == Verdict::Frozen {
                 expected.retain(|name| !params.contains(name));
             }
@@ -64,6 +67,12 @@ impl Declaration {
 
     pub(super) fn is_exempt(&self, name: &str, verdict: Verdict) -> bool {
         self.exempted(verdict).any(|exemption| exemption.params.contains(name))
+    }
+
+    /// Whether the parameter is exempt on batches that meet `condition`.
+    pub(super) fn excuses(&self, name: &str, condition: &str) -> bool {
+        self.exempted(Verdict::Conditional)
+            .any(|exemption| exemption.reason == condition && exemption.params.contains(name))
     }
 
     /// Judges what shows before any step. Parameters that share an id are frozen, so that the rest can run.

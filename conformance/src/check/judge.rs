@@ -1,6 +1,7 @@
 //! The rules that turn the observations of one step into verdicts.
 
 use gradzoo_ops::{AnyTensor, stats};
+use gradzoo_training::Gradients;
 
 use super::ledger::Ledger;
 use super::ranks::RankView;
@@ -9,6 +10,8 @@ use crate::{Cell, Checkpointing, Verdict};
 
 /// Relative L2 error for each tensor. Splitting a batch alone costs up to 6e-5.
 const GRADIENT_TOLERANCE: f64 = 1e-3;
+/// For the whole gradient in half precision, where sound runs have errors of up to 0.8 in single tensors.
+const COARSE_TOLERANCE: f64 = 0.1;
 /// The step and the reference run the same forward pass, so their losses differ only in how they are added up.
 const LOSS_TOLERANCE: f64 = 1e-5;
 
@@ -23,16 +26,26 @@ pub(super) enum Outcome {
     Still,
     /// Its gradient is exactly zero, and weight decay or old momentum moved it.
     Coasted,
+    /// Its gradient is sound and had no effect, in a step that allows that.
+    Stalled,
 }
 
 impl Outcome {
     /// The verdict for a parameter that had to move and fared like this.
     pub(super) fn as_failure(self) -> Verdict {
-        if self == Self::Coasted { Verdict::DecayOnly } else { Verdict::ZeroGradient }
+        match self {
+            Self::Coasted => Verdict::DecayOnly,
+            Self::Stalled => Verdict::NotApplied,
+            Self::Moved | Self::Noise | Self::Still => Verdict::ZeroGradient,
+        }
     }
 
     pub(super) fn describe(self, when: &str) -> String {
-        let gradient = if self == Self::Noise { "only rounding noise" } else { "exactly zero" };
+        let gradient = match self {
+            Self::Noise => "only rounding noise",
+            Self::Stalled => "without effect",
+            Self::Moved | Self::Still | Self::Coasted => "exactly zero",
+        };
         format!("the gradient is {gradient} {when}")
     }
 }
@@ -48,6 +61,9 @@ pub(super) struct Evidence<'a> {
     pub(super) after: &'a AnyTensor,
     /// The fingerprint that it would have now had its gradient been zero.
     pub(super) coasting: u128,
+    pub(super) is_patient: bool,
+    /// The relative error that its gradient may have.
+    pub(super) tolerance: f64,
     /// The optimizer's update of a weight by a gradient.
     pub(super) preview: &'a dyn Fn(&AnyTensor, &AnyTensor) -> AnyTensor,
 }
@@ -99,11 +115,21 @@ impl Evidence<'_> {
             return Err((idle.as_failure(), idle.describe("although the reference's is not")));
         }
         let error = stats::relative_error(gradient, expected);
-        if error > GRADIENT_TOLERANCE {
-            return wrong(&format!("relative error {error:.1e}, where {GRADIENT_TOLERANCE:.0e} is allowed"));
+        if error > self.tolerance {
+            let factor = norm / stats::norm(expected);
+            return wrong(&match stats::relative_error(gradient, &(expected.clone() * factor))
+                <= self.tolerance
+            {
+                true => format!("it is {factor:.3} times the reference's"),
+                false => format!("relative error {error:.1e}, where {:.0e} is allowed", self.tolerance),
+            });
         }
         if unchanged || after == self.coasting {
-            return Err(self.explain_standstill(gradient));
+            return if self.is_patient {
+                Ok(Outcome::Stalled)
+            } else {
+                Err(self.explain_standstill(gradient))
+            };
         }
         Ok(Outcome::Moved)
     }
@@ -144,12 +170,33 @@ impl Evidence<'_> {
         if stats::norm(&update) > 0.0 && stats::fingerprint(&moved) == stats::fingerprint(self.before) {
             (
                 Verdict::RoundedAway,
-                format!("the update is below the spacing of {:?} values", self.before.dtype()),
+                format!(
+                    "0% of its elements moved: the update is below the spacing of {:?} values",
+                    self.before.dtype()
+                ),
             )
         } else {
             (Verdict::NotApplied, "the weight is what it would be with a zero gradient".to_owned())
         }
     }
+}
+
+/// The error that each tensor's gradient may have. In half precision that is any, as long as the whole is right.
+pub(super) fn tolerance(reference: &Reference, averaged: &Gradients) -> f64 {
+    if !reference.is_coarse {
+        return GRADIENT_TOLERANCE;
+    }
+    let (mut error, mut whole) = (0.0, 0.0);
+    for (name, found) in
+        averaged.iter().filter(|(name, _)| !(reference.is_noise(name) || reference.is_zero(name)))
+    {
+        if let Some(expected) = reference.gradient(name) {
+            let norm = stats::norm(expected);
+            error += (stats::relative_error(found, expected) * norm).powi(2);
+            whole += norm * norm;
+        }
+    }
+    if error <= COARSE_TOLERANCE.powi(2) * whole { f64::INFINITY } else { COARSE_TOLERANCE }
 }
 
 /// The rules that are about the whole step.

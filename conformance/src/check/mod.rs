@@ -1,8 +1,13 @@
 //! Running one cell: prepare the model, step it from two starts, and judge what was observed.
 
+mod checker;
+mod context;
 mod declaration;
+mod diagnosis;
 mod judge;
 mod ledger;
+mod monitor;
+mod optional;
 mod ranks;
 mod recomputation;
 mod reference;
@@ -10,31 +15,23 @@ mod run;
 mod starts;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::Device;
-use gradzoo_checkpointing::{Checkpoint, CheckpointError, Recompute, block_paths, disable};
+use burn::tensor::DType;
+use gradzoo_checkpointing::{CheckpointError, block_paths, disable};
 use gradzoo_lora::LoraError;
 use gradzoo_ops::{Rng, params, seeded};
-use gradzoo_training::{Collective, Optimizer, StepConfig, ThreadRank, TrainError};
+use gradzoo_training::TrainError;
 
+pub use checker::Checker;
+use context::Context;
 use declaration::Declaration;
 use ledger::Ledger;
+pub use monitor::Monitor;
 #[cfg(feature = "zoo")]
 pub(crate) use ranks::spawn;
 
 use crate::{Cell, CellReport, Checkpointing, Finding, Recipe, Subject, Verdict};
-
-/// Runs cells. Its setters put another part in the place of a sound one; it is never told that a part is faulty.
-#[derive(Clone)]
-pub struct Checker {
-    device: Device,
-    seed: u64,
-    step: StepConfig,
-    checkpoint: Arc<dyn Checkpoint>,
-    connect: fn(ThreadRank) -> Box<dyn Collective>,
-}
 
 /// Why a cell ended before all of its parameters were judged.
 enum Stop {
@@ -64,81 +61,51 @@ impl Stop {
     }
 }
 
-impl Default for Checker {
-    fn default() -> Self {
-        Self {
-            device: Device::flex(),
-            seed: 0,
-            step: StepConfig::new().clip_norm(1.0),
-            checkpoint: Arc::new(Recompute),
-            connect: |rank| Box::new(rank),
-        }
-    }
-}
-
 impl Checker {
-    /// On the CPU, with seed 0, torch's AdamW at a learning rate of 1e-3, and the gradient norm clipped to 1.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Sets the seed of the batches, the adapters, the priming noise and the loss.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, step: self.step.seed(seed), ..self }
-    }
-
-    /// Sets the update rule.
-    pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
-        Self { step: self.step.optimizer(optimizer), ..self }
-    }
-
-    /// Sets the learning rate of the primed start. The other start always has 1e-3.
-    pub fn learning_rate(self, learning_rate: f64) -> Self {
-        Self { step: self.step.learning_rate(learning_rate), ..self }
-    }
-
-    /// Sets the checkpoint of `ckpt-block` cells.
-    pub fn checkpoint(self, checkpoint: impl Checkpoint + 'static) -> Self {
-        Self { checkpoint: Arc::new(checkpoint), ..self }
-    }
-
-    /// Wraps each rank's connection to the others.
-    pub fn collective(self, connect: fn(ThreadRank) -> Box<dyn Collective>) -> Self {
-        Self { connect, ..self }
-    }
-
     /// Runs one cell. A panic in the subject is a finding. An error means that the input was bad.
     pub fn check<S: Subject>(&self, subject: &S, cell: &Cell) -> Result<CellReport, TrainError> {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.judge(subject, cell)));
         match outcome.unwrap_or_else(|payload| Err(Stop::from_panic(payload))) {
             Ok(report) => Ok(report),
             Err(Stop::Skip(reason)) => Ok(CellReport::skipped(cell, reason)),
-            Err(Stop::Fail(finding)) => Ok(CellReport::new(cell, 0, Vec::new(), vec![finding], Vec::new())),
+            Err(Stop::Fail(finding)) => Ok(CellReport::stopped(cell, finding)),
             Err(Stop::Error(error)) => Err(error),
         }
     }
 
     fn judge<S: Subject>(&self, subject: &S, cell: &Cell) -> Result<CellReport, Stop> {
         let recipe = subject.recipe(cell.adapters).map_err(Stop::Skip)?;
-        let model = self.prepare(subject, cell, &recipe)?;
+        let model = self.prepare(subject, cell, &recipe, &self.rng("model"))?;
         let declaration = Declaration::resolve(&recipe, &model)?;
         let mut ledger = Ledger::new(&declaration);
         let model = declaration.check_leaves(model, &mut ledger);
-        if declaration.expected().any(|param| !ledger.has_failed(&param.name)) {
-            let context = run::Context { checker: self, subject, cell, declaration: &declaration };
-            starts::run_both(&context, model, recipe.random_weights, &mut ledger)?;
+        let is_open = |name: &str| declaration.expects(name) && !ledger.has_failed(name);
+        let dtype = params::values(&model)
+            .into_iter()
+            .find(|(name, _)| is_open(name))
+            .map(|(_, value)| value.dtype());
+        if let Some(dtype) = dtype {
+            let context =
+                Context { checker: self, subject, cell, recipe: &recipe, declaration: &declaration, dtype };
+            starts::run_both(&context, model, &mut ledger)?;
         }
         Ok(ledger.into_report(cell, &declaration))
     }
 
-    fn prepare<S: Subject>(&self, subject: &S, cell: &Cell, recipe: &Recipe) -> Result<S::Model, Stop> {
-        let rng = self.rng("model");
-        let model = disable(self.drawing(subject, &rng, || {
+    fn prepare<S: Subject>(
+        &self,
+        subject: &S,
+        cell: &Cell,
+        recipe: &Recipe,
+        rng: &Rng,
+    ) -> Result<S::Model, Stop> {
+        let model = disable(self.drawing(subject, rng, || {
             let model = subject.model(&self.device.clone().autodiff());
             // Lazy parameters draw when they are first read.
             params::values(&model);
             model
         }));
+        let model = self.dtype.into_iter().fold(model, |model, dtype| cast(&model, dtype));
         let unreachable = recipe.exemptions.iter().filter(|exemption| exemption.verdict == Verdict::Frozen);
         let mut techniques =
             recipe.techniques.clone().freeze(unreachable.flat_map(|exemption| &exemption.patterns));
@@ -148,7 +115,7 @@ impl Checker {
             }
             techniques = techniques.checkpoint_with(&recipe.blocks, self.checkpoint.clone());
         }
-        Ok(techniques.apply(model, &rng)?)
+        Ok(techniques.apply(model, rng)?)
     }
 
     fn rng(&self, purpose: &str) -> Rng {
@@ -170,11 +137,7 @@ impl Checker {
     }
 }
 
-impl std::fmt::Debug for Checker {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Checker")
-            .field("device", &self.device)
-            .field("step", &self.step)
-            .finish_non_exhaustive()
-    }
+/// A copy in which every parameter and running statistic has this float type.
+fn cast<M: Module>(model: &M, dtype: DType) -> M {
+    params::independent_copy(model, |value| value.constant().cast(dtype).in_place_of(value))
 }

@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 use std::thread::{Scope, ScopedJoinHandle};
 
-use burn::module::Module;
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 use gradzoo_ops::{params, stats};
-use gradzoo_training::{Gradients, Objective, StepObserver, TrainError, Trainer};
+use gradzoo_training::{Gradients, StepObserver, TrainError, Trainer};
 
 use super::Stop;
-use crate::Verdict;
+use crate::{Subject, Verdict};
 
 /// Starts a thread with a large stack: Burn walks its graph by recursion, and a full-size one is deep.
 pub(crate) fn spawn<'scope, T: Send + 'scope>(
@@ -62,13 +61,13 @@ pub(super) struct Local {
 }
 
 impl RankView {
-    pub(super) fn of_step<M: Module, O: Objective<M>>(
-        trainer: &mut Trainer<M>,
-        objective: &O,
-        batches: &[O::Batch],
+    pub(super) fn of_step<S: Subject>(
+        trainer: &mut Trainer<S::Model>,
+        subject: &S,
+        batches: &[S::Batch],
     ) -> Result<Self, TrainError> {
         let mut view = Self::default();
-        view.applied = match trainer.step_observed(objective, batches, &mut view) {
+        view.applied = match subject.step(trainer, batches, &mut view) {
             Ok(_) => true,
             Err(TrainError::NoGradients | TrainError::NonFinite(_)) => false,
             Err(error) => return Err(error),

@@ -11,7 +11,7 @@ use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use gradzoo_training::{Objective, TrainError, evaluate};
 
 /// A gradient below this share of the global norm may be rounding noise. Small real ones reach down here too.
-const NOISE_SHARE: f64 = 1e-6;
+pub(super) const NOISE_SHARE: f64 = 1e-6;
 /// Tripling the loss changes every rounding. A real gradient then moves by at most 4e-5, and noise by over 0.4.
 const NOISE_CHANGE: f64 = 0.01;
 
@@ -22,16 +22,26 @@ pub(super) struct Reference {
     gradients: BTreeMap<String, (AnyTensor, f64)>,
     noise: BTreeSet<String>,
     global_norm: f64,
+    /// Whether it is in half precision, where a single tensor's values prove nothing.
+    pub(super) is_coarse: bool,
+}
+
+/// What is already known to get only noise.
+#[derive(Clone, Copy)]
+pub(super) enum Inert<'a> {
+    /// These at least, which saves the second pass for them.
+    AtLeast(&'a dyn Fn(&str) -> bool),
+    /// These exactly. Half precision is too coarse to tell noise from a small gradient.
+    Exactly(&'a BTreeSet<String>),
 }
 
 impl Reference {
-    /// `is_inert` names tensors already known to get only noise, which saves the second pass for them.
     pub(super) fn compute<M: Module, O: Objective<M>>(
         objective: &O,
         model: &M,
         batches: &[(O::Batch, Rng)],
         device: &Device,
-        is_inert: impl Fn(&str) -> bool,
+        inert: Inert<'_>,
     ) -> Result<Self, TrainError> {
         let pass = Pass::run(objective, model, batches, device, 1.0)?;
         let with_norm =
@@ -42,8 +52,10 @@ impl Reference {
 
         let small =
             gradients.iter().filter(|(_, (_, norm))| *norm > 0.0 && *norm < NOISE_SHARE * global_norm);
-        let (mut noise, doubtful): (BTreeSet<_>, BTreeSet<_>) =
-            small.map(|(name, _)| name.clone()).partition(|name| is_inert(name));
+        let (mut noise, doubtful): (BTreeSet<_>, BTreeSet<_>) = match inert {
+            Inert::AtLeast(is_inert) => small.map(|(name, _)| name.clone()).partition(|name| is_inert(name)),
+            Inert::Exactly(names) => (names.clone(), BTreeSet::new()),
+        };
         if !doubtful.is_empty() {
             let tripled = Pass::run(objective, model, batches, device, 3.0)?.gradients;
             let changes = |name: &String| {
@@ -53,7 +65,8 @@ impl Reference {
             };
             noise.extend(doubtful.into_iter().filter(changes));
         }
-        Ok(Self { loss: pass.loss, loss_size: pass.loss_size, gradients, noise, global_norm })
+        let is_coarse = matches!(inert, Inert::Exactly(_));
+        Ok(Self { loss: pass.loss, loss_size: pass.loss_size, gradients, noise, global_norm, is_coarse })
     }
 
     pub(super) fn gradient(&self, name: &str) -> Option<&AnyTensor> {
@@ -70,7 +83,7 @@ impl Reference {
 
     /// The most that another run's noise may be. It is another draw, so it gets some room above the threshold.
     pub(super) fn noise_ceiling(&self) -> f64 {
-        10.0 * NOISE_SHARE * self.global_norm
+        if self.is_coarse { f64::INFINITY } else { 10.0 * NOISE_SHARE * self.global_norm }
     }
 }
 

@@ -3,53 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use burn::module::Module;
-use burn::tensor::Device;
-use gradzoo_checkpointing::disable;
+use gradzoo_checkpointing::{checkpointed_paths, disable};
 use gradzoo_ops::params::{self, ParamInfo};
-use gradzoo_ops::{Rng, stats};
-use gradzoo_training::{StepConfig, ThreadRank, TrainError, Trainer};
+use gradzoo_ops::stats;
+use gradzoo_training::{ThreadRank, TrainError, Trainer};
 
-use super::declaration::Declaration;
-use super::judge::{Evidence, Outcome, judge_cell};
+use super::context::{Context, Plan};
+use super::judge::{Evidence, Outcome, judge_cell, tolerance};
 use super::ledger::Ledger;
 use super::ranks::{RankView, on_each_rank};
 use super::recomputation::Counter;
-use super::reference::Reference;
-use super::{Checker, Stop};
-use crate::{BatchRequest, Cell, Checkpointing, Subject, Verdict};
-
-/// What stays the same throughout a cell.
-pub(super) struct Context<'a, S> {
-    pub(super) checker: &'a Checker,
-    pub(super) subject: &'a S,
-    pub(super) cell: &'a Cell,
-    pub(super) declaration: &'a Declaration,
-}
-
-impl<S: Subject> Context<'_, S> {
-    pub(super) fn batch(&self, rng: Rng, condition: Option<&str>, device: &Device) -> S::Batch {
-        let mut request = BatchRequest {
-            rng: rng.fork("batch"),
-            device: device.clone(),
-            condition: condition.map(Into::into),
-        };
-        self.checker.drawing(self.subject, &rng, || self.subject.batch(&mut request))
-    }
-
-    fn device(&self) -> Device {
-        let device = self.checker.device.clone().autodiff();
-        if self.cell.checkpointing == Checkpointing::Ops { device.gradient_checkpointing() } else { device }
-    }
-}
-
-/// The data of one step.
-#[derive(Clone, Copy)]
-pub(super) struct Plan<'a> {
-    /// For each rank.
-    pub(super) micro_batches: usize,
-    /// What the last rank's batches meet. The other ranks get ordinary ones.
-    pub(super) condition: Option<&'a str>,
-}
+use super::reference::{Inert, Reference};
+use super::{Stop, diagnosis};
+use crate::report::Measures;
+use crate::{Checkpointing, Subject, Verdict};
 
 pub(super) type Fingerprints = BTreeMap<String, u128>;
 
@@ -60,26 +27,34 @@ pub(super) fn fingerprints<M: Module>(model: &M, selected: impl Fn(&str) -> bool
 
 pub(super) struct Run<'a, S: Subject> {
     context: &'a Context<'a, S>,
-    config: StepConfig,
     trainers: Vec<Trainer<S::Model>>,
     counter: Counter,
-    /// As the trainers count them: a step that they refuse does not count.
-    steps: u64,
+    /// In half precision, the tensors that get only noise.
+    inert: Option<&'a BTreeSet<String>>,
 }
 
 impl<'a, S: Subject> Run<'a, S> {
     pub(super) fn start(
         context: &'a Context<'a, S>,
         model: &S::Model,
-        config: StepConfig,
+        inert: Option<&'a BTreeSet<String>>,
     ) -> Result<Self, Stop> {
         let (model, counter) = Counter::watch(model.clone());
         let ranks =
             ThreadRank::group(context.cell.ranks).into_iter().map(|rank| (model.clone(), rank)).collect();
         let trainers = on_each_rank(ranks, |_, (model, rank)| {
-            Trainer::distributed(&model, &context.device(), config.clone(), (context.checker.connect)(rank))
+            Trainer::distributed(
+                &model,
+                &context.device(),
+                context.checker.step.clone(),
+                (context.checker.connect)(rank),
+            )
         })?;
-        Ok(Self { context, config, trainers, counter, steps: 0 })
+        Ok(Self { context, trainers, counter, inert })
+    }
+
+    pub(super) fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.trainers.iter_mut().for_each(|trainer| trainer.set_learning_rate(learning_rate));
     }
 
     /// Takes a step and records its failures. It returns how the other parameters that should train fared.
@@ -89,6 +64,7 @@ impl<'a, S: Subject> Run<'a, S> {
         ledger: &mut Ledger,
     ) -> Result<Vec<(&'a ParamInfo, Outcome)>, Stop> {
         let Context { cell, declaration, .. } = *self.context;
+        let step = self.trainers[0].steps();
         let open: Vec<_> = declaration.expected().filter(|param| !ledger.has_failed(&param.name)).collect();
         let reference = self.reference(plan, ledger)?;
         let before: BTreeMap<_, _> = params::values(self.trainers[0].model()).into_iter().collect();
@@ -100,29 +76,49 @@ impl<'a, S: Subject> Run<'a, S> {
 
         let views = self.step_ranks(plan)?;
         judge_cell(cell, &reference, &views, ledger);
-        let excused = |name: &str| {
-            let mut exemptions = declaration.exempted(Verdict::Conditional);
-            exemptions.any(|exemption| {
-                Some(exemption.reason.as_str()) == plan.condition && exemption.params.contains(name)
-            })
-        };
+        let tolerance = tolerance(&reference, &views[0].averaged);
         let after: BTreeMap<_, _> = params::values(self.trainers[0].model()).into_iter().collect();
-        let mut outcomes = Vec::new();
+        let (mut outcomes, mut lost) = (Vec::new(), vec![Vec::new(); cell.ranks]);
         for (param, coasting) in open.into_iter().zip(coasting) {
             let name = param.name.as_str();
+            let is_excused = plan.condition.is_some_and(|condition| declaration.excuses(name, condition));
             let evidence = Evidence {
                 name,
                 views: &views,
                 reference: &reference,
-                excused_rank: excused(name).then_some(cell.ranks - 1),
+                excused_rank: is_excused.then_some(cell.ranks - 1),
                 before: &before[name],
                 after: &after[name],
                 coasting,
+                is_patient: plan.is_patient,
+                tolerance,
                 preview: &|weight, gradient| self.trainers[0].preview(name, weight, gradient),
             };
             match evidence.judge() {
                 Ok(outcome) => outcomes.push((param, outcome)),
                 Err((verdict, detail)) => ledger.fail(name, verdict, detail),
+            }
+            if ledger.verdict(name) == Some(Verdict::NoGradient) {
+                lost[views.iter().position(|view| !view.local.contains_key(name)).unwrap_or(0)].push(name);
+            }
+            if !plan.is_patient {
+                let gradient_norm = || views[0].averaged.get(name).map(stats::norm);
+                ledger.measure(name, || {
+                    Measures::new(gradient_norm(), stats::relative_error(&after[name], &before[name]))
+                });
+            }
+        }
+        drop((reference, views, before));
+        for (rank, names) in lost.iter().enumerate().filter(|(_, names)| !names.is_empty()) {
+            let draw = self.context.draws(step, rank, plan, &self.context.plain_device()).swap_remove(0);
+            let blocks = checkpointed_paths(self.trainers[0].model());
+            for cause in
+                diagnosis::of_lost_gradients(self.context, &self.plain_model(), &draw, &blocks, names)?
+            {
+                ledger.explain(
+                    Verdict::NoGradient,
+                    cause.when(plan.condition.filter(|_| rank + 1 == cell.ranks)),
+                );
             }
         }
         Ok(outcomes)
@@ -152,20 +148,31 @@ impl<'a, S: Subject> Run<'a, S> {
         self.context.cell.checkpointing != Checkpointing::Block || self.counter.judge(ledger)
     }
 
+    /// Rank 0's model, without any checkpointing.
+    fn plain_model(&self) -> S::Model {
+        params::replica(
+            &Counter::unwatch(disable(self.trainers[0].model().clone())),
+            &self.context.plain_device(),
+        )
+    }
+
     fn reference(&self, plan: Plan<'_>, ledger: &mut Ledger) -> Result<Reference, TrainError> {
-        let Context { checker, subject, cell, declaration } = *self.context;
-        let device = checker.device.clone().autodiff();
-        let data = Data { context: self.context, config: &self.config, step: self.steps, plan };
-        let batches: Vec<_> = (0..cell.ranks).flat_map(|rank| data.of(rank, &device)).collect();
+        let Context { subject, cell, declaration, .. } = *self.context;
+        let (device, step) = (self.context.plain_device(), self.trainers[0].steps());
+        let batches: Vec<_> =
+            (0..cell.ranks).flat_map(|rank| self.context.draws(step, rank, plan, &device)).collect();
         // What is declared unreachable is trainable here, to see whether that still holds.
-        let unreachable: BTreeSet<_> =
-            declaration.exempted(Verdict::Frozen).flat_map(|exempt| &exempt.params).collect();
-        let model = params::replica(&Counter::unwatch(disable(self.trainers[0].model().clone())), &device);
-        let model = params::map(model, |name, value| {
-            unreachable.contains(&name.to_owned()).then(|| value.constant().into_leaf(true))
+        let unreachable: BTreeSet<_> = declaration
+            .exempted(Verdict::Frozen)
+            .flat_map(|exempt| &exempt.params)
+            .map(String::as_str)
+            .collect();
+        let model = params::map(self.plain_model(), |name, value| {
+            unreachable.contains(name).then(|| value.constant().into_leaf(true))
         });
         let is_inert = |name: &str| ledger.verdict(name) == Some(Verdict::Inert);
-        let reference = Reference::compute(subject, &model, &batches, &device, is_inert)?;
+        let inert = self.inert.map_or(Inert::AtLeast(&is_inert), Inert::Exactly);
+        let reference = Reference::compute(subject, &model, &batches, &device, inert)?;
         for name in unreachable.into_iter().filter(|name| reference.gradient(name).is_some()) {
             ledger.fail(name, Verdict::StaleExemption, "declared unreachable, but the loss reaches it");
         }
@@ -174,36 +181,14 @@ impl<'a, S: Subject> Run<'a, S> {
 
     fn step_ranks(&mut self, plan: Plan<'_>) -> Result<Vec<RankView>, Stop> {
         let context = self.context;
-        let data = Data { context, config: &self.config, step: self.steps, plan };
         let stepped = on_each_rank(std::mem::take(&mut self.trainers), |rank, mut trainer| {
-            let batches: Vec<_> =
-                data.of(rank, &context.device()).into_iter().map(|(batch, _)| batch).collect();
+            let draws = context.draws(trainer.steps(), rank, plan, &context.device());
+            let batches: Vec<_> = draws.into_iter().map(|(batch, _)| batch).collect();
             let view = RankView::of_step(&mut trainer, context.subject, &batches)?;
             Ok((trainer, view))
         })?;
-        let views: Vec<RankView>;
+        let views;
         (self.trainers, views) = stepped.into_iter().unzip();
-        self.steps += u64::from(views[0].applied);
         Ok(views)
-    }
-}
-
-/// The source of one step's data, for the ranks and the reference alike.
-struct Data<'a, S> {
-    context: &'a Context<'a, S>,
-    config: &'a StepConfig,
-    step: u64,
-    plan: Plan<'a>,
-}
-
-impl<S: Subject> Data<'_, S> {
-    /// Each micro-batch of a rank, with the generator that the step gives its loss.
-    fn of(&self, rank: usize, device: &Device) -> Vec<(S::Batch, Rng)> {
-        let condition = self.plan.condition.filter(|_| rank + 1 == self.context.cell.ranks);
-        let draw = |index| {
-            let rng = self.config.rng(self.step, rank, index);
-            (self.context.batch(rng.fork("data"), condition, device), rng)
-        };
-        (0..self.plan.micro_batches).map(draw).collect()
     }
 }

@@ -7,50 +7,82 @@
 use std::collections::BTreeSet;
 
 use burn::module::Module;
+use burn::tensor::DType;
 use gradzoo_lora::{adapter_names, is_up_matrix};
-use gradzoo_ops::{AnyTensor, Rng, params, stats};
-use gradzoo_training::TrainError;
+use gradzoo_ops::{Rng, params, stats};
 
-use super::Stop;
+use super::checker::USUAL_LEARNING_RATE;
+use super::context::{Context, Plan, constant};
 use super::judge::Outcome;
 use super::ledger::Ledger;
-use super::run::{Context, Plan, Run, fingerprints};
+use super::reference::{Inert, Reference};
+use super::run::{Run, fingerprints};
+use super::{Stop, cast, optional};
 use crate::{Subject, Verdict};
 
 const NOISE: f32 = 0.02;
-const LEARNING_RATE_AS_INITIALISED: f64 = 1e-3;
 /// The longest chain of zero tensors that a parameter may wait behind, plus one.
-const MAX_STEPS: usize = 8;
+pub(super) const MAX_STEPS: usize = 8;
 
 pub(super) fn run_both<S: Subject>(
     context: &Context<'_, S>,
     mut model: S::Model,
-    random_weights: bool,
     ledger: &mut Ledger,
 ) -> Result<(), Stop> {
-    let Context { checker, declaration, .. } = *context;
+    let Context { checker, declaration, recipe, .. } = *context;
     let noise = checker.rng("priming");
-    if random_weights {
+    if recipe.random_weights {
         let frozen = |name: &str| ledger.verdict(name) == Some(Verdict::Frozen);
         model = fill_zeros(model, &noise, frozen);
     }
     let frozen = fingerprints(&model, |name| ledger.verdict(name) == Some(Verdict::Frozen));
 
     let primed = fill_zeros(model.clone(), &noise, |name| declaration.expects(name));
-    let mut run = Run::start(context, &primed, checker.step.clone())?;
+    let inert = context.is_half().then(|| inert_in_f32(context, &primed)).transpose()?;
+    let mut run = Run::start(context, &primed, inert.as_ref())?;
+    if checker.first_rate != checker.highest_rate {
+        run.set_learning_rate(checker.first_rate);
+        run.step(Plan::PATIENT, ledger)?;
+    }
+    run.set_learning_rate(checker.highest_rate);
     judge_primed(context, &mut run, ledger)?;
     let recomputed = run.finish(&frozen, ledger);
     check_adapters(context, &primed, ledger)?;
+    optional::run(context, &primed, ledger)?;
     drop(primed);
 
-    let mut run =
-        Run::start(context, &model, checker.step.clone().learning_rate(LEARNING_RATE_AS_INITIALISED))?;
-    judge_as_initialised(context, &mut run, ledger)?;
-    run.finish(&frozen, ledger);
+    if context.is_half() {
+        ledger.leave_unchecked(
+            "in half precision, the start as initialised and the values of single gradients",
+        );
+    } else {
+        let mut run = Run::start(context, &model, None)?;
+        run.set_learning_rate(checker.highest_rate.max(USUAL_LEARNING_RATE));
+        judge_as_initialised(context, &mut run, ledger)?;
+        run.finish(&frozen, ledger);
+    }
     if !recomputed && ledger.is_clean() {
         return Err(Stop::Skip("no marked block lies between a trainable parameter and the loss".to_owned()));
     }
     Ok(())
+}
+
+/// What gets only noise. A model that was built in half precision may not run in f32, so its recipe has to say.
+fn inert_in_f32<S: Subject>(context: &Context<'_, S>, primed: &S::Model) -> Result<BTreeSet<String>, Stop> {
+    let expected = context.declaration.expected().map(|param| param.name.clone());
+    if context.checker.dtype.is_none() {
+        return Ok(expected.filter(|name| context.declaration.is_exempt(name, Verdict::Inert)).collect());
+    }
+    let (wide, device) = (context.in_dtype(DType::F32), context.plain_device());
+    let draws = wide.draws(0, 0, Plan::PATIENT, &device);
+    let reference = Reference::compute(
+        context.subject,
+        &cast(primed, DType::F32),
+        &draws,
+        &device,
+        Inert::AtLeast(&|_| false),
+    )?;
+    Ok(expected.filter(|name| reference.is_noise(name)).collect())
 }
 
 fn fill_zeros<M: Module>(model: M, rng: &Rng, selected: impl Fn(&str) -> bool) -> M {
@@ -67,7 +99,7 @@ fn judge_primed<S: Subject>(
     ledger: &mut Ledger,
 ) -> Result<(), Stop> {
     let declaration = context.declaration;
-    for (param, outcome) in run.step(Plan { micro_batches: 2, condition: None }, ledger)? {
+    for (param, outcome) in run.step(Plan { micro_batches: 2, condition: None, is_patient: false }, ledger)? {
         let name = &param.name;
         let inert = declaration.is_exempt(name, Verdict::Inert);
         match outcome {
@@ -88,7 +120,9 @@ fn judge_primed<S: Subject>(
         declaration.exempted(Verdict::Conditional).map(|exempt| exempt.reason.as_str()).collect();
     for condition in conditions {
         // What is not exempt must train on these batches too.
-        for (param, outcome) in run.step(Plan { micro_batches: 1, condition: Some(condition) }, ledger)? {
+        for (param, outcome) in
+            run.step(Plan { micro_batches: 1, condition: Some(condition), is_patient: false }, ledger)?
+        {
             if outcome != Outcome::Moved && ledger.verdict(&param.name) == Some(Verdict::Updated) {
                 ledger.fail(
                     &param.name,
@@ -112,7 +146,7 @@ fn judge_as_initialised<S: Subject>(
         .filter(|param| ledger.verdict(&param.name).is_some_and(Verdict::has_trained));
     let mut waiting: BTreeSet<_> = trained.map(|param| param.name.as_str()).collect();
     for step in 1..=MAX_STEPS {
-        for (param, outcome) in run.step(Plan { micro_batches: 1, condition: None }, ledger)? {
+        for (param, outcome) in run.step(Plan::PATIENT, ledger)? {
             let name = param.name.as_str();
             if outcome == Outcome::Moved {
                 if waiting.remove(name) && step > 1 {
@@ -141,14 +175,9 @@ fn check_adapters<S: Subject>(
     if adapters.is_empty() {
         return Ok(());
     }
-    let Context { checker, subject, .. } = *context;
-    let output = |model: &S::Model| {
-        let model = params::independent_copy(model, AnyTensor::constant);
-        let batch = context.batch(checker.rng("adapters"), None, &checker.device.clone().autodiff());
-        let rng = checker.rng("output");
-        let output = checker.drawing(subject, &rng, || subject.output(&model, &batch, &mut rng.fork("loss")));
-        output.map(|output| stats::fingerprint(&output)).map_err(TrainError::Loss)
-    };
+    let batch = context.batch(&context.checker.rng("adapters"), &context.plain_device(), |_| {});
+    let output =
+        |model: &S::Model| context.output(&constant(model), &batch).map(|output| stats::fingerprint(&output));
     let base = params::map(primed.clone(), |name, value| {
         is_up_matrix(name).then(|| value.zeros_like().in_place_of(value))
     });

@@ -12,8 +12,8 @@ pub(super) fn advice(verdict: Verdict) -> Option<(&'static str, &'static str)> {
             "keep one parameter and use it twice in the forward pass, or initialise each on its own",
         ),
         Verdict::Untracked => (
-            "the model was frozen, moved with `to_device`, or cast after it was built",
-            "move it with `fork`, and set `require_grad` last",
+            "the weight was frozen, imported as a constant, moved with `to_device`, or cast after it was built",
+            "move the model with `fork`, and make the weight trainable last, as `Techniques::train` does",
         ),
         Verdict::NoGradient => (
             "the graph is cut by a `detach` or by a checkpoint whose inputs need no gradient, or the layer is never called",
@@ -21,7 +21,7 @@ pub(super) fn advice(verdict: Verdict) -> Option<(&'static str, &'static str)> {
         ),
         Verdict::NonFinite => (
             "an overflow, a division by zero, or weights that were not finite to begin with",
-            "check the loaded weights, the epsilons and the float type",
+            "check the loaded weights; in f16, keep the optimizer in f32 or raise its epsilon to 1e-4",
         ),
         Verdict::ZeroGradient | Verdict::DecayOnly => (
             "a factor on the way to the loss is always zero or cancels: a frozen zero layer, both LoRA factors \
@@ -30,11 +30,11 @@ pub(super) fn advice(verdict: Verdict) -> Option<(&'static str, &'static str)> {
         ),
         Verdict::WrongGradient => (
             "the replay computes something else than the first pass, or ranks or micro-batches are not averaged",
-            "compare the cells beside this one to find the axis that brings it on",
+            "seed what a block draws with `Block::new`, and divide by the number of micro-batches of all ranks",
         ),
         Verdict::NotApplied => (
             "the optimizer skips the parameter, its learning rate is zero, or the model does not read the result",
-            "step the same copy of the model that computed the loss, and read weights with `val()`",
+            "collect the gradients against the model that computed the loss, step that one, and read weights with `val()`",
         ),
         Verdict::RoundedAway => (
             "the learning rate is too small for weights of this size and float type",
@@ -55,7 +55,7 @@ pub(super) fn advice(verdict: Verdict) -> Option<(&'static str, &'static str)> {
             ("a misspelt pattern, or one for another model", "use the names that the JSON report lists")
         }
         Verdict::WrongLoss => (
-            "the forward pass depends on checkpointing, or draws randomness that is not seeded",
+            "the forward pass depends on checkpointing or on unseeded randomness, or the losses are not averaged",
             "keep one forward path, and draw from the generator that is passed in",
         ),
         Verdict::NoRecomputation => (
@@ -69,6 +69,14 @@ pub(super) fn advice(verdict: Verdict) -> Option<(&'static str, &'static str)> {
         Verdict::LostRank => {
             ("a rank failed, stalled or took fewer steps", "give every rank the same number of steps")
         }
+        Verdict::BatchMixing => (
+            "frames or heads are folded into the batch, and a `repeat` or a `reshape` deals the rows out in another order",
+            "repeat each sample's row next to itself, and reduce over no axis that holds the batch",
+        ),
+        Verdict::ReloadDiffers => (
+            "something that shapes the output or the update is neither a parameter nor saved with them",
+            "make it a `Param`, derive it from the config, or save it yourself",
+        ),
         Verdict::Panic => ("a bug in the model, the batch or the loss", "rerun with RUST_BACKTRACE=1"),
     })
 }

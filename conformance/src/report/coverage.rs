@@ -3,17 +3,23 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{CellReport, ParamReport, Status, by_module};
+use super::{CellReport, ParamReport, Status};
 use crate::Verdict;
+use crate::names::{grouped, line_of_text, printable};
 
 impl fmt::Display for CellReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.status {
             Status::Skipped => {
-                return writeln!(f, "{}: skipped: {}", self.id, self.reason.as_deref().unwrap_or_default());
+                return line_of_text!(
+                    f,
+                    "{}: skipped: {}",
+                    self.id,
+                    self.reason.as_deref().unwrap_or_default()
+                );
             }
-            Status::Pass => write!(f, "{}: pass", self.id)?,
-            Status::Fail => write!(f, "{}: FAIL", self.id)?,
+            Status::Pass => write!(f, "{}: pass", printable(&self.id))?,
+            Status::Fail => write!(f, "{}: FAIL", printable(&self.id))?,
         }
         writeln!(f, ", {} of {} trainable tensors updated", self.updated, self.trainable)?;
         for finding in &self.findings {
@@ -23,7 +29,7 @@ impl fmt::Display for CellReport {
             }
         }
         for exemption in &self.exemptions {
-            writeln!(
+            line_of_text!(
                 f,
                 "exempt as {} ({}): {}",
                 exemption.verdict,
@@ -32,15 +38,27 @@ impl fmt::Display for CellReport {
             )?;
         }
 
-        let modules = by_module(&self.params, |param| &param.name);
+        let modules = grouped(&self.params, |param| module_of(&param.name));
         let width = modules.iter().map(|(module, _)| module.len()).max().unwrap_or(0);
         if !modules.is_empty() {
             writeln!(f)?;
         }
         for (module, params) in modules {
-            writeln!(f, "{module:width$}  {}", tally(&params))?;
+            line_of_text!(f, "{module:width$}  {}", tally(&params))?;
         }
         Ok(())
+    }
+}
+
+/// The module under which a parameter is listed: its path up to the first index, or else two segments of it.
+fn module_of(name: &str) -> &str {
+    let dots: Vec<_> = name.match_indices('.').map(|(at, _)| at).collect();
+    let indexed = dots
+        .iter()
+        .find(|&&end| name[..end].rsplit('.').next().is_some_and(|last| last.parse::<usize>().is_ok()));
+    match indexed.or_else(|| dots.get(1)).or_else(|| dots.first()) {
+        Some(&end) => &name[..end],
+        None => name,
     }
 }
 

@@ -1,74 +1,94 @@
 //! The report for a terminal.
 
 use std::collections::BTreeSet;
-use std::fmt;
+use std::fmt::{self, Write};
 
-use super::advice::advice;
-use super::{CellReport, Finding, Report, Status, by_module};
-
-/// With more names than this in the whole report, each module gives its count and its first name.
-const MAX_NAMES: usize = 400;
+use super::{CellReport, Finding, Report, Status};
+use crate::names::{grouped, line_of_text};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: usize =
-            self.cells.iter().flat_map(|cell| &cell.findings).map(|finding| finding.params.len()).sum();
-        for cell in self.with(Status::Fail) {
-            writeln!(f, "FAIL  {}  {}", cell.id, counts(cell))?;
-            for finding in &cell.findings {
-                write_finding(f, finding, names <= MAX_NAMES)?;
-            }
-            if let Some(command) = &cell.rerun {
-                writeln!(f, "  rerun: {command}")?;
-            }
+        let (width, all_names) =
+            (self.cells.iter().map(|cell| cell.id.len()).max().unwrap_or(0), f.alternate());
+        for cells in self.failed_alike() {
+            cells
+                .iter()
+                .try_for_each(|cell| line_of_text!(f, "FAIL  {:width$}  {}", cell.id, cell.counts()))?;
+            write_findings(f, cells[0], all_names)?;
             writeln!(f)?;
         }
-        let width = self.cells.iter().map(|cell| cell.id.len()).max().unwrap_or(0);
         for cell in self.with(Status::Skipped) {
-            writeln!(f, "skip  {:width$}  {}", cell.id, cell.reason.as_deref().unwrap_or_default())?;
+            line_of_text!(f, "skip  {:width$}  {}", cell.id, cell.reason.as_deref().unwrap_or_default())?;
         }
         for cell in self.with(Status::Pass) {
-            writeln!(f, "pass  {:width$}  {}", cell.id, counts(cell))?;
+            line_of_text!(f, "pass  {:width$}  {}", cell.id, cell.counts())?;
         }
-
-        let exemptions = self.cells.iter().flat_map(|cell| &cell.exemptions);
-        let exemptions: BTreeSet<_> =
-            exemptions.map(|exemption| (exemption.verdict, &exemption.reason)).collect();
-        writeln!(f)?;
-        for (verdict, reason) in exemptions {
-            writeln!(f, "exempt as {verdict}: {reason}")?;
+        if self.with(Status::Fail).count() < self.cells.len() {
+            writeln!(f)?;
         }
-        let [passed, failed, skipped] =
-            [Status::Pass, Status::Fail, Status::Skipped].map(|status| self.with(status).count());
-        writeln!(f, "cells: {passed} passed, {failed} failed, {skipped} skipped")
+        self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
+        self.unchecked().iter().try_for_each(|what| line_of_text!(f, "not checked: {what}"))?;
+        writeln!(f, "cells: {}", self.totals())
     }
 }
 
-fn counts(cell: &CellReport) -> String {
-    let inert = cell.params_with(crate::Verdict::Inert).len();
-    let inert = if inert > 0 { format!(", {inert} inert") } else { String::new() };
-    format!("{} of {} tensors updated{inert}", cell.updated, cell.trainable)
+impl Report {
+    /// The failed cells, with those together that have the same findings for the same reasons.
+    pub(super) fn failed_alike(&self) -> Vec<Vec<&CellReport>> {
+        let groups = grouped(self.with(Status::Fail), |cell| {
+            Vec::from_iter(cell.findings.iter().map(|finding| {
+                let causes = Vec::from_iter(finding.causes.iter().map(|cause| &cause.cause));
+                let panic = (finding.kind == crate::Verdict::Panic).then_some(&finding.detail);
+                (finding.kind, &finding.params, &finding.only_with, causes, panic)
+            }))
+        });
+        groups.into_iter().map(|(_, cells)| cells).collect()
+    }
+
+    pub(super) fn exemptions(&self) -> BTreeSet<String> {
+        let all = self.cells.iter().flat_map(|cell| &cell.exemptions);
+        all.map(|exemption| format!("exempt as {}: {}", exemption.verdict, exemption.reason)).collect()
+    }
 }
 
-fn write_finding(f: &mut fmt::Formatter<'_>, finding: &Finding, all_names: bool) -> fmt::Result {
-    match finding.params.len() {
-        0 => writeln!(f, "  {}: {}", finding.kind, finding.detail)?,
-        1 => writeln!(f, "  {}: 1 tensor ({})", finding.kind, finding.detail)?,
-        count => writeln!(f, "  {}: {count} tensors (the first: {})", finding.kind, finding.detail)?,
+impl Finding {
+    /// Such as `no-gradient: 21 tensors, only with ckpt-block`.
+    pub(super) fn headline(&self) -> String {
+        let count = match self.params.len() {
+            0 => String::new(),
+            1 => ": 1 tensor".to_owned(),
+            count => format!(": {count} tensors"),
+        };
+        let axes = if self.only_with.is_empty() {
+            String::new()
+        } else {
+            format!(", only with {}", self.only_with.join(" and "))
+        };
+        format!("{}{count}{axes}", self.kind)
     }
-    for (module, names) in by_module(&finding.params, |name| name) {
-        writeln!(f, "    {module}: {}", names.len())?;
-        let shown = if all_names { names.len() } else { 1 };
-        for name in &names[..shown] {
-            writeln!(f, "      {name}")?;
+
+    /// What was observed, and where.
+    pub(super) fn evidence(&self) -> String {
+        self.params.first().map_or_else(|| self.detail.clone(), |first| format!("`{first}`: {}", self.detail))
+    }
+}
+
+pub(super) fn write_findings(out: &mut impl Write, cell: &CellReport, all_names: bool) -> fmt::Result {
+    for finding in &cell.findings {
+        line_of_text!(out, "  {}", finding.headline())?;
+        for cause in &finding.causes {
+            cell.describe(finding.kind, &cause.params)
+                .iter()
+                .try_for_each(|line| line_of_text!(out, "    {line}"))?;
+            line_of_text!(out, "      cause: {}", cause.cause)?;
+            line_of_text!(out, "      fix: {}", cause.fix)?;
         }
-        if shown < names.len() {
-            writeln!(f, "      and {} more, which the JSON report lists", names.len() - shown)?;
-        }
+        line_of_text!(out, "    seen: {}", finding.evidence())?;
+        finding
+            .params
+            .iter()
+            .filter(|_| all_names)
+            .try_for_each(|name| line_of_text!(out, "    - {name}"))?;
     }
-    if let Some((cause, fix)) = advice(finding.kind) {
-        writeln!(f, "    likely cause: {cause}")?;
-        writeln!(f, "    fix: {fix}")?;
-    }
-    Ok(())
+    cell.rerun.iter().try_for_each(|command| line_of_text!(out, "  rerun: {command}"))
 }

@@ -1,11 +1,12 @@
 //! The families of the matrix.
 
+use super::ZooError;
+use super::faults::{Setup, check_as_reported};
 use super::hallo::Portrait;
 use super::memory::Footprint;
-use super::source::Source;
+use super::source::{Size, Source};
 use super::stable_diffusion::Sd;
-use super::{Fault, ZooError};
-use crate::{Adapters, Cell, CellReport, Checker, Subject};
+use crate::{Adapters, Cell, CellReport, Checker, Subject, TrainError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
@@ -14,6 +15,8 @@ pub(super) enum Family {
     Sdxl,
     TuneAVideo,
     Hallo,
+    /// The small network of the fault catalogue. It is not in the matrix.
+    Toy,
 }
 
 /// Every cell of the matrix.
@@ -31,6 +34,7 @@ impl Family {
             Self::Sdxl => "sdxl",
             Self::TuneAVideo => "tune-a-video",
             Self::Hallo => "hallo",
+            Self::Toy => "toy",
         }
     }
 
@@ -50,16 +54,27 @@ impl Family {
         Cell::matrix(self.name(), adapters)
     }
 
-    /// Builds or loads the family's model.
-    pub(super) fn member(self, source: &Source) -> Result<Member, ZooError> {
-        match self {
-            Self::Hallo => Portrait::new(source).map(|subject| Member::new(subject.size.footprint, subject)),
-            _ => Sd::new(self, source).map(|subject| Member::new(subject.size.footprint, subject)),
+    /// Builds or loads the family's model, in the `setup` of a fault if there is one.
+    pub(super) fn member(self, source: &Source, setup: Option<Setup>) -> Result<Member, ZooError> {
+        let (reentrant, prepare) = match setup {
+            None => (None, None),
+            Some(Setup::Zoo { reentrant, prepare, .. }) => (reentrant, Some(prepare)),
+            Some(Setup::Toy { sound, spoil }) => {
+                let check = move |checker: &Checker, _: &Cell| spoil(sound()).check(checker);
+                return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
+            }
+        };
+        if self == Self::Hallo {
+            let mut subject = Portrait::new(source)?;
+            subject.prepare = prepare.unwrap_or(subject.prepare);
+            Ok(Member::new(subject.size, subject, reentrant))
+        } else {
+            Sd::new(self, source).map(|subject| Member::new(subject.size, subject, reentrant))
         }
     }
 }
 
-type Check = dyn Fn(&Checker, &Cell, Option<&Fault>) -> Result<CellReport, ZooError> + Send + Sync;
+type Check = dyn Fn(&Checker, &Cell) -> Result<CellReport, TrainError> + Send + Sync;
 
 /// A family's subject, without its types.
 pub(super) struct Member {
@@ -68,11 +83,21 @@ pub(super) struct Member {
 }
 
 impl Member {
-    fn new<S: Subject + Send + 'static>(footprint: Footprint, subject: S) -> Self {
-        let check = move |checker: &Checker, cell: &Cell, fault: Option<&Fault>| match fault {
-            Some(fault) => fault.check(checker, &subject, cell),
-            None => Ok(checker.check(&subject, cell)?),
+    fn new<S: Subject + Send + 'static>(
+        size: Size,
+        subject: S,
+        reentrant: Option<&'static [&'static str]>,
+    ) -> Self {
+        let check = move |checker: &Checker, cell: &Cell| {
+            let checker = match size.latents[0] {
+                1 => checker.clone(),
+                samples => checker.clone().independent_samples(samples),
+            };
+            match reentrant {
+                Some(blocks) => check_as_reported(&checker, &subject, cell, blocks),
+                None => checker.check(&subject, cell),
+            }
         };
-        Self { footprint, check: Box::new(check) }
+        Self { footprint: size.footprint, check: Box::new(check) }
     }
 }

@@ -6,11 +6,11 @@ use gradzoo_ops::{AnyTensor, Rng};
 use gradzoo_training::{LossError, Objective};
 
 use super::ZooError;
-use super::recipes::{Adapted, UNET_TARGETS, training, without_unreachable};
+use super::recipes::{Adapted, UNET_TARGETS, training};
 use super::source::{FRAMES, Size, Source};
 use crate::{Adapters, BatchRequest, Recipe, Subject};
 
-pub(super) const NO_AUDIO: &str = "the audio is dropped";
+const NO_AUDIO: &str = "the audio is dropped";
 const NO_IMAGE: &str = "the reference image is dropped";
 /// A clip without its reference image gets this many motion frames, more than any other here.
 const MOST_MOTION_FRAMES: usize = 4;
@@ -20,6 +20,8 @@ pub(super) struct Portrait {
     pub(super) size: Size,
     random_weights: bool,
     adapters: [Adapted; 1],
+    /// What is done to every batch's conditions.
+    pub(super) prepare: fn(HalloConditions) -> HalloConditions,
 }
 
 pub(super) struct Clips {
@@ -40,6 +42,7 @@ impl Portrait {
             model: source.fill(lazy, |folder| Hallo::load(folder, &device))?,
             random_weights: source.random_weights,
             adapters: [source.adapters("denoising_unet", UNET_TARGETS)],
+            prepare: |conditions| conditions,
         })
     }
 }
@@ -71,25 +74,21 @@ impl Subject for Portrait {
                 &Hallo::TRAINABLE,
                 &["audioproj", "audio_modules.*.norm2", "attn2_?.to_[qkv]", "attn2_?.to_out.0.weight"],
             ),
-            Adapters::Unet => (&self.adapters, &["audioproj"], &["audioproj", "attn2_?"]),
+            Adapters::Unet | Adapters::On => (&self.adapters, &["audioproj"], &["audioproj", "attn2_?"]),
             Adapters::Text | Adapters::Both => return Err("the model has no text encoder".to_owned()),
         };
         let reason = "Hallo never calls the motion modules of its blocks without attention";
-        Ok(without_unreachable(
-            training(adapters, trained),
-            &self.model,
-            adapters,
-            self.model.unreachable(),
-            reason,
-        )
-        .conditional(silent.iter().copied(), NO_AUDIO)
-        .also_when(NO_IMAGE)
-        .random_weights(self.random_weights))
+        Ok(training(adapters, trained)
+            .unreachable(self.model.unreachable(), reason)
+            .conditional(silent.iter().copied(), NO_AUDIO)
+            .also_when(NO_IMAGE)
+            .random_weights(self.random_weights))
     }
 
     fn batch(&self, request: &mut BatchRequest) -> Clips {
-        let (config, shape, device) = (self.model.config(), self.size.latents, request.device().clone());
-        let conditions = HalloConditions::random(config, shape, request.rng(), &device);
+        let (config, shape) = (self.model.config(), self.size.latents);
+        let conditions =
+            (self.prepare)(HalloConditions::random(config, shape, |shape| request.normal_of_any_rank(shape)));
         let conditions = match request.condition() {
             Some(NO_AUDIO) => conditions.without_audio(),
             Some(NO_IMAGE) => conditions.without_image(),

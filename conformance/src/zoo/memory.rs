@@ -5,7 +5,7 @@ use crate::{Adapters, Cell};
 const GB: f64 = 1e9;
 
 /// The sizes that decide how much memory a cell takes, in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Footprint {
     pub(super) weights: f64,
     /// Of the weights that train when there are no adapters.

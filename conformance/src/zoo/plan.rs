@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::ZooError;
 use super::family::{Family, Member};
+use super::faults::Setup;
 use super::memory::shortage;
 use super::source::Source;
-use super::{Fault, ZooError};
 use crate::check::spawn;
 use crate::{Cell, CellReport, Checker, Report};
 
@@ -18,26 +19,29 @@ pub struct Plan {
     cells: Vec<Cell>,
     members: HashMap<String, Member>,
     checker: Checker,
-    fault: Option<&'static Fault>,
     memory: f64,
     command: String,
+    /// How many cells there were to choose from.
+    all: usize,
+    has_random_weights: bool,
 }
 
 impl Plan {
     pub(super) fn new(
         cells: Vec<Cell>,
+        all: usize,
         source: &Source,
-        checker: Checker,
-        fault: Option<&'static Fault>,
+        setup: Option<Setup>,
         command: String,
     ) -> Result<Self, ZooError> {
         let mut members = HashMap::new();
-        for family in
-            Family::ALL.into_iter().filter(|family| cells.iter().any(|cell| cell.family == family.name()))
-        {
-            members.insert(family.name().to_owned(), family.member(source)?);
+        for family in Family::ALL.into_iter().chain([Family::Toy]) {
+            if cells.iter().any(|cell| cell.family == family.name()) {
+                members.insert(family.name().to_owned(), family.member(source, setup)?);
+            }
         }
-        Ok(Self { cells, members, checker, fault, memory: source.memory, command })
+        let (checker, has_random_weights) = (Checker::new().seed(source.seed), source.random_weights);
+        Ok(Self { cells, members, checker, memory: source.memory, command, all, has_random_weights })
     }
 
     /// The cells, in the order of the report.
@@ -68,14 +72,17 @@ impl Plan {
         })?
         .concat();
         reports.sort_by_key(|(index, _)| *index);
-        Ok(Report::new(reports.into_iter().map(|(_, report)| report).collect()))
+        let report = Report::new(reports.into_iter().map(|(_, report)| report).collect());
+        Ok(report.out_of(self.all).leaving_unchecked(
+            self.has_random_weights.then(|| "trained weights; these were random".to_owned()),
+        ))
     }
 
     fn check(&self, cell: &Cell) -> Result<CellReport, ZooError> {
         let member = &self.members[&cell.family];
         let mut report = match shortage(member.footprint.of(cell), self.memory) {
             Some(shortage) => CellReport::skipped(cell, format!("it needs {shortage}")),
-            None => (member.check)(&self.checker, cell, self.fault)?,
+            None => (member.check)(&self.checker, cell)?,
         };
         report.rerun = Some(format!("{} --cell {cell}", self.command));
         Ok(report)

@@ -1,8 +1,6 @@
 //! What the families' recipes share.
 
-use burn::module::Module;
-use gradzoo_lora::{Lora, adapter_names};
-use gradzoo_ops::Rng;
+use gradzoo_lora::Lora;
 use gradzoo_training::Techniques;
 
 use crate::Recipe;
@@ -18,23 +16,9 @@ pub(super) fn training(adapters: &[Adapted], trained: &[&str]) -> Recipe {
     let techniques =
         adapters.iter().map(|(_, lora)| lora.clone()).fold(Techniques::new(), Techniques::adapters);
     let expected = adapters.iter().map(|(component, _)| format!("{component}.*.lora_[AB]"));
-    Recipe::expecting(expected.chain(trained.iter().map(|&pattern| pattern.to_owned())))
-        .techniques(techniques.train(trained.iter().copied()))
-}
-
-/// Exempts what would train in the modules at `paths`: their adapters, or without `adapters` all of them.
-pub(super) fn without_unreachable<M: Module>(
-    recipe: Recipe,
-    model: &M,
-    adapters: &[Adapted],
-    mut paths: Vec<String>,
-    reason: &str,
-) -> Recipe {
-    if !(adapters.is_empty() || paths.is_empty()) {
-        // The checker attaches them too, and reports it if that fails.
-        let names = recipe.techniques.apply(model.clone(), &Rng::new(0)).map(|model| adapter_names(&model));
-        let names = names.unwrap_or_default();
-        paths.retain(|path| names.iter().any(|name| name.starts_with(&format!("{path}."))));
+    let recipe = Recipe::expecting(expected.chain(trained.iter().map(|&pattern| pattern.to_owned())));
+    Recipe {
+        is_adapted: !adapters.is_empty(),
+        ..recipe.techniques(techniques.train(trained.iter().copied()))
     }
-    if paths.is_empty() { recipe } else { recipe.unreachable(paths, reason) }
 }

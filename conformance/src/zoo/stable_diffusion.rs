@@ -7,7 +7,7 @@ use gradzoo_training::{LossError, Objective};
 
 use super::ZooError;
 use super::family::Family;
-use super::recipes::{Adapted, UNET_TARGETS, training, without_unreachable};
+use super::recipes::{Adapted, UNET_TARGETS, training};
 use super::source::{FRAMES, Size, Source};
 use crate::{Adapters, BatchRequest, Recipe, Subject};
 
@@ -66,23 +66,30 @@ impl Sd {
                 None => context.into(),
             };
         };
-        let rng = request.rng();
-        let first = tokens(&encoders[0], batch, length, rng);
+        let first = tokens(&encoders[0], batch, length, request);
         match encoders.get(1) {
-            Some(second) => Prompt::sdxl(first, tokens(second, batch, length, rng), &time_ids(rng)),
+            Some(second) => {
+                Prompt::sdxl(first, tokens(second, batch, length, request), &time_ids(request.rng()))
+            }
             None => first.into(),
         }
     }
 }
 
 /// Random prompts whose only end token is their last, so that the pooled vector depends on every token.
-fn tokens(encoder: &ClipTextConfig, batch: usize, length: usize, rng: &mut Rng) -> Tokens {
+fn tokens(encoder: &ClipTextConfig, batch: usize, length: usize, request: &mut BatchRequest) -> Tokens {
     let (vocabulary, end) = (encoder.vocabulary(), encoder.end_token());
-    let row = |_| {
-        let others = (1..length).map(|_| (end + 1 + rng.below(vocabulary - 1)) % vocabulary);
-        Vec::from_iter(others.chain([end]))
-    };
-    Tokens::new((0..batch).map(row)).expect("the rows are equally long")
+    let ids = request.draw(batch, |rng| {
+        let id = |index: usize| {
+            if (index + 1).is_multiple_of(length) {
+                end
+            } else {
+                (end + 1 + rng.below(vocabulary - 1)) % vocabulary
+            }
+        };
+        (0..batch * length).map(id).collect()
+    });
+    Tokens::new(ids.chunks(length)).expect("the rows are equally long")
 }
 
 impl Objective<StableDiffusion> for Sd {
@@ -120,7 +127,7 @@ impl Subject for Sd {
             Adapters::Unet => &self.adapters[..1],
             _ if !has_encoder => return Err("the model has no text encoder".to_owned()),
             Adapters::Text => &self.adapters[1..],
-            Adapters::Both => &self.adapters[..],
+            Adapters::Both | Adapters::On => &self.adapters[..],
         };
         let (is_plain, is_video) = (adapters.is_empty(), self.config.unet().is_inflated());
         let mut recipe = match (is_plain, is_video) {
@@ -129,7 +136,7 @@ impl Subject for Sd {
             (false, _) => training(adapters, &[]),
         };
         let reason = "SDXL takes the first encoder's states from before its last layers and final norm";
-        recipe = without_unreachable(recipe, &self.model, adapters, self.model.unreachable(), reason);
+        recipe = recipe.unreachable(self.model.unreachable(), reason);
         if is_plain && has_encoder && !is_video {
             recipe = recipe.inert(["k_proj.bias"], "a key bias adds the same to every score of a softmax");
         }

@@ -7,7 +7,7 @@ use gradzoo_ops::Pattern;
 use super::family::Family;
 use super::source::Source;
 use super::{Fault, Plan, ZooError};
-use crate::{Cell, Checker};
+use crate::Cell;
 
 /// What `gradzoo check` should run. Each setter is one of its options; with none, the whole matrix on tiny presets.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,8 @@ pub struct Suite {
     fresh: Vec<String>,
     latent: Option<usize>,
     fault: Option<String>,
+    is_repaired: bool,
+    shard: Option<(usize, usize)>,
     seed: u64,
 }
 
@@ -69,6 +71,16 @@ impl Suite {
         Self { fault: Some(fault.into()), ..self }
     }
 
+    /// Runs the injected fault's repaired twin, which should pass.
+    pub fn repaired(self, is_repaired: bool) -> Self {
+        Self { is_repaired, ..self }
+    }
+
+    /// Deals the selected cells out in turn to `count` shards, and keeps those of the one with this number, from 1.
+    pub fn shard(self, number: usize, count: usize) -> Self {
+        Self { shard: Some((number, count)), ..self }
+    }
+
     /// Sets the seed of the random weights and of the data.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -83,14 +95,20 @@ impl Suite {
         for family in self.choose_families(&source, fault)? {
             cells.extend(fault.map_or_else(|| family.cells(), |fault| vec![fault.cell(family)]));
         }
-        Plan::new(self.filter(cells)?, &source, Checker::new().seed(self.seed), fault, self.command())
+        let all = match (fault, &self.model) {
+            (Some(_), _) => 1,
+            (None, Some(_)) => cells.len(),
+            (None, None) => super::cells().len(),
+        };
+        let setup = fault.and_then(|fault| fault.setup(self.is_repaired));
+        Plan::new(self.filter(cells)?, all, &source, setup, self.command())
     }
 
     fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
         let asked: Vec<_> = self.families.iter().map(|name| Family::named(name)).collect::<Result<_, _>>()?;
         let names =
             |families: &[Family]| Vec::from_iter(families.iter().map(|family| family.name())).join(" or ");
-        let (found, wanted) = (source.families()?, fault.map_or(&Family::ALL[..], |fault| fault.families));
+        let (found, wanted) = (source.families()?, fault.map_or(&Family::ALL[..], Fault::families));
         let chosen = match (found, asked.is_empty()) {
             // A fault runs on one family, unless a filter is there to choose among them.
             ([], true) if fault.is_some() && self.cells.is_empty() => wanted[..1].to_vec(),
@@ -106,27 +124,36 @@ impl Suite {
                 names(&asked),
             ));
         }
-        match fault.filter(|fault| !chosen.iter().all(|family| fault.families.contains(family))) {
+        if wanted == [Family::Toy] && chosen != wanted {
+            return Err(ZooError::option(
+                "inject",
+                "no --model or --family, as this fault has its own network",
+                names(&chosen),
+            ));
+        }
+        match fault.filter(|fault| !chosen.iter().all(|family| fault.families().contains(family))) {
             Some(fault) => Err(ZooError::option(
                 "inject",
-                format!("a model of the family {}", names(fault.families)),
+                format!("a model of the family {}", names(fault.families())),
                 names(&chosen),
             )),
             None => Ok(chosen),
         }
     }
 
-    fn filter(&self, mut cells: Vec<Cell>) -> Result<Vec<Cell>, ZooError> {
+    fn filter(&self, cells: Vec<Cell>) -> Result<Vec<Cell>, ZooError> {
         let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
-        if let Some(idle) =
-            globs.iter().find(|glob| !cells.iter().any(|cell| glob.matches(&cell.to_string())))
-        {
-            let example = cells.last().map(Cell::to_string).unwrap_or_default();
+        let example = cells.last().map(Cell::to_string).unwrap_or_default();
+        let cells = Cell::select(cells, &globs).map_err(|idle| {
             let expected = format!("a glob that matches the id of a cell, such as `{example}`");
-            return Err(ZooError::option("cell", expected, format!("`{idle}`, which selects nothing")));
+            ZooError::option("cell", expected, format!("`{idle}`, which selects nothing"))
+        })?;
+        let (number, count) = self.shard.unwrap_or((1, 1));
+        if !(1..=count.min(cells.len())).contains(&number) {
+            let expected = format!("M/N with M from 1 to N, and at most the {} selected cells", cells.len());
+            return Err(ZooError::option("shard", expected, format!("{number}/{count}")));
         }
-        cells.retain(|cell| globs.is_empty() || globs.iter().any(|glob| glob.matches(&cell.to_string())));
-        Ok(cells)
+        Ok(cells.into_iter().skip(number - 1).step_by(count).collect())
     }
 
     /// The command line that gives this suite, without its filters.
@@ -147,6 +174,7 @@ impl Suite {
             ),
             self.latent.map(|side| format!(" --latent {side}")),
             self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
+            (self.is_repaired && self.fault.is_some()).then(|| " --repaired".to_owned()),
             (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
         ];
         options.into_iter().flatten().fold("gradzoo check".to_owned(), |command, option| command + &option)

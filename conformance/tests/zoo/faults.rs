@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gradzoo_conformance::zoo::{Suite, faults};
-use gradzoo_conformance::{Status, Verdict};
+use gradzoo_conformance::zoo::Suite;
+use gradzoo_conformance::{Report, Status, Verdict};
 use rstest::rstest;
 use serde_json::Value;
 
@@ -32,17 +32,17 @@ fn a_fault_loses_the_tensors_that_pytorch_loses(#[case] fault: &str, #[case] cou
     assert_eq!(BTreeSet::from_iter(zeros.concat()), names(&torch["runs"]["fault"]["zero_grad"]));
     assert_eq!(torch["runs"]["fault"]["trainable_tensors"], cell.trainable());
     insta::assert_snapshot!(fault, cell);
+    let text = Report::new(vec![cell]).to_string();
+    let diagnosis = text.lines().take_while(|line| !line.starts_with("  rerun"));
+    let diagnosis: String =
+        diagnosis.filter(|line| !line.starts_with("    seen")).flat_map(|line| [line, "\n"]).collect();
+    assert!(
+        include_str!("../../../docs/faults.md").contains(&diagnosis),
+        "docs/faults.md lacks\n{diagnosis}"
+    );
 
-    let repaired = run_one(suite.cell(cell.id()));
+    let repaired = run_one(suite.inject(fault).repaired(true));
     assert_eq!(repaired.status(), Status::Pass);
-}
-
-#[test]
-fn every_fault_is_caught_on_the_presets() {
-    for fault in faults() {
-        let cell = run_one(Suite::new().inject(fault.name()));
-        assert!(!cell.params_with(Verdict::NoGradient).is_empty(), "{}", fault.name());
-    }
 }
 
 #[test]

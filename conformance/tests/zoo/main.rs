@@ -1,5 +1,6 @@
 //! The zoo: its matrix, its faults, and its parity with PyTorch.
 
+mod catalogue;
 mod faults;
 mod folders;
 mod matrix;

@@ -1,7 +1,8 @@
 //! What Hallo is given beside the noisy clip.
 
-use burn::tensor::{Device, Tensor};
-use gradzoo_ops::Rng;
+use burn::tensor::Tensor;
+use burn::tensor::activation::sigmoid;
+use gradzoo_ops::{AnyTensor, Rng};
 
 use super::HalloConfig;
 use crate::InputError;
@@ -57,11 +58,16 @@ impl HalloConditions {
     }
 
     /// Random conditions, with two motion frames, for latents of this `shape` `[B, C, F, H, W]`.
-    pub fn random(config: &HalloConfig, shape: [usize; 5], rng: &mut Rng, device: &Device) -> Self {
+    ///
+    /// `normal` draws from the standard normal distribution, in the shape that it is given.
+    pub fn random(
+        config: &HalloConfig,
+        shape: [usize; 5],
+        mut normal: impl FnMut(&[usize]) -> AnyTensor,
+    ) -> Self {
         let shapes = Shapes::new(config, shape, 3);
-        let mut mask = |shape: [usize; 2]| rng.uniform(&shape, 0.5, device).into_ranked() + 0.5;
+        let mut mask = |shape: [usize; 2]| sigmoid(normal(&shape).into_ranked());
         let masks = shapes.masks.iter().map(|&shape| [shape; 3].map(&mut mask)).collect();
-        let mut normal = |shape: &[usize]| rng.normal(shape, 1.0, device);
         Self::new(
             normal(&shapes.ref_image_latents).into_ranked(),
             normal(&shapes.face_emb).into_ranked(),

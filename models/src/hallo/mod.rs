@@ -39,7 +39,8 @@ const SNR_CAP: f64 = 5.0;
 /// let model = config.init(&rng, &device);
 /// let shape = [1, 4, 3, 9, 9];
 /// let latents = rng.normal(&shape, 1.0, &device).into_ranked();
-/// let conditions = HalloConditions::random(&config, shape, &mut rng, &device).with_random_drops(&mut rng);
+/// let conditions = HalloConditions::random(&config, shape, |shape| rng.normal(shape, 1.0, &device));
+/// let conditions = conditions.with_random_drops(&mut rng);
 /// assert!(model.loss(latents, &conditions, &mut rng)?.is_tracked());
 /// # Ok::<(), gradzoo_models::InputError>(())
 /// ```

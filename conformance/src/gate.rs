@@ -1,0 +1,136 @@
+//! The matrix for a model of your own, from three closures.
+
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+use gradzoo_lora::Lora;
+use gradzoo_ops::{AnyTensor, Pattern, Rng};
+use gradzoo_training::{LossError, Objective, Techniques, TrainError};
+
+use crate::{Adapters, BatchRequest, Cell, Checker, Recipe, Report, Subject};
+
+type OfBatch<'a, M, B, T> = Box<dyn Fn(&M, &B) -> T + Sync + 'a>;
+
+/// Runs the matrix on any Burn module `M` with batches `B`. The [crate's docs](crate) have an example.
+pub struct Gate<'a, M, B> {
+    name: String,
+    build: Box<dyn Fn(&Device) -> M + Sync + 'a>,
+    batch: Box<dyn Fn(&mut BatchRequest) -> B + Sync + 'a>,
+    loss: OfBatch<'a, M, B, Tensor<1>>,
+    output: Option<OfBatch<'a, M, B, AnyTensor>>,
+    recipe: Recipe,
+    adapters: Vec<Lora>,
+    checker: Checker,
+    cells: Vec<String>,
+}
+
+impl<'a, M: Module, B> Gate<'a, M, B> {
+    /// Takes the `name` that the cells' ids begin with, and how to `build` the model, draw a `batch` and get its `loss`.
+    ///
+    /// The closures may draw from Burn's generator. The checker seeds it.
+    pub fn new(
+        name: &str,
+        build: impl Fn(&Device) -> M + Sync + 'a,
+        batch: impl Fn(&mut BatchRequest) -> B + Sync + 'a,
+        loss: impl Fn(&M, &B) -> Tensor<1> + Sync + 'a,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            build: Box::new(build),
+            batch: Box::new(batch),
+            loss: Box::new(loss),
+            output: None,
+            recipe: Recipe::expecting([] as [&str; 0]),
+            adapters: Vec::new(),
+            checker: Checker::new(),
+            cells: Vec::new(),
+        }
+    }
+
+    /// Declares what should train. Without a declaration the cells without adapters fail.
+    pub fn recipe(self, recipe: Recipe) -> Self {
+        Self { recipe, ..self }
+    }
+
+    /// Adds the `lora-on` cells, in which exactly these adapters, and any others given, should train.
+    ///
+    /// The recipe's exemptions hold for the adapters of the modules that they name.
+    pub fn lora(mut self, lora: Lora) -> Self {
+        self.adapters.push(lora);
+        self
+    }
+
+    /// Sets the optimizer, the learning rate, the float type and the optional checks.
+    pub fn checker(self, checker: Checker) -> Self {
+        Self { checker, ..self }
+    }
+
+    /// Gives the model's output, with the samples in its first dimension, which
+    /// [`independent_samples`](Checker::independent_samples) needs.
+    pub fn output<const D: usize>(self, output: impl Fn(&M, &B) -> Tensor<D> + Sync + 'a) -> Self {
+        Self { output: Some(Box::new(move |model, batch| output(model, batch).into())), ..self }
+    }
+
+    /// Keeps the cells whose whole id matches this glob, or any other given. `*` crosses slashes.
+    pub fn cell(mut self, glob: impl Into<String>) -> Self {
+        self.cells.push(glob.into());
+        self
+    }
+
+    /// Runs the cells. A panic in a closure fails that cell, and the others go on. An error means bad settings.
+    pub fn run(&self) -> Result<Report, TrainError> {
+        let adapters =
+            if self.adapters.is_empty() { &[Adapters::Off][..] } else { &[Adapters::Off, Adapters::On] };
+        let all = Cell::matrix(&self.name, adapters);
+        let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
+        let cells = Cell::select(all.clone(), &globs).map_err(|idle| {
+            TrainError::setting("a cell's glob", "one that matches an id", format!("`{idle}`"))
+        })?;
+        let reports = cells.iter().map(|cell| self.checker.check(self, cell)).collect::<Result<_, _>>()?;
+        Ok(Report::new(reports).out_of(all.len()))
+    }
+}
+
+impl<M, B> Objective<M> for Gate<'_, M, B> {
+    type Batch = B;
+
+    fn loss(&self, model: &M, batch: &B, _: &mut Rng) -> Result<Tensor<1>, LossError> {
+        Ok((self.loss)(model, batch))
+    }
+}
+
+impl<M: Module, B> Subject for Gate<'_, M, B> {
+    type Model = M;
+
+    fn model(&self, device: &Device) -> M {
+        (self.build)(device)
+    }
+
+    fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {
+        if adapters == Adapters::Off {
+            return Ok(self.recipe.clone());
+        }
+        Ok(Recipe {
+            expected: vec!["lora_[AB]".to_owned()],
+            techniques: self.adapters.iter().cloned().fold(Techniques::new(), Techniques::adapters),
+            is_adapted: true,
+            ..self.recipe.clone()
+        })
+    }
+
+    fn batch(&self, request: &mut BatchRequest) -> B {
+        (self.batch)(request)
+    }
+
+    fn output(&self, model: &M, batch: &B, _: &mut Rng) -> Result<AnyTensor, LossError> {
+        Ok(self
+            .output
+            .as_ref()
+            .map_or_else(|| (self.loss)(model, batch).into(), |output| output(model, batch)))
+    }
+}
+
+impl<M, B> std::fmt::Debug for Gate<'_, M, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Gate").field("name", &self.name).field("recipe", &self.recipe).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,40 @@
+//! Which axis of the matrix brings a failure on.
+
+use std::collections::BTreeSet;
+
+use super::{CellReport, Status};
+use crate::Verdict;
+use crate::cell::axes;
+
+/// Fills in each finding's `only_with`.
+pub(super) fn attribute(cells: &mut [CellReport]) {
+    let ran = cells.iter().filter(|cell| cell.status != Status::Skipped);
+    let ran: Vec<_> = ran.filter_map(|cell| Some((axes(&cell.id)?, cell))).collect();
+    let of_cell = |cell: &CellReport| {
+        let family = axes(&cell.id).map(|[family, ..]| family);
+        let kin: Vec<_> = ran.iter().filter(|(axes, _)| Some(axes[0]) == family).copied().collect();
+        Vec::from_iter(cell.findings.iter().map(|finding| only_with(&kin, finding.kind)))
+    };
+    let found: Vec<_> = cells.iter().map(of_cell).collect();
+    for (finding, values) in
+        cells.iter_mut().flat_map(|cell| &mut cell.findings).zip(found.into_iter().flatten())
+    {
+        finding.only_with = values;
+    }
+}
+
+/// An axis counts if changing it alone, to a value at which no cell has this failure, cures some cell.
+fn only_with(cells: &[([&str; 4], &CellReport)], kind: Verdict) -> Vec<String> {
+    let (ill, well): (Vec<_>, Vec<_>) =
+        cells.iter().partition(|(_, cell)| cell.findings.iter().any(|finding| finding.kind == kind));
+    let of_axis = |axis: usize| {
+        let values: BTreeSet<_> = ill.iter().map(|(axes, _): &&([&str; 4], _)| axes[axis]).collect();
+        let is_twin =
+            |a: &[&str; 4], b: &[&str; 4]| (1..4).all(|other| other == axis || a[other] == b[other]);
+        let cures = |(cured, _): &&([&str; 4], _)| {
+            !values.contains(cured[axis]) && ill.iter().any(|(axes, _)| is_twin(axes, cured))
+        };
+        well.iter().any(cures).then(|| Vec::from_iter(values).join(" or "))
+    };
+    (1..4).filter_map(of_axis).collect()
+}

@@ -1,0 +1,161 @@
+//! The results of one cell.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, Status};
+use crate::Verdict;
+
+/// The results of one cell. It displays as its verdicts grouped by module, which suits a snapshot: that text has
+/// no measured number, and is the same on every machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CellReport {
+    pub(super) id: String,
+    pub(super) status: Status,
+    pub(super) trainable: usize,
+    pub(super) updated: usize,
+    pub(super) findings: Vec<Finding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rerun: Option<String>,
+    #[serde(default)]
+    pub(crate) exemptions: Vec<Exempted>,
+    #[serde(default)]
+    pub(crate) unchecked: Vec<String>,
+    #[serde(default)]
+    pub(super) params: Vec<ParamReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Exempted {
+    pub(crate) verdict: Verdict,
+    pub(crate) reason: String,
+    pub(crate) params: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ParamReport {
+    pub(crate) name: String,
+    pub(crate) verdict: Verdict,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) step: Option<usize>,
+    #[serde(flatten)]
+    pub(crate) measures: Measures,
+}
+
+/// Sizes in the step in which a parameter had to move. One that is absent or not finite is left out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Measures {
+    /// The L2 norm of the averaged gradient, before clipping.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) gradient_norm: Option<f32>,
+    /// The L2 norm of the change, over that of the weight.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) update_size: Option<f32>,
+}
+
+impl Measures {
+    pub(crate) fn new(gradient_norm: Option<f64>, update_size: f64) -> Self {
+        let finite = |value: f64| Some(value as f32).filter(|value| value.is_finite());
+        Self { gradient_norm: gradient_norm.and_then(finite), update_size: finite(update_size) }
+    }
+}
+
+impl CellReport {
+    pub(crate) fn new(
+        id: impl ToString,
+        trainable: usize,
+        params: Vec<ParamReport>,
+        mut findings: Vec<Finding>,
+    ) -> Self {
+        findings.iter_mut().for_each(Finding::add_usual_cause);
+        let status = if findings.is_empty() { Status::Pass } else { Status::Fail };
+        let updated = params.iter().filter(|param| param.verdict.has_trained()).count();
+        Self {
+            id: id.to_string(),
+            status,
+            trainable,
+            updated,
+            findings,
+            reason: None,
+            rerun: None,
+            exemptions: Vec::new(),
+            unchecked: Vec::new(),
+            params,
+        }
+    }
+
+    pub(crate) fn skipped(id: impl ToString, reason: String) -> Self {
+        Self { status: Status::Skipped, reason: Some(reason), ..Self::new(id, 0, Vec::new(), Vec::new()) }
+    }
+
+    /// A cell that ended before its parameters were judged.
+    pub(crate) fn stopped(id: impl ToString, finding: Finding) -> Self {
+        Self::new(id, 0, Vec::new(), vec![finding])
+    }
+
+    #[cfg(feature = "zoo")]
+    pub(crate) fn with_id(self, id: impl ToString) -> Self {
+        Self { id: id.to_string(), ..self }
+    }
+
+    /// Such as `476 of 478 tensors updated, 2 inert`.
+    pub(super) fn counts(&self) -> String {
+        let inert = self.params_with(Verdict::Inert).len();
+        let inert = if inert > 0 { format!(", {inert} inert") } else { String::new() };
+        format!("{} of {} tensors updated{inert}", self.updated, self.trainable)
+    }
+
+    /// Lines that name `params`, which have the verdict `kind`, by the highest modules that they fill.
+    pub(super) fn describe(&self, kind: Verdict, params: &[String]) -> Vec<String> {
+        // A module is filled if all in it that could have failed like this did.
+        let is_frozen = |verdict| matches!(verdict, Verdict::Frozen | Verdict::FrozenMoved);
+        let could_fail =
+            |verdict| verdict == kind || (verdict != Verdict::Inert && is_frozen(verdict) == is_frozen(kind));
+        let candidates =
+            self.params.iter().filter(|param| could_fail(param.verdict)).map(|param| param.name.as_str());
+        crate::names::describe(&Vec::from_iter(params.iter().map(String::as_str)), candidates)
+    }
+
+    /// The cell's id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// How it came out.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Why it was skipped, if it was.
+    pub fn skip_reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
+    /// The number of tensors that are expected to train.
+    pub fn trainable(&self) -> usize {
+        self.trainable
+    }
+
+    /// The number of tensors that their own gradient moved: those that are `updated`, `gated` or `conditional`.
+    pub fn updated(&self) -> usize {
+        self.updated
+    }
+
+    /// The failures.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// The names of the parameters with this verdict, in field order.
+    pub fn params_with(&self, verdict: Verdict) -> Vec<&str> {
+        self.params.iter().filter(|param| param.verdict == verdict).map(|param| param.name.as_str()).collect()
+    }
+
+    /// The step, counted from 1, at which a `gated` parameter first moved.
+    pub fn gated_until(&self, name: &str) -> Option<usize> {
+        self.params.iter().find(|param| param.name == name)?.step
+    }
+}

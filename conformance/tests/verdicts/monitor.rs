@@ -1,0 +1,201 @@
+//! The monitor, around a loop made of Burn's own parts.
+
+use burn::module::Lora as BurnLora;
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::{BatchNorm, BatchNormConfig};
+use burn::optim::{AdamWConfig, GradientsParams};
+use burn::prelude::*;
+use burn::tensor::{DType, Gradients};
+use gradzoo_conformance::{Monitor, Recipe, Report, Status, Subject, Verdict};
+use gradzoo_ops::{Rng, params, seeded, stats};
+use gradzoo_training::{StepConfig, Trainer};
+use rstest::rstest;
+
+use crate::toy::{ALL, HEAD, Net, STEM, Toy, assert_findings};
+
+/// A user's loop. Each part can be replaced.
+struct Loop<M> {
+    build: fn(&Device) -> M,
+    loss: fn(&M, &mut Rng, &Device) -> Tensor<1>,
+    collect: fn(Gradients, &M) -> GradientsParams,
+    rate: fn(usize) -> f64,
+}
+
+impl<M: Module> Loop<M> {
+    fn new(build: fn(&Device) -> M, loss: fn(&M, &mut Rng, &Device) -> Tensor<1>) -> Self {
+        Self { build, loss, collect: GradientsParams::from_grads, rate: |_| 1e-3 }
+    }
+
+    /// The final weights' hashes, and the report with the step at which it came.
+    fn run(&self, mut monitor: Option<Monitor>, steps: usize) -> (Vec<u128>, Vec<(usize, Report)>) {
+        let (device, mut rng, mut reports) = (Device::flex().autodiff(), Rng::new(0), Vec::new());
+        seeded(0, &device, || {
+            let (mut model, mut optimizer) =
+                ((self.build)(&device), AdamWConfig::new().with_weight_decay(0.1).init());
+            for step in 1..=steps {
+                let gradients = (self.loss)(&model, &mut rng, &device).backward();
+                monitor.iter_mut().for_each(|monitor| monitor.after_backward(&model, &gradients));
+                let gradients = (self.collect)(gradients, &model);
+                model = optimizer.step((self.rate)(step), model, gradients);
+                let report =
+                    monitor.as_mut().and_then(|monitor| monitor.after_update(&model, (self.rate)(step)));
+                reports.extend(report.map(|report| (step, report)));
+            }
+            (
+                params::values(&model.valid()).iter().map(|(_, value)| stats::fingerprint(value)).collect(),
+                reports,
+            )
+        })
+    }
+
+    fn watch(&self, recipe: Recipe) -> (usize, Report) {
+        let (_, mut reports) = self.run(Some(Monitor::new(recipe)), 40);
+        assert_eq!(reports.len(), 1);
+        reports.remove(0)
+    }
+}
+
+type Encoder = (TransformerEncoder, BatchNorm);
+
+fn encoder(device: &Device) -> Encoder {
+    (TransformerEncoderConfig::new(8, 16, 2, 2).init(device), BatchNormConfig::new(4).init(device))
+}
+
+fn encoder_loss((encoder, norm): &Encoder, rng: &mut Rng, device: &Device) -> Tensor<1> {
+    let [x, target] = [(); 2].map(|()| rng.normal(&[3, 4, 8], 1.0, device).into_ranked::<3>());
+    (norm.forward(encoder.forward(TransformerEncoderInput::new(x))) - target).square().mean()
+}
+
+fn toy(device: &Device) -> Net {
+    Toy::default().model(device)
+}
+
+fn error(forward: impl Fn(Tensor<2>) -> Tensor<2>, rng: &mut Rng, device: &Device) -> Tensor<1> {
+    let x: Tensor<2> = rng.normal(&[5, 4], 1.0, device).into_ranked();
+    (forward(x.clone()) - x.sin()).square().mean()
+}
+
+fn sound(net: &Net, rng: &mut Rng, device: &Device) -> Tensor<1> {
+    error(|x| net.forward(x), rng, device)
+}
+
+fn everything() -> Recipe {
+    Recipe::expecting(["*"])
+}
+
+#[test]
+fn the_run_is_the_same_with_a_monitor() {
+    let training = Loop::new(encoder, encoder_loss);
+    let (watched, reports) = training.run(Some(Monitor::new(everything())), 12);
+    assert_eq!(watched, training.run(None, 12).0);
+    let [(8, report)] = &reports[..] else { panic!("{reports:?}") };
+    report.assert_passed();
+    assert_eq!(report.cells()[0].params_with(Verdict::Inert).len(), 2);
+    assert!(report.to_string().contains("suspected of being inert: 2, first `0.layers.0.mha.key.bias`"));
+    assert_eq!(training.watch(everything().inert(["key.bias"], "softmax")).0, 1);
+}
+
+#[test]
+fn burns_own_adapters_pass_and_are_gated() {
+    let (step, report) = Loop::new(|device| encoder(device).apply_lora(BurnLora::new(2, 2.0)), encoder_loss)
+        .watch(Recipe::expecting(["lora"]));
+    let cell = &report.cells()[0];
+    assert_eq!(
+        (step, cell.status(), cell.updated(), cell.trainable()),
+        (2, Status::Pass, 24, 24),
+        "{report}"
+    );
+    assert_eq!(cell.params_with(Verdict::Gated).len(), 12);
+}
+
+#[test]
+fn burns_own_adapters_behind_a_cut_are_found() {
+    let cut = |net: &Net, rng: &mut Rng, device: &Device| {
+        error(|x| net.head.forward(net.features(x).detach()), rng, device)
+    };
+    let (_, report) = Loop::new(|device| toy(device).apply_lora(BurnLora::new(2, 2.0)), cut)
+        .watch(Recipe::expecting(["lora"]));
+    assert!(report.to_string().contains("    all 2 under `stem`\n    all 2 under `body`\n"), "{report}");
+    assert_eq!(report.cells()[0].updated(), 2);
+}
+
+#[rstest]
+#[case::from_zero(|step: usize| 1e-3 * (step - 1).min(4) as f64 / 4.0)]
+#[case::below_the_spacing_for_long(|step: usize| 1e-3f64.min(1e-16 * 3f64.powi(step as i32)))]
+fn a_warm_up_is_waited_for(#[case] rate: fn(usize) -> f64) {
+    let (_, report) = Loop { rate, ..Loop::new(toy, sound) }.watch(everything());
+    assert_findings(&report.cells()[0], &[]);
+    assert_eq!(report.cells()[0].updated(), 6);
+}
+
+#[rstest]
+#[case::zero_rate(Loop { rate: |_| 0.0, ..Loop::new(toy, sound) }, Verdict::NotApplied, ALL)]
+#[case::tiny_rate(Loop { rate: |_| 1e-14, ..Loop::new(toy, sound) }, Verdict::RoundedAway, ALL)]
+#[case::zero_gradient(
+    Loop::new(toy, |net, rng, device| error(|x| net.head.forward(net.middle(net.stem.forward(x.clone()) * 0.0 + x)), rng, device)),
+    Verdict::DecayOnly, STEM,
+)]
+#[case::gradients_zeroed_on_the_way(Loop { collect: zeroing_the_head, ..Loop::new(toy, sound) }, Verdict::NotApplied, HEAD)]
+#[case::frozen(Loop::new(|device| { let net = toy(device); Net { stem: net.stem.no_grad(), ..net } }, sound), Verdict::Untracked, STEM)]
+#[case::not_finite(
+    Loop::new(toy, |net, rng, device| error(|x| net.head.forward(net.middle((net.stem.forward(x.clone()) * 0.0).sqrt() + x)), rng, device)),
+    Verdict::NonFinite, STEM,
+)]
+fn a_fault_is_reported_within_eight_steps(
+    #[case] training: Loop<Net>,
+    #[case] verdict: Verdict,
+    #[case] params: &[&str],
+) {
+    let (step, report) = training.watch(everything());
+    assert_findings(&report.cells()[0], &[(verdict, params)]);
+    assert!(step <= 8);
+}
+
+/// Weight decay still moves the head.
+fn zeroing_the_head(gradients: Gradients, net: &Net) -> GradientsParams {
+    let mut gradients = GradientsParams::from_grads(gradients, net);
+    gradients.register(net.head.weight.id, Tensor::<2>::zeros([4, 4], &Device::flex()));
+    gradients
+        .register(net.head.bias.as_ref().unwrap().id, Tensor::<1>::zeros([4], (&Device::flex(), DType::F32)));
+    gradients
+}
+
+#[test]
+fn a_lost_gradient_does_not_wait_for_the_warm_up() {
+    let cut = |net: &Net, rng: &mut Rng, device: &Device| error(|x| net.features(x), rng, device);
+    let (step, report) = Loop { rate: |step| 1e-15 * step as f64, ..Loop::new(toy, cut) }.watch(everything());
+    assert_findings(&report.cells()[0], &[(Verdict::NoGradient, HEAD)]);
+    assert!(step == 8 && report.to_string().contains("the tensors that may move later: 4"), "{report}");
+}
+
+#[test]
+fn the_declaration_is_checked_both_ways() {
+    let training = Loop::new(toy, sound);
+    assert_findings(
+        &training.watch(Recipe::expecting(["stem", "body"])).1.cells()[0],
+        &[(Verdict::FrozenMoved, HEAD)],
+    );
+    for pattern in ["haed", "["] {
+        assert_findings(
+            &training.watch(Recipe::expecting([pattern])).1.cells()[0],
+            &[(Verdict::EmptySelection, &[])],
+        );
+    }
+    let unwatched = Monitor::new(everything()).after_update(&toy(&Device::flex()), 1e-3);
+    assert_eq!(unwatched.unwrap().status(), Status::Fail);
+}
+
+#[test]
+fn it_watches_a_trainer_too() {
+    let (device, subject) = (Device::flex().autodiff(), Toy::computing(Net::features));
+    let net = seeded(0, &device, || params::replica(&toy(&device), &device));
+    let mut trainer = Trainer::new(&net, &device, StepConfig::new()).unwrap();
+    let (mut monitor, batch) = (
+        Monitor::new(everything()).patience(3),
+        (Rng::new(0).normal(&[5, 4], 1.0, &device).into_ranked(), false),
+    );
+    let reports =
+        [(); 4].map(|()| monitor.step(&mut trainer, &subject, std::slice::from_ref(&batch)).unwrap().1);
+    let [None, None, Some(report), None] = &reports else { panic!("{reports:?}") };
+    assert_findings(&report.cells()[0], &[(Verdict::NoGradient, HEAD)]);
+}
