@@ -105,8 +105,10 @@ fn files_in(root: &Path) -> Result<Vec<PathBuf>, FileError> {
     for entry in
         WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_visible)
     {
-        let entry =
-            entry.map_err(|error| FileError::read(&error.path().unwrap_or(root).to_owned(), error.into()))?;
+        let entry = entry.map_err(|error| {
+            let path = error.path().unwrap_or(root).to_owned();
+            FileError::read(&path, error.into())
+        })?;
         let is_state = STATE_FILES.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start));
         let is_weights = has_extension(entry.path(), "safetensors") || is_pytorch(entry.path());
         paths.extend((entry.file_type().is_file() && is_weights && !is_state).then(|| entry.into_path()));

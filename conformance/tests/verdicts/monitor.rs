@@ -11,7 +11,7 @@ use gradzoo_ops::{Rng, params, seeded, stats};
 use gradzoo_training::{StepConfig, Trainer};
 use rstest::rstest;
 
-use crate::toy::{ALL, HEAD, Net, STEM, Toy, assert_findings};
+use crate::toy::{ALL, HEAD, Net, STEM, Toy, assert_findings, zeroed};
 
 /// A user's loop. Each part can be replaced.
 struct Loop<M> {
@@ -149,6 +149,21 @@ fn a_fault_is_reported_within_eight_steps(
     let (step, report) = training.watch(everything());
     assert_findings(&report.cells()[0], &[(verdict, params)]);
     assert!(step <= 8);
+}
+
+#[test]
+fn a_tiny_gradient_behind_a_zero_start_is_not_suspected() {
+    let build = |device: &Device| {
+        let mut net = toy(device);
+        net.head.weight = zeroed(net.head.weight);
+        net
+    };
+    let loss = |net: &Net, rng: &mut Rng, device: &Device| {
+        error(|x| net.middle(x), rng, device) * 1e5
+            + error(|x| net.head.forward(net.stem.forward(x)), rng, device)
+    };
+    let (step, report) = Loop::new(build, loss).watch(everything());
+    assert_eq!((step, report.cells()[0].params_with(Verdict::Gated)), (2, STEM.to_vec()), "{report}");
 }
 
 /// Weight decay still moves the head.

@@ -35,6 +35,7 @@ pub(super) struct Watch {
     least_step: f64,
     /// Whether a step passed before it had a real gradient.
     was_gated: bool,
+    was_zero: bool,
     is_settled: bool,
 }
 
@@ -55,12 +56,14 @@ impl Watch {
             _ => Signal::Real,
         };
         self.signal = self.signal.max(signal);
+        self.was_zero |= signal == Signal::Zero;
         if self.is_settled || self.pending.is_some() {
             return;
         }
         let hash = stats::fingerprint(weight);
         self.first.get_or_insert(hash);
-        if signal == Signal::Real {
+        // Behind a zero tensor that has only begun to move, a real gradient is as small as noise.
+        if signal == Signal::Real || (signal == Signal::Noise && self.was_zero) {
             let sizes: Vec<_> = stats::widen(&gradient.to_data()).into_iter().map(f64::abs).collect();
             let stretch = sizes.len().div_ceil(SAMPLES);
             let largest = |start: usize| {
