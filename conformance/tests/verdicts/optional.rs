@@ -78,6 +78,8 @@ fn rows_that_go_to_the_wrong_sample_are_batch_mixing() {
     assert_findings(&with_samples(leaks).unwrap(), &[(Verdict::BatchMixing, &[])]);
     let ignores_its_input = |model: &Linear, x: &Tensor<2>| model.forward(x.ones_like());
     assert!(with_samples(ignores_its_input).unwrap_err().contains("changes nothing"));
+    let is_dead = |model: &Linear, x: &Tensor<2>| model.forward(x.clone()) * 0.0;
+    assert_findings(&with_samples(is_dead).unwrap(), &[(Verdict::DecayOnly, &["weight", "bias"])]);
 }
 
 /// Random features, which are drawn anew for each model.

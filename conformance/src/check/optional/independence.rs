@@ -57,7 +57,11 @@ pub(super) fn check<S: Subject>(
             ledger.fail_cell(Verdict::BatchMixing, detail);
             return Ok(());
         }
-        if changes[redrawn] == 0.0 {
+        if changes[redrawn] == 0.0 && !ledger.is_clean() {
+            // The model is at fault and not the settings, and an error would hide its findings.
+            ledger.leave_unchecked("that the samples are independent, since the output ignores the input");
+            return Ok(());
+        } else if changes[redrawn] == 0.0 {
             let expected =
                 "inputs from the request's `normal` or `indices`, with the samples in the first dimension";
             return refuse(expected, format!("that other data for sample {redrawn} changes nothing"));
