@@ -75,9 +75,9 @@ impl Declaration {
             .any(|exemption| exemption.reason == condition && exemption.params.contains(name))
     }
 
-    /// Judges what shows before any step. Parameters that share an id are frozen, so that the rest can run.
-    pub(super) fn check_leaves<M: Module>(&self, model: M, ledger: &mut Ledger) -> M {
-        let trainable = params::values(&model).into_iter().filter(|(_, value)| value.is_trainable());
+    /// Judges what shows before any step. It returns the trainable parameters that share no id, which can run.
+    pub(super) fn check_leaves<M: Module>(&self, model: &M, ledger: &mut Ledger) -> BTreeSet<String> {
+        let trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
         let mut trainable: BTreeSet<_> = trainable.map(|(name, _)| name).collect();
         for param in self.expected().filter(|param| !trainable.contains(&param.name)) {
             ledger.fail(&param.name, Verdict::Untracked, "expected to train, but not a trainable leaf");
@@ -90,7 +90,7 @@ impl Declaration {
             ledger.fail(name, Verdict::SharedId, "another trainable parameter has the same id");
             trainable.remove(name);
         }
-        params::set_trainable(model, |name| trainable.contains(name))
+        trainable
     }
 }
 

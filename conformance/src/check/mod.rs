@@ -78,7 +78,8 @@ impl Checker {
         let model = self.prepare(subject, cell, &recipe, &self.rng("model"))?;
         let declaration = Declaration::resolve(&recipe, &model)?;
         let mut ledger = Ledger::new(&declaration);
-        let model = declaration.check_leaves(model, &mut ledger);
+        let runnable = declaration.check_leaves(&model, &mut ledger);
+        let model = params::set_trainable(model, |name| runnable.contains(name));
         let is_open = |name: &str| declaration.expects(name) && !ledger.has_failed(name);
         let dtype = params::values(&model)
             .into_iter()

@@ -126,7 +126,7 @@ impl UnetConfig {
     }
 
     pub(super) fn time_width(&self) -> usize {
-        4 * self.levels[0].width
+        4 * self.first_width()
     }
 
     pub(crate) fn first_width(&self) -> usize {

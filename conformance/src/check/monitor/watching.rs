@@ -31,7 +31,7 @@ pub(super) struct Watching {
 impl Watching {
     pub(super) fn new<M: Module>(declaration: Declaration, model: &M) -> Self {
         let mut ledger = Ledger::new(&declaration);
-        declaration.check_leaves(model.clone(), &mut ledger);
+        declaration.check_leaves(model, &mut ledger);
         let open = declaration.expected().filter(|param| !ledger.has_failed(&param.name));
         let watches = open.map(|param| (param.name.clone(), Watch::default())).collect();
         let frozen = frozen_hashes(model, &ledger);
