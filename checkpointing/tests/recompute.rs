@@ -37,11 +37,7 @@ struct Net {
 }
 
 fn device(burns_strategy: bool) -> Device {
-    let device = match cfg!(feature = "vulkan") {
-        #[cfg(feature = "vulkan")]
-        true => Device::vulkan(burn::tensor::DeviceKind::DefaultDevice),
-        _ => Device::flex(),
-    };
+    let device = gradzoo_ops::devices::from_env().unwrap().remove(0);
     if burns_strategy { device.autodiff().gradient_checkpointing() } else { device.autodiff() }
 }
 

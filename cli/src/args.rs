@@ -1,9 +1,12 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use gradzoo_benches::StepBenchmark;
 use gradzoo_conformance::zoo::Suite;
+use gradzoo_conformance::{Precision, TrainError, Transport};
 
 /// Proves that every trainable parameter really trains under checkpointing, LoRA and DDP.
 #[derive(Parser)]
@@ -14,6 +17,9 @@ use gradzoo_conformance::zoo::Suite;
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
+    /// cpu, cuda:N or vulkan:N; for several ranks also a list, such as cuda:0,cuda:1 [default: $GRADZOO_DEVICE, or cpu]
+    #[arg(long, global = true, value_name = "DEVICE")]
+    pub(crate) device: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -25,7 +31,7 @@ pub(crate) enum Command {
         faults: bool,
     },
     /// Run the matrix, on tiny presets or on a model folder
-    Check(Check),
+    Check(Box<Check>),
     /// Compare outputs, traces and gradients with those that PyTorch gave
     Parity {
         /// A folder with case.json, inputs.safetensors and expected.safetensors
@@ -33,6 +39,51 @@ pub(crate) enum Command {
     },
     /// Find what did not train in the weight files of any trainer
     Audit(Audit),
+    /// Time the training step of a denoiser with random weights, and print a line of JSON
+    Bench(Bench),
+}
+
+#[derive(Args)]
+pub(crate) struct Bench {
+    /// sd15, sd21, sdxl, tune-a-video or hallo
+    #[arg(long, value_name = "NAME", default_value = "sd15")]
+    family: String,
+    /// Take the tiny preset and not the real one
+    #[arg(long)]
+    tiny: bool,
+    /// The side of the latent
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    latent: usize,
+    /// The frames of a video model's clip
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    frames: usize,
+    /// unet for rank-4 adapters on the attention projections, or off for the family's own trainable set
+    #[arg(long, value_name = "L", default_value = "unet")]
+    lora: String,
+    /// off, ops or block
+    #[arg(long, value_name = "C", default_value = "off")]
+    ckpt: String,
+    /// f32, or bf16 or f16 for mixed precision
+    #[arg(long, value_name = "P", default_value = "f32")]
+    precision: Precision,
+    /// How many steps are timed, after two that are not
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    steps: usize,
+}
+
+impl Bench {
+    pub(crate) fn benchmark(&self) -> StepBenchmark {
+        let benchmark = StepBenchmark::new(&self.family).latent(self.latent).frames(self.frames).steps(self.steps);
+        let benchmark = benchmark.lora(&self.lora).checkpointing(&self.ckpt).precision(self.precision);
+        if self.tiny { benchmark.tiny() } else { benchmark }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Engine {
+    Threads,
+    Mpi,
+    Nccl,
 }
 
 #[derive(Args)]
@@ -84,6 +135,24 @@ pub(crate) struct Check {
     /// The seed of the random weights and the data
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// bf16 or f16 for mixed precision, or f32; may be repeated
+    #[arg(long, value_name = "P", value_delimiter = ',')]
+    precision: Vec<Precision>,
+    /// Cast everything to bf16 or f16 instead, without f32 weights for the optimizer
+    #[arg(long, value_name = "P", conflicts_with = "precision")]
+    dtype: Option<Precision>,
+    /// The learning rate at which everything must move [default: 1e-3]
+    #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
+    learning_rate: Option<f64>,
+    /// The ranks of the cells that have several [default: one for each process or device, and at least 2]
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
+    /// How the ranks reach each other [default: mpi under mpirun, and otherwise threads]
+    #[arg(long, value_name = "NAME")]
+    transport: Option<Engine>,
+    /// How long a rank waits for another
+    #[arg(long, value_name = "SECONDS", default_value_t = Transport::TIMEOUT.as_secs(), value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
+    timeout: u64,
     /// List every tensor that fails
     #[arg(long, short)]
     pub(crate) verbose: bool,
@@ -105,6 +174,17 @@ fn shard(text: &str) -> Result<(usize, usize), &'static str> {
 }
 
 impl Check {
+    pub(crate) fn transport(&self) -> Result<Transport, TrainError> {
+        let timeout = Duration::from_secs(self.timeout);
+        match self.transport {
+            None => Transport::from_env(timeout),
+            Some(Engine::Threads) => Ok(Transport::threads(timeout)),
+            Some(Engine::Mpi) => Transport::mpi(timeout),
+            Some(Engine::Nccl) => Ok(Transport::nccl(timeout)),
+        }
+    }
+
+
     pub(crate) fn suite(&self) -> Suite {
         let suite = Suite::new().random_weights(self.random_weights).repaired(self.repaired).seed(self.seed);
         let suite = self.shard.into_iter().fold(suite, |suite, (number, count)| suite.shard(number, count));
@@ -113,6 +193,10 @@ impl Check {
         let suite = self.model.iter().fold(suite, Suite::model);
         let suite = self.fresh.iter().fold(suite, Suite::fresh);
         let suite = self.inject.iter().fold(suite, Suite::inject);
+        let suite = self.precision.iter().copied().fold(suite, Suite::precision);
+        let suite = self.dtype.into_iter().fold(suite, Suite::dtype);
+        let suite = self.learning_rate.into_iter().fold(suite, Suite::learning_rate);
+        let suite = self.ranks.into_iter().fold(suite, Suite::ranks);
         self.latent.into_iter().fold(suite, Suite::latent)
     }
 }

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
-use gradzoo_conformance::{Status, audit, zoo};
+use gradzoo_conformance::{Report, Status, Transport, audit, devices, zoo};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use args::{Audit, Check, Cli, Command};
@@ -18,18 +18,35 @@ use args::{Audit, Check, Cli, Command};
 type Outcome = Result<bool, Box<dyn Error>>;
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::List { faults } => list(faults),
-        Command::Check(options) => check(&options),
-        Command::Parity { case_dir } => parity(&case_dir),
-        Command::Audit(options) => run_audit(&options),
-    };
-    match outcome {
+    // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
+    let mut transport = None;
+    match run(Cli::parse(), &mut transport) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::from(2)
+        }
+    }
+}
+
+fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {
+    let names = device.as_deref();
+    let first_device = || names.map_or_else(devices::from_env, devices::open_all).map(|mut all| all.remove(0));
+    // These compute nothing on a device, but they refuse one that the other commands would refuse.
+    let named_devices = || names.map(devices::open_all).transpose();
+    match command {
+        Command::List { faults } => named_devices().map(|_| list(faults))?,
+        Command::Audit(options) => named_devices().map(|_| run_audit(&options))?,
+        Command::Check(options) => check(&options, names, transport.insert(options.transport()?)),
+        Command::Parity { case_dir } => {
+            let parity = zoo::parity_on(&case_dir, &first_device()?)?;
+            print(&parity)?;
+            Ok(parity.passed())
+        }
+        Command::Bench(options) => {
+            print(format_args!("{}\n", options.benchmark().run(&first_device()?)?))?;
+            Ok(true)
         }
     }
 }
@@ -47,9 +64,10 @@ fn list(faults: bool) -> Outcome {
     Ok(true)
 }
 
-fn check(options: &Check) -> Outcome {
+fn check(options: &Check, device: Option<&str>, transport: &Transport) -> Outcome {
     let bar = spinner("loading");
-    let plan = options.suite().plan()?;
+    let suite = options.suite().transport(transport.clone());
+    let plan = device.into_iter().fold(suite, zoo::Suite::device).plan()?;
     bar.set_style(
         ProgressStyle::with_template("{spinner} {elapsed} [{bar:24}] {pos}/{len} {wide_msg}")?
             .progress_chars("=> "),
@@ -62,16 +80,9 @@ fn check(options: &Check) -> Outcome {
     })?;
     bar.finish_and_clear();
 
-    if report.status() != Status::Skipped {
-        print_report(&report, options.verbose)?;
+    if transport.process() == 0 {
+        publish(&report, options)?;
     }
-    // One that cannot be written does not cost the others.
-    let saves = [
-        options.json.as_deref().map(|path| report.save(path)),
-        options.junit.as_deref().map(|path| report.save_junit(path)),
-        options.html.as_deref().map(|path| report.save_html(path)),
-    ];
-    saves.into_iter().flatten().collect::<Result<(), _>>()?;
     match report.cells().first().and_then(|cell| cell.skip_reason()) {
         Some(reason) if report.status() == Status::Skipped => {
             Err(format!("no selected cell could run: {reason}").into())
@@ -80,10 +91,17 @@ fn check(options: &Check) -> Outcome {
     }
 }
 
-fn parity(case: &std::path::Path) -> Outcome {
-    let parity = zoo::parity(case)?;
-    print(&parity)?;
-    Ok(parity.passed())
+fn publish(report: &Report, options: &Check) -> Result<(), Box<dyn Error>> {
+    if report.status() != Status::Skipped {
+        print_report(report, options.verbose)?;
+    }
+    // One that cannot be written does not cost the others.
+    let saves = [
+        options.json.as_deref().map(|path| report.save(path)),
+        options.junit.as_deref().map(|path| report.save_junit(path)),
+        options.html.as_deref().map(|path| report.save_html(path)),
+    ];
+    Ok(saves.into_iter().flatten().collect::<Result<(), _>>()?)
 }
 
 fn run_audit(options: &Audit) -> Outcome {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gradzoo_ops::Pattern;
+use gradzoo_ops::{Pattern, Precision};
 
 /// How activations are recomputed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,48 +32,77 @@ pub enum Adapters {
     On,
 }
 
-/// One combination of techniques on one family of models. It displays as its id, `FAMILY/ckpt-C/lora-L/ddp-N`.
+/// One combination of techniques on one family of models. It displays as its id, `FAMILY/ckpt-C/lora-L/ddp-N`,
+/// with `/bf16` or `/f16` after it in mixed precision.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cell {
     pub(crate) family: String,
     pub(crate) checkpointing: Checkpointing,
     pub(crate) adapters: Adapters,
     pub(crate) ranks: usize,
+pub(crate) precision: Precision,
 }
 
 impl Cell {
     /// The cell with these values. `ranks` is at least 1.
     pub fn new(family: &str, checkpointing: Checkpointing, adapters: Adapters, ranks: usize) -> Self {
-        Self { family: family.to_owned(), checkpointing, adapters, ranks: ranks.max(1) }
+        Self { family: family.to_owned(), checkpointing, adapters, ranks: ranks.max(1), precision: Precision::F32 }
+    }
+
+    /// The same cell in [mixed precision](gradzoo_training::StepConfig::precision), or with f32 without it.
+    pub fn in_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Every kind of checkpointing, with each of `adapters`, on one rank and on two.
     pub fn matrix(family: &str, adapters: &[Adapters]) -> Vec<Self> {
+        Self::matrix_on(family, adapters, &[1, 2])
+    }
+
+    pub(crate) fn matrix_on(family: &str, adapters: &[Adapters], ranks: &[usize]) -> Vec<Self> {
         let mut cells = Vec::new();
         for checkpointing in [Checkpointing::Off, Checkpointing::Ops, Checkpointing::Block] {
             for &adapters in adapters {
-                cells.extend([1, 2].map(|ranks| Self::new(family, checkpointing, adapters, ranks)));
+                cells.extend(ranks.iter().map(|&ranks| Self::new(family, checkpointing, adapters, ranks)));
             }
         }
         cells
     }
 
-    /// The cells whose id matches one of `globs`, or all if there are none. The error is a glob that selects nothing.
-    pub(crate) fn select(mut cells: Vec<Self>, globs: &[Pattern]) -> Result<Vec<Self>, &Pattern> {
-        if let Some(idle) =
-            globs.iter().find(|glob| !cells.iter().any(|cell| glob.matches(&cell.to_string())))
-        {
+    /// The `cells` in each of `precisions`, or without any in f32, whose id matches one of `globs` if there are some.
+    ///
+    /// A glob may leave the precision out. One that ends in a precision brings it along. It also returns how many
+    /// precisions were on offer. The error is a glob that selects nothing.
+    pub(crate) fn select<'a>(
+        cells: &[Self],
+        precisions: &[Precision],
+        globs: &'a [Pattern],
+    ) -> Result<(Vec<Self>, usize), &'a Pattern> {
+        let is_asked = |precision| precisions.contains(&precision) || (precisions.is_empty() && precision == Precision::F32);
+        let brings = |glob: &Pattern, precision| glob.to_string().ends_with(&format!("/{precision}"));
+        let matches = |glob: &Pattern, cell: &Self| {
+            let ids = [cell.to_string(), cell.clone().in_precision(Precision::F32).to_string()];
+            (is_asked(cell.precision) || brings(glob, cell.precision)) && ids.iter().any(|id| glob.matches(id))
+        };
+        let mut offered = vec![Precision::F32, Precision::Bf16, Precision::F16];
+        offered.retain(|&precision| is_asked(precision) || globs.iter().any(|glob| brings(glob, precision)));
+        let in_precision = |&precision| cells.iter().map(move |cell| cell.clone().in_precision(precision));
+        let mut cells = Vec::from_iter(offered.iter().flat_map(in_precision));
+        if let Some(idle) = globs.iter().find(|glob| !cells.iter().any(|cell| matches(glob, cell))) {
             return Err(idle);
         }
-        cells.retain(|cell| globs.is_empty() || globs.iter().any(|glob| glob.matches(&cell.to_string())));
-        Ok(cells)
+        cells.retain(|cell| globs.is_empty() || globs.iter().any(|glob| matches(glob, cell)));
+        Ok((cells, offered.len()))
     }
 }
 
-/// The four parts of a cell's id: the family, then `ckpt-C`, `lora-L` and `ddp-N`.
-pub(crate) fn axes(id: &str) -> Option<[&str; 4]> {
+/// The parts of a cell's id: the family, `ckpt-C`, `lora-L`, `ddp-N` and the precision.
+pub(crate) type Axes<'a> = [&'a str; 5];
+
+pub(crate) fn axes(id: &str) -> Option<Axes<'_>> {
+    let (id, precision) = id.rsplit_once('/').filter(|(_, last)| ["bf16", "f16"].contains(last)).unwrap_or((id, "f32"));
     let [ddp, lora, ckpt, family] = Vec::from_iter(id.rsplitn(4, '/')).try_into().ok()?;
-    Some([family, ckpt, lora, ddp])
+    Some([family, ckpt, lora, ddp, precision])
 }
 
 impl fmt::Display for Cell {
@@ -90,6 +119,7 @@ impl fmt::Display for Cell {
             Adapters::Both => "both",
             Adapters::On => "on",
         };
-        write!(f, "{}/ckpt-{checkpointing}/lora-{adapters}/ddp-{}", self.family, self.ranks)
+        write!(f, "{}/ckpt-{checkpointing}/lora-{adapters}/ddp-{}", self.family, self.ranks)?;
+if self.precision == Precision::F32 { Ok(()) } else { write!(f, "/{}", self.precision) }
     }
 }

@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use gradzoo_lora::Lora;
-use gradzoo_ops::{AnyTensor, Pattern, Rng};
+use gradzoo_ops::{AnyTensor, Pattern, Precision, Rng};
 use gradzoo_training::{LossError, Objective, Techniques, TrainError};
 
 use crate::{Adapters, BatchRequest, Cell, Checker, Recipe, Report, Subject};
@@ -21,6 +21,7 @@ pub struct Gate<'a, M, B> {
     adapters: Vec<Lora>,
     checker: Checker,
     cells: Vec<String>,
+precisions: Vec<Precision>,
 }
 
 impl<'a, M: Module, B> Gate<'a, M, B> {
@@ -43,6 +44,7 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
             adapters: Vec::new(),
             checker: Checker::new(),
             cells: Vec::new(),
+precisions: Vec::new(),
         }
     }
 
@@ -59,7 +61,7 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
         self
     }
 
-    /// Sets the optimizer, the learning rate, the float type and the optional checks.
+    /// Sets the devices, the transport, the optimizer, the learning rate, the float type and the optional checks.
     pub fn checker(self, checker: Checker) -> Self {
         Self { checker, ..self }
     }
@@ -68,6 +70,14 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
     /// [`independent_samples`](Checker::independent_samples) needs.
     pub fn output<const D: usize>(self, output: impl Fn(&M, &B) -> Tensor<D> + Sync + 'a) -> Self {
         Self { output: Some(Box::new(move |model, batch| output(model, batch).into())), ..self }
+    }
+
+    /// Runs the cells in this [mixed precision](gradzoo_training::StepConfig::precision), and in any others given.
+    ///
+    /// The batch must have the [request's type](BatchRequest::dtype), and the model must also run in f32.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precisions.push(precision);
+        self
     }
 
     /// Keeps the cells whose whole id matches this glob, or any other given. `*` crosses slashes.
@@ -80,13 +90,13 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
     pub fn run(&self) -> Result<Report, TrainError> {
         let adapters =
             if self.adapters.is_empty() { &[Adapters::Off][..] } else { &[Adapters::Off, Adapters::On] };
-        let all = Cell::matrix(&self.name, adapters);
+        let all = Cell::matrix_on(&self.name, adapters, &self.checker.on_devices()?.rank_counts(None));
         let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
-        let cells = Cell::select(all.clone(), &globs).map_err(|idle| {
+        let (cells, precisions) = Cell::select(&all, &self.precisions, &globs).map_err(|idle| {
             TrainError::setting("a cell's glob", "one that matches an id", format!("`{idle}`"))
         })?;
         let reports = cells.iter().map(|cell| self.checker.check(self, cell)).collect::<Result<_, _>>()?;
-        Ok(Report::new(reports).out_of(all.len()))
+        Ok(Report::new(reports).out_of(all.len() * precisions))
     }
 }
 

@@ -51,7 +51,9 @@ pub use gradzoo_checkpointing::Block;
 #[doc(no_inline)]
 pub use gradzoo_lora::Lora;
 #[doc(no_inline)]
-pub use gradzoo_training::{AdamW, Optimizer, Techniques, TrainError};
+pub use gradzoo_ops::devices;
+#[doc(no_inline)]
+pub use gradzoo_training::{AdamW, Optimizer, Precision, Techniques, TrainError, Transport};
 pub use recipe::Recipe;
 pub use report::{Cause, CellReport, Finding, Report, Status};
 pub use request::BatchRequest;

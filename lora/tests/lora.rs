@@ -21,7 +21,7 @@ struct Net {
 
 impl Net {
     fn new() -> Self {
-        let device = Device::flex().autodiff();
+        let device = plain_device().autodiff();
         Self {
             table: EmbeddingConfig::new(5, 3).init(&device),
             image: Conv2dConfig::new([2, 3], [3, 2]).with_stride([2, 1]).init(&device),
@@ -37,7 +37,7 @@ impl Net {
 }
 
 fn normal<const D: usize>(shape: [usize; D]) -> Tensor<D> {
-    Rng::new(1).normal(&shape, 1.0, &Device::flex().autodiff()).into_ranked()
+    Rng::new(1).normal(&shape, 1.0, &plain_device().autodiff()).into_ranked()
 }
 
 fn attach<M: Module>(model: M, targets: &[&str]) -> Result<M, LoraError> {
@@ -82,7 +82,7 @@ fn new_adapters_change_nothing_and_are_all_that_trains() {
 
 #[test]
 fn an_adapter_adds_alpha_over_rank_times_its_product() {
-    let base = LinearConfig::new(3, 5).init(&Device::flex().autodiff());
+    let base = LinearConfig::new(3, 5).init(&plain_device().autodiff());
     let adapted = as_if_trained(attach(base.clone(), &["*"]).unwrap());
     let [down, up] = [1, 2].map(|index| params::values(&adapted).remove(index).1.into_ranked::<2>());
     let x = normal([4, 3]);
@@ -183,4 +183,8 @@ fn a_peft_file_for_another_model_is_refused_tensor_by_tensor() {
     )
     .unwrap();
     assert!(Lora::from_peft(copy.path()).unwrap_err().to_string().contains("`use_dora`"));
+}
+
+fn plain_device() -> Device {
+    gradzoo_ops::devices::from_env().unwrap().remove(0)
 }

@@ -36,10 +36,12 @@ mod weights;
 
 pub use clip::{ClipText, ClipTextConfig, DualClip};
 pub use folder::ModelFolder;
+#[doc(inline)]
+pub use gradzoo_ops::Precision;
 pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, HalloConfig};
 pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, Unet, UnetConfig};
-pub use weights::Precision;
+

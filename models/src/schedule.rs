@@ -111,7 +111,7 @@ impl NoiseSchedule {
         shape[0] = timesteps.len();
         let factor = |variance: fn(f64) -> f64| {
             let values = timesteps.iter().map(|&timestep| variance(self.signal[timestep]).sqrt()).collect();
-            Tensor::from_data(TensorData::new::<f64, _>(values, shape), &sample.device())
+            Tensor::from_data(TensorData::new::<f64, _>(values, shape), (&sample.device(), sample.dtype()))
         };
         Ok([factor(|signal| signal), factor(|signal| 1.0 - signal)])
     }

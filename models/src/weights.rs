@@ -7,22 +7,12 @@ use burn::module::Module;
 use burn::store::{FloatCastAdapter, ModuleSnapshot, SafetensorsStore};
 use burn::tensor::DType;
 use gradzoo_ops::files::{FileError, JsonFile, TensorFile, write_atomically};
-use gradzoo_ops::params;
+use gradzoo_ops::{Precision, params};
 use serde_json::Value;
 
 pub(crate) const CONFIG: &str = "config.json";
 
-/// The float type of saved weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Precision {
-    /// 32 bits.
-    F32,
-    /// 16 bits, with five of exponent.
-    F16,
-    /// 16 bits, with eight of exponent.
-    Bf16,
-}
+
 
 /// How one kind of component is stored.
 pub(crate) struct Format {
@@ -63,10 +53,11 @@ impl Format {
     ) -> Result<(), FileError> {
         let path = self.file(folder, "");
         refuse_adapters(module, &path)?;
-        let (dtype, torch_name) = match precision {
-            Precision::F32 => (DType::F32, "float32"),
-            Precision::F16 => (DType::F16, "float16"),
-            Precision::Bf16 => (DType::BF16, "bfloat16"),
+        let dtype = precision.dtype();
+        let torch_name = match dtype {
+            DType::F16 => "float16",
+            DType::BF16 => "bfloat16",
+            _ => "float32",
         };
         std::fs::create_dir_all(folder).map_err(|source| FileError::write(folder, source))?;
         let store =

@@ -3,15 +3,20 @@
 //! This is the only crate that touches Burn's backend layer. The others work with [`AnyTensor`], a float
 //! tensor of any rank, and reach a module's parameters by name through [`params`].
 
+mod activation;
 mod any_tensor;
+pub mod devices;
 pub mod files;
 pub mod params;
 mod pattern;
+mod precision;
 mod random;
 pub mod stats;
 mod vjp;
 
+pub use activation::gelu;
 pub use any_tensor::AnyTensor;
 pub use pattern::{Pattern, PatternError};
+pub use precision::{Precision, cast, widened};
 pub use random::{Rng, reseeded, seeded};
 pub use vjp::{custom_vjp, supports_custom_vjp};

@@ -53,7 +53,7 @@ pub fn supports_custom_vjp(device: &Device) -> bool {
 fn backend_of(tensor: &AnyTensor) -> Option<Attach> {
     match tensor.without_autodiff().0.kind {
         DispatchTensorKind::Flex(_) => Some(attach::<burn::backend::Flex>),
-        #[cfg(feature = "vulkan")]
+        #[cfg(feature = "gpu")]
         DispatchTensorKind::Cube(_) => Some(attach::<burn::backend::Cube>),
         _ => None,
     }

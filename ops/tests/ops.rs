@@ -7,7 +7,7 @@ use gradzoo_ops::{AnyTensor, Pattern, Rng, custom_vjp, params, reseeded, seeded,
 use rstest::rstest;
 
 fn tensor<const N: usize>(values: [f32; N]) -> AnyTensor {
-    Tensor::<1>::from_floats(values, &Device::flex()).into()
+    Tensor::<1>::from_floats(values, &plain_device()).into()
 }
 
 fn numbers(tensor: &AnyTensor) -> Vec<f32> {
@@ -16,7 +16,7 @@ fn numbers(tensor: &AnyTensor) -> Vec<f32> {
 
 #[rstest]
 fn a_custom_backward_step_routes_gradients(#[values(false, true)] burns_strategy: bool) {
-    let device = Device::flex().autodiff();
+    let device = plain_device().autodiff();
     let device = if burns_strategy { device.gradient_checkpointing() } else { device };
     let leaf = |value| tensor([value]).constant_on(&device).into_leaf(true);
     let (used, unused, frozen) = (leaf(1.0), leaf(2.0), tensor([3.0]).constant_on(&device));
@@ -49,14 +49,14 @@ fn a_fork_depends_on_its_label_and_not_on_earlier_draws() {
 #[test]
 fn draws_have_the_stated_spread() {
     let spread = |draw: AnyTensor| stats::norm(&draw) / 200.0;
-    let normal = spread(Rng::new(0).normal(&[200, 200], 0.5, &Device::flex()));
-    let uniform = spread(Rng::new(0).uniform(&[200, 200], 3f32.sqrt(), &Device::flex()));
+    let normal = spread(Rng::new(0).normal(&[200, 200], 0.5, &plain_device()));
+    let uniform = spread(Rng::new(0).uniform(&[200, 200], 3f32.sqrt(), &plain_device()));
     assert!((normal - 0.5).abs() < 0.01 && (uniform - 1.0).abs() < 0.01, "{normal} {uniform}");
 }
 
 #[test]
 fn seeded_regions_repeat_although_threads_compete() {
-    let device = Device::flex();
+    let device = plain_device();
     let draw = || numbers(&Tensor::<1>::random([4], Distribution::Default, &device).into());
     let region = |seed| seeded(seed, &device, || [draw(), reseeded(&device, |_| draw()), draw()]);
     std::thread::scope(|scope| {
@@ -113,7 +113,7 @@ struct Net {
 
 /// Lazy, and drawing nothing from Burn's generator, which another test is watching.
 fn net() -> Net {
-    let device = Device::flex().autodiff();
+    let device = plain_device().autodiff();
     let linear = LinearConfig::new(2, 3).with_initializer(burn::nn::Initializer::Ones).init(&device);
     Net { linear, norm: BatchNormConfig::new(3).init(&device) }
 }
@@ -140,7 +140,7 @@ fn freezing_a_lazy_clone_leaves_the_original_trainable() {
 
 #[test]
 fn a_replica_has_its_own_leaves_and_statistics() {
-    let (net, device) = (net(), Device::flex().autodiff().gradient_checkpointing());
+    let (net, device) = (net(), plain_device().autodiff().gradient_checkpointing());
     let replica = params::replica(&net, &device);
     let loss = replica.norm.forward(replica.linear.forward(Tensor::<2>::ones([2, 2], &device))).sum();
     assert_eq!(loss.gradient_checkpointing_strategy(), device.gradient_checkpointing_strategy());
@@ -148,4 +148,8 @@ fn a_replica_has_its_own_leaves_and_statistics() {
     assert!(replica.linear.weight.grad(&gradients).is_some() && net.linear.weight.grad(&gradients).is_none());
     let mean = |net: &Net| numbers(&net.valid().norm.running_mean.value().into());
     assert_eq!((mean(&replica), mean(&net)), (vec![0.3; 3], vec![0.0; 3]));
+}
+
+fn plain_device() -> Device {
+    gradzoo_ops::devices::from_env().unwrap().remove(0)
 }

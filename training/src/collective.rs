@@ -38,4 +38,7 @@ pub enum CollectiveError {
     /// The ranks are not making the same call.
     #[error("the ranks are out of step: {0}")]
     OutOfStep(String),
+    /// This rank, in another process, ended with this error.
+    #[error("on rank {0}: {1}")]
+    Failed(usize, String),
 }

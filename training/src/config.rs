@@ -1,22 +1,24 @@
 //! The settings of a step.
 
-use gradzoo_ops::Rng;
+use gradzoo_ops::{Precision, Rng};
 
 use crate::error::require;
 use crate::{AdamW, Optimizer, TrainError};
 
-/// The optimizer, learning rate, clipping and seed. The defaults are those of torch's AdamW, without clipping.
+/// The optimizer, learning rate, clipping, precision and seed. The defaults are those of torch's AdamW, without
+/// clipping.
 #[derive(Clone, Debug)]
 pub struct StepConfig {
     pub(crate) optimizer: Optimizer,
     pub(crate) learning_rate: f64,
     pub(crate) clip_norm: Option<f64>,
-    seed: u64,
+    pub(crate) precision: Precision,
+seed: u64,
 }
 
 impl Default for StepConfig {
     fn default() -> Self {
-        Self { optimizer: AdamW::new().into(), learning_rate: 1e-3, clip_norm: None, seed: 0 }
+        Self { optimizer: AdamW::new().into(), learning_rate: 1e-3, clip_norm: None, precision: Precision::F32, seed: 0 }
     }
 }
 
@@ -41,6 +43,16 @@ impl StepConfig {
     /// Scales the averaged gradients down so that their joint L2 norm is at most `limit`.
     pub fn clip_norm(mut self, limit: f64) -> Self {
         self.clip_norm = Some(limit);
+        self
+    }
+
+    /// Trains in mixed precision, unless this is f32, which leaves the model's types as they are.
+    ///
+    /// Frozen weights are stored in this type. Trainable ones, their gradients and the optimizer's state are f32, and
+    /// the loss gets a [copy](crate::Trainer::working_model) that is all in this type. With f16 the loss is scaled,
+    /// and a step whose gradients overflow is [skipped](crate::Step::is_skipped).
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
         self
     }
 

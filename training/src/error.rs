@@ -3,6 +3,7 @@
 use gradzoo_checkpointing::CheckpointError;
 use gradzoo_lora::LoraError;
 use gradzoo_ops::PatternError;
+use gradzoo_ops::devices::DeviceError;
 use gradzoo_ops::files::FileError;
 
 use crate::{CollectiveError, LossError};
@@ -24,6 +25,9 @@ pub enum TrainError {
     /// A file cannot be used.
     #[error(transparent)]
     File(#[from] FileError),
+    /// A device cannot be used.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
     /// The ranks lost each other.
     #[error(transparent)]
     Collective(#[from] CollectiveError),

@@ -22,14 +22,19 @@ impl Gradients {
         self.0.iter().map(|(name, gradient)| (name.as_str(), gradient))
     }
 
-    /// Runs the backward pass of `loss` and adds what it gives each of the `leaves`.
-    pub(crate) fn accumulate(&mut self, loss: Tensor<1>, leaves: &BTreeMap<String, AnyTensor>) {
+    /// Runs the backward pass of `loss`, and adds `convert` of what it gives each of the `leaves`.
+    pub(crate) fn accumulate(
+        &mut self,
+        loss: Tensor<1>,
+        leaves: &BTreeMap<String, AnyTensor>,
+        convert: impl Fn(AnyTensor) -> AnyTensor,
+    ) {
         if !loss.is_tracked() {
             return;
         }
         let mut found = loss.backward();
         for (name, leaf) in leaves {
-            if let Some(gradient) = leaf.take_gradient(&mut found) {
+            if let Some(gradient) = leaf.take_gradient(&mut found).map(&convert) {
                 let sum =
                     self.0.remove(name).into_iter().fold(gradient, |gradient, earlier| earlier + gradient);
                 self.0.insert(name.clone(), sum);

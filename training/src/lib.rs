@@ -1,4 +1,4 @@
-//! The optimizer step for any Burn module: accumulation, averaging across ranks, clipping and AdamW.
+//! The optimizer step for any Burn module: accumulation, averaging across ranks, mixed precision, clipping and AdamW.
 //!
 //! [`Techniques`] prepares a model, and a [`Trainer`] steps it. The conformance suite drives these same two.
 //!
@@ -41,18 +41,22 @@ mod error;
 mod gradients;
 mod objective;
 mod optimizer;
+mod scaling;
 mod state;
 mod sync;
 mod techniques;
-mod threads;
 mod trainer;
+mod transport;
 
 pub use collective::{Collective, CollectiveError};
 pub use config::StepConfig;
 pub use error::TrainError;
 pub use gradients::Gradients;
+#[doc(no_inline)]
+pub use gradzoo_ops::Precision;
 pub use objective::{LossError, Objective, StepObserver, evaluate};
 pub use optimizer::{AdamW, Optimizer};
 pub use techniques::Techniques;
-pub use threads::ThreadRank;
+
 pub use trainer::{Step, Trainer};
+pub use transport::{ThreadRank, Transport};

@@ -12,19 +12,21 @@ use gradzoo_ops::{AnyTensor, params};
 
 use crate::Trainer;
 use crate::optimizer::State;
+use crate::scaling::LossScale;
 
-const VERSION: usize = 1;
+/// Version 2 is version 1 with a loss scale, and is written only if there is one.
+const SCALE: &str = "loss_scale";
 
 impl<M: Module> Trainer<M> {
-    /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state and
-    /// the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
+    /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state, the
+    /// loss scale and the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
     pub fn save_state(&self, path: &Path) -> Result<(), FileError> {
         let mut tensors = vec![
-            ("version".to_owned(), TensorData::from([VERSION as i64])),
+            ("version".to_owned(), TensorData::from([1 + i64::from(self.scale.is_some())])),
             ("steps".to_owned(), TensorData::from([self.steps as i64])),
         ];
-        for (name, value) in self.changing() {
-            tensors.push((format!("weight/{name}"), value.to_data()));
+        tensors.extend(self.scale.map(|scale| (SCALE.to_owned(), TensorData::from(scale.numbers()))));
+for (name, value) in self.changing() { tensors.push((format!("weight/{name}"), value.to_data()));
             tensors.extend(self.states.get(&name).into_iter().flat_map(|state| self.parts(&name, state)));
         }
         write_tensors(path, &tensors)
@@ -37,9 +39,11 @@ impl<M: Module> Trainer<M> {
     pub fn load_state(&mut self, path: &Path) -> Result<(), FileError> {
         let file = TensorFile::open(path)?;
         let number = |name: &str| file.indices(name).map(|values| values[0]);
-        if number("version")? != VERSION {
-            return Err(FileError::value(path, "version", VERSION, number("version")?));
-        }
+        let (scale, header): (_, &[_]) = match number("version")? {
+            1 => (LossScale::START, &["version", "steps"]),
+            2 => (read_scale(&file)?, &["version", "steps", SCALE]),
+            other => return Err(FileError::value(path, "version", "1 or 2", other)),
+        };
         let (steps, changing) = (number("steps")? as u64, self.changing());
         let shapes: Vec<_> = changing.iter().map(|(name, value)| (name.as_str(), value.shape())).collect();
         let weights = TensorFile::open(path)?.renamed(|name| name.strip_prefix("weight/").map(Into::into))?;
@@ -47,7 +51,7 @@ impl<M: Module> Trainer<M> {
 
         let mut stored: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for key in
-            file.names().filter(|key| !(key.starts_with("weight/") || ["version", "steps"].contains(key)))
+            file.names().filter(|key| !(key.starts_with("weight/") || header.contains(key)))
         {
             let owner = key.split('/').nth(1).filter(|owner| weights.shape(owner).is_some());
             let owner = owner
@@ -73,7 +77,7 @@ impl<M: Module> Trainer<M> {
         self.model = params::map(self.model.clone(), |name, own| {
             values.remove(name).map(|value| value.in_place_of(own))
         });
-        (self.states, self.steps) = (states, steps);
+        (self.states, self.steps, self.scale) = (states, steps, self.scale.and(Some(scale)));
         Ok(())
     }
 
@@ -141,4 +145,11 @@ impl<M: Module> Trainer<M> {
         // An optimizer takes the parts that it knows and says nothing of the rest.
         state.filter(|state| self.parts(name, state).len() == keys.len()).ok_or_else(refuse)
     }
+}
+
+fn read_scale(file: &TensorFile) -> Result<LossScale, FileError> {
+    let numbers = file.indices(SCALE)?;
+    let expected = "an exponent up to 32, fewer than 2000 steps since it changed, and a count of skipped steps";
+    let scale = numbers[..].try_into().ok().and_then(LossScale::restore);
+    scale.ok_or_else(|| FileError::value(file.path(), SCALE, expected, format!("{:?}", &numbers[..numbers.len().min(4)])))
 }

@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use burn::module::Module;
-use gradzoo_ops::{AnyTensor, params};
+use gradzoo_ops::{AnyTensor, Precision, params};
 
 use crate::{Collective, CollectiveError, Gradients, TrainError};
 
 /// Stops, naming the first difference, unless all ranks have the same tensors and train the same ones.
-pub(crate) fn compare_models<M: Module>(ranks: &mut dyn Collective, model: &M) -> Result<(), TrainError> {
+pub(crate) fn compare_models<M: Module>(ranks: &mut dyn Collective, model: &M, precision: Precision) -> Result<(), TrainError> {
     let describe = |(name, value): (String, AnyTensor)| {
         let role = if value.is_trainable() { "trainable" } else { "frozen" };
         format!("`{name}` ({role}, {:?}, {:?})\n", value.dtype(), value.shape())
     };
-    let own: String = params::values(model).into_iter().map(describe).collect();
+    let mut own = format!("the precision {precision}\n");
+own.extend(params::values(model).into_iter().map(describe));
     let lists = ranks.gather(own.into_bytes())?;
     let lists: Vec<_> = lists.iter().map(|list| String::from_utf8_lossy(list)).collect();
     let lines = |rank: usize| lists[rank].lines().chain(["no more parameters"]);
@@ -45,11 +46,30 @@ pub(crate) fn broadcast<M: Module>(
 
 /// Adds one number up over the ranks, in their order.
 pub(crate) fn total(ranks: &mut dyn Collective, own: f64) -> Result<f64, CollectiveError> {
+    Ok(numbers(ranks, own)?.into_iter().sum())
+}
+
+/// The norm of the summed `gradients` as rank 0 finds it, or an error on all ranks.
+///
+/// A GPU adds in no fixed order. Ranks that clipped by a norm of their own would drift apart.
+pub(crate) fn norm(
+    ranks: &mut dyn Collective,
+    gradients: &Gradients,
+) -> Result<Result<f64, TrainError>, CollectiveError> {
+    let own = gradients.global_norm();
+    let norms = numbers(ranks, *own.as_ref().unwrap_or(&f64::NAN))?;
+    Ok(own.and_then(|own| match norms.iter().all(|norm| norm.is_finite()) {
+        true => Ok(norms.first().copied().unwrap_or(own)),
+        false => Err(TrainError::NonFinite(gradients.0.keys().cloned().collect())),
+    }))
+}
+
+fn numbers(ranks: &mut dyn Collective, own: f64) -> Result<Vec<f64>, CollectiveError> {
     let number = |bytes: Vec<u8>| match bytes.try_into() {
         Ok(bytes) => Ok(f64::from_le_bytes(bytes)),
         Err(_) => Err(CollectiveError::OutOfStep("expected one number from every rank".to_owned())),
     };
-    ranks.gather(own.to_le_bytes().to_vec())?.into_iter().map(number).sum()
+    ranks.gather(own.to_le_bytes().to_vec())?.into_iter().map(number).collect()
 }
 
 /// Adds the ranks' gradients up, in the order of the names.

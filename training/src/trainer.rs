@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::module::Module;
-use burn::tensor::Device;
-use gradzoo_ops::{AnyTensor, params};
+use burn::tensor::{DType, Device};
+use gradzoo_ops::{AnyTensor, Precision, devices, params, widened};
 
 use crate::error::require;
 use crate::optimizer::{State, Update};
-use crate::{
-    Collective, CollectiveError, Gradients, Objective, StepConfig, StepObserver, ThreadRank, TrainError,
+use crate::scaling::LossScale;
+use crate::{Collective, CollectiveError, Gradients, Objective, StepConfig, StepObserver, ThreadRank, TrainError,
     evaluate, sync,
 };
 
@@ -24,6 +24,8 @@ pub struct Trainer<M> {
     pub(crate) buffers: BTreeSet<String>,
     pub(crate) states: HashMap<String, State>,
     pub(crate) steps: u64,
+/// Only in f16.
+pub(crate) scale: Option<LossScale>,
 }
 
 /// What a step measured. It is the same on every rank.
@@ -31,6 +33,7 @@ pub struct Trainer<M> {
 pub struct Step {
     loss: f64,
     gradient_norm: f64,
+is_skipped: bool,
 }
 
 impl Step {
@@ -39,9 +42,14 @@ impl Step {
         self.loss
     }
 
-    /// The joint L2 norm of the averaged gradients, before clipping.
+    /// The joint L2 norm of the averaged gradients, before clipping. It is infinite in a skipped step.
     pub fn gradient_norm(&self) -> f64 {
         self.gradient_norm
+    }
+
+    /// Whether the scaled gradients overflowed f16. No weight has changed then, and the loss scale has been halved.
+    pub fn is_skipped(&self) -> bool {
+        self.is_skipped
     }
 }
 
@@ -61,8 +69,17 @@ impl<M: Module> Trainer<M> {
     ) -> Result<Self, TrainError> {
         config.validate()?;
         require(device.is_autodiff(), "the device", "one with autodiff", device)?;
-        let model = params::replica(model, device);
-        sync::compare_models(ranks.as_mut(), &model)?;
+        let precision = config.precision;
+        if !device.supports_dtype(precision.dtype()) {
+            return Err(TrainError::setting("the precision", "one that the device computes in", precision));
+        }
+        let mut model = params::replica(model, device);
+        if precision != Precision::F32 {
+            model = params::map(model, |_, value| {
+                in_dtype(value, if value.is_trainable() { DType::F32 } else { precision.dtype() })
+            });
+        }
+        sync::compare_models(ranks.as_mut(), &model, precision)?;
         check_trainable(&model)?;
         Ok(Self {
             buffers: params::buffer_names(&model),
@@ -73,7 +90,8 @@ impl<M: Module> Trainer<M> {
             ranks: Some(ranks),
             states: HashMap::new(),
             steps: 0,
-        })
+scale: (precision == Precision::F16).then_some(LossScale::START),
+})
     }
 
     /// The replica as it is now.
@@ -81,14 +99,33 @@ impl<M: Module> Trainer<M> {
         &self.model
     }
 
+    /// The replica as the loss gets it. In mixed precision the [`model`](Self::model) has two float types and cannot
+    /// run; this has the trainable weights rounded to the type of the frozen ones.
+    pub fn working_model(&self) -> M {
+        match self.config.precision {
+            Precision::F32 => self.model.clone(),
+            half => params::map(self.model.clone(), |_, value| in_dtype(value, half.dtype())),
+        }
+    }
+
     /// Ends the training and returns the replica.
     pub fn into_model(self) -> M {
         self.model
     }
 
-    /// The number of steps that have been taken. One that failed does not count.
+    /// The number of steps that have been taken. One that failed or was skipped does not count.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// The number of steps that were [skipped](Step::is_skipped). It is the same on every rank.
+    pub fn skipped_steps(&self) -> u64 {
+        self.scale.map_or(0, |scale| scale.skipped)
+    }
+
+    /// What the next step multiplies the loss by for its backward pass. It is 1 except in f16.
+    pub fn loss_scale(&self) -> f64 {
+        self.scale.map_or(1.0, |scale| scale.factor)
     }
 
     /// The learning rate of the next step.
@@ -121,20 +158,28 @@ impl<M: Module> Trainer<M> {
         observer: &mut dyn StepObserver,
     ) -> Result<Step, TrainError> {
         let mut ranks = self.ranks.take().ok_or(CollectiveError::Lost(self.rank))?;
-        let averaged = self.average(ranks.as_mut(), objective, micro_batches, observer);
+        let averaged = self.average(ranks.as_mut(), objective, micro_batches, observer).and_then(|(loss, gradients)| {
+            Ok((loss, sync::norm(ranks.as_mut(), &gradients)?, gradients))
+        });
         if averaged.is_ok() || ranks.size() == 1 {
             self.ranks = Some(ranks);
         }
         // From here on all ranks hold the same numbers, so they fail or go on together.
-        let (loss, gradients) = averaged?;
+        let (loss, norm, gradients) = averaged?;
         observer.averaged(loss, &gradients);
-        let gradient_norm = gradients.global_norm()?;
+        // No scale mends a forward pass that has overflowed.
+        let has_overflowed = matches!(norm, Err(TrainError::NonFinite(_))) && loss.is_finite();
+        if has_overflowed && self.scale.as_mut().is_some_and(LossScale::back_off) {
+            return Ok(Step { loss, gradient_norm: f64::INFINITY, is_skipped: true });
+        }
+        let gradient_norm = norm?;
         // The 1e-6 is torch's.
         let clip =
             self.config.clip_norm.map(|limit| limit / (gradient_norm + 1e-6)).filter(|&factor| factor < 1.0);
         self.update(gradients, clip);
         self.steps += 1;
-        Ok(Step { loss, gradient_norm })
+        self.scale.iter_mut().for_each(LossScale::count_step);
+Ok(Step { loss, gradient_norm, is_skipped: false })
     }
 
     /// What the next update would make of the parameter `name`, if it had this `weight` and this clipped
@@ -157,24 +202,27 @@ impl<M: Module> Trainer<M> {
         let total_weight = sync::total(ranks, weights.iter().sum())?;
         require(total_weight > 0.0, "the micro-batches of all ranks", "at least one", 0)?;
 
-        let leaves = trainable(&self.model);
+        let (working, scale) = (self.working_model(), self.loss_scale());
+        let (leaves, is_mixed) = (trainable(&working), self.config.precision != Precision::F32);
+        let unscale = |gradient: AnyTensor| if is_mixed { gradient.cast(DType::F32) * scale.recip() } else { gradient };
         let (mut loss_share, mut gradients) = (0.0, Gradients::default());
         for (index, (batch, weight)) in micro_batches.iter().zip(weights).enumerate() {
             let rng = self.config.rng(self.steps, self.rank, index);
-            let loss = evaluate(objective, &self.model, batch, rng, &self.device)?;
+            let loss = evaluate(objective, &working, batch, rng, &self.device)?;
             observer.loss(&loss);
             let share = weight / total_weight;
-            gradients.accumulate(loss.clone() * share, &leaves);
+            gradients.accumulate(widened(loss.clone()) * (share * scale), &leaves, unscale);
             loss_share += share * loss.into_scalar::<f64>();
         }
-        observer.local_gradients(&gradients);
+        drop((working, leaves));
+observer.local_gradients(&gradients);
 
         if !self.buffers.is_empty() {
             // Burn leaves a forward pass's statistics pending until `valid` or the same thread's next pass.
             drop(self.model.valid());
             self.model = sync::broadcast(ranks, self.model.clone(), |name| self.buffers.contains(name))?;
         }
-        Ok((sync::total(ranks, loss_share)?, sync::sum_gradients(ranks, gradients, &leaves)?))
+        Ok((sync::total(ranks, loss_share)?, sync::sum_gradients(ranks, gradients, &trainable(&self.model))?))
     }
 
     fn update(&mut self, mut gradients: Gradients, clip: Option<f64>) {
@@ -195,12 +243,12 @@ impl<M: Module> Trainer<M> {
         state: Option<State>,
     ) -> (AnyTensor, Option<State>) {
         let learning_rate = self.config.learning_rate;
-        self.config.optimizer.rule().update(Update {
-            weight: weight.without_autodiff(),
-            gradient,
-            state,
-            learning_rate,
-        })
+        // On a GPU too, equal inputs must give equal bits: on every rank, and in a preview.
+        devices::separate(&self.device);
+        let update = Update { weight: weight.without_autodiff(), gradient, state, learning_rate };
+        let updated = self.config.optimizer.rule().update(update);
+        devices::separate(&self.device);
+        updated
     }
 }
 
@@ -211,6 +259,11 @@ impl<M> std::fmt::Debug for Trainer<M> {
             .field("steps", &self.steps)
             .finish_non_exhaustive()
     }
+}
+
+/// A new leaf or constant in this type, unless `value` has it already.
+fn in_dtype(value: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
+    (value.dtype() != dtype).then(|| value.without_autodiff().cast(dtype).in_place_of(value))
 }
 
 fn trainable<M: Module>(model: &M) -> BTreeMap<String, AnyTensor> {

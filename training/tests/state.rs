@@ -25,7 +25,7 @@ impl Objective<Net> for Noisy {
 }
 
 fn trainer(seed: u64, config: StepConfig) -> Trainer<Net> {
-    let (device, rng) = (Device::flex().autodiff(), Rng::new(seed));
+    let (device, rng) = (gradzoo_ops::devices::from_env().unwrap().remove(0).autodiff(), Rng::new(seed));
     let linear = LinearConfig::new(3, 3).with_bias(false).init(&device);
     let linear = params::load(linear, |name| Some(rng.fork(name).normal(&[3, 3], 0.5, &device)));
     Trainer::new(&(linear, BatchNormConfig::new(3).init(&device)), &device, config).unwrap()
@@ -77,7 +77,9 @@ fn a_state_of_version_1_opens() {
 }
 
 #[rstest]
-#[case("version", Some(TensorData::from([2i64])), "`version`: expected 1, found 2")]
+#[case("version", Some(TensorData::from([3i64])), "`version`: expected 1 or 2, found 3")]
+#[case("version", Some(TensorData::from([2i64])), "`loss_scale`")]
+#[case("loss_scale", Some(TensorData::from([1i64, 0, 0])), "the state of a weight")]
 #[case("steps", None, "`steps`")]
 #[case("weight/1.running_var", None, "missing: 1.running_var")]
 #[case("weight/1.gamma", Some(TensorData::from([1f32; 4])), "misshapen: 1.gamma")]

@@ -20,7 +20,7 @@ fn model(values: [f32; 3]) -> Model {
 }
 
 fn device() -> Device {
-    Device::flex().autodiff()
+    plain_device().autodiff()
 }
 
 fn numbers(model: &Model) -> [f32; 3] {
@@ -128,7 +128,7 @@ fn a_parameter_that_no_rank_reaches_does_not_decay() {
 fn sums_are_in_the_order_of_the_ranks_whoever_comes_first() {
     let results = on_ranks(ThreadRank::group(3), |index, mut rank| {
         std::thread::sleep(Duration::from_millis(30 * (2 - index as u64)));
-        let own = Tensor::<1>::from_floats([[1e8, -1e8, 1.0][index]], &Device::flex());
+        let own = Tensor::<1>::from_floats([[1e8, -1e8, 1.0][index]], &plain_device());
         rank.sum(vec![own.into()]).unwrap().remove(0).flatten().into_scalar::<f32>()
     });
     assert_eq!(results, [Some(1.0); 3]);
@@ -197,7 +197,7 @@ fn a_set_up_that_cannot_train_is_refused() {
     assert!(
         refusal(&sound.clone().no_grad(), device(), StepConfig::new()).contains("no parameter is trainable")
     );
-    assert!(refusal(&sound, Device::flex(), StepConfig::new()).contains("one with autodiff"));
+    assert!(refusal(&sound, plain_device(), StepConfig::new()).contains("one with autodiff"));
     assert!(refusal(&sound, device(), StepConfig::new().learning_rate(-1.0)).contains("learning rate"));
     assert!(refusal(&sound, device(), StepConfig::new().clip_norm(0.0)).contains("clip norm"));
     assert!(
@@ -224,4 +224,8 @@ fn techniques_apply_in_their_own_order() {
         Techniques::new().train(["3"]).apply(layers(), &Rng::new(0)),
         Err(TrainError::NoMatch(_))
     ));
+}
+
+fn plain_device() -> Device {
+    gradzoo_ops::devices::from_env().unwrap().remove(0)
 }

@@ -1,7 +1,11 @@
 //! The binary, run as a user runs it.
 
 mod audit;
+mod bench;
 mod check;
+mod engines;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod parity;
 
 use std::path::{Path, PathBuf};
@@ -15,9 +19,14 @@ struct Run {
     stderr: String,
 }
 
+const BINARY: &str = env!("CARGO_BIN_EXE_gradzoo");
+
 fn gradzoo(arguments: &[&str]) -> Run {
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_gradzoo")).args(arguments).current_dir(fixtures()).output().unwrap();
+    run(Command::new(BINARY).args(arguments))
+}
+
+fn run(command: &mut Command) -> Run {
+    let output = command.current_dir(fixtures()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Run { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
@@ -40,6 +49,10 @@ impl Scratch {
 
     fn path(&self, name: &str) -> String {
         self.0.path().join(name).display().to_string()
+    }
+
+    fn json(&self, name: &str) -> serde_json::Value {
+        serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap()
     }
 
     fn edit(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {

@@ -4,23 +4,31 @@ use std::sync::Arc;
 
 use burn::tensor::{DType, Device, FloatDType};
 use gradzoo_checkpointing::{Checkpoint, Recompute};
-use gradzoo_training::{Collective, Optimizer, StepConfig, ThreadRank};
+use gradzoo_ops::devices;
+use gradzoo_training::{Collective, Optimizer, StepConfig, ThreadRank, TrainError, Transport};
 
 /// How many of a schedule's rates are looked at.
 const SCHEDULE_STEPS: usize = 100_000;
 pub(super) const USUAL_LEARNING_RATE: f64 = 1e-3;
 
+pub(super) type Wrapper = fn(ThreadRank) -> Box<dyn Collective>;
+
 /// Runs cells. Its setters put another part in the place of a sound one; it is never told that a part is faulty.
 #[derive(Clone)]
 pub struct Checker {
-    pub(super) device: Device,
+    /// Empty until they are set or [looked up](Self::on_devices).
+pub(super) devices: Vec<Device>,
+pub(super) transport: Transport,
     pub(super) seed: u64,
     pub(super) step: StepConfig,
     pub(super) first_rate: f64,
     pub(super) highest_rate: f64,
-    pub(super) dtype: Option<DType>,
+    pub(crate) dtype: Option<DType>,
     pub(super) checkpoint: Arc<dyn Checkpoint>,
-    pub(super) connect: fn(ThreadRank) -> Box<dyn Collective>,
+    pub(super) wrapper: Option<Wrapper>,
+pub(super) uneven_shares: bool,
+/// Why this process cannot run the cell, if it cannot.
+pub(crate) obstacle: Option<String>,
     pub(super) finite_differences: bool,
     pub(super) samples: Option<usize>,
     pub(super) resume: bool,
@@ -29,14 +37,17 @@ pub struct Checker {
 impl Default for Checker {
     fn default() -> Self {
         Self {
-            device: Device::flex(),
+            devices: Vec::new(),
+transport: Transport::threads(Transport::TIMEOUT),
             seed: 0,
             step: StepConfig::new().clip_norm(1.0),
             first_rate: USUAL_LEARNING_RATE,
             highest_rate: USUAL_LEARNING_RATE,
             dtype: None,
             checkpoint: Arc::new(Recompute),
-            connect: |rank| Box::new(rank),
+            wrapper: None,
+uneven_shares: false,
+obstacle: None,
             finite_differences: false,
             samples: None,
             resume: false,
@@ -45,9 +56,23 @@ impl Default for Checker {
 }
 
 impl Checker {
-    /// On the CPU, with seed 0, torch's AdamW at a learning rate of 1e-3, and the gradient norm clipped to 1.
+    /// With seed 0, torch's AdamW at a learning rate of 1e-3, and the gradient norm clipped to 1. The ranks are
+    /// threads, on the CPU or on [what `GRADZOO_DEVICE` names](devices::from_env).
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Sets the devices, which the ranks take in turn. They must be of one kind.
+    pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
+        Self { devices: devices.into_iter().map(Device::without_autodiff).collect(), ..self }
+    }
+
+    /// Sets how the ranks reach each other.
+    ///
+    /// With MPI, every process must check the same cells in the same order, one at a time. The first one judges, and
+    /// all get its report. A cell with another number of ranks than there are processes is skipped.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, wrapper: None, ..self }
     }
 
     /// Sets the seed of the batches, the adapters, the priming noise and the loss.
@@ -77,7 +102,8 @@ impl Checker {
         Self { first_rate, highest_rate: rates.fold(first_rate, f64::max), ..self }
     }
 
-    /// Casts the model's parameters to this type, and asks for batches in it. The optimizer then works in it too.
+    /// Casts the model's parameters to this type, and asks for batches in it. The optimizer then works in it too:
+    /// this is plain half precision, and a cell in [mixed precision](crate::Cell::in_precision) is refused.
     ///
     /// Burn panics on mixed types, so a tensor that the model makes itself must follow the type of its input.
     pub fn dtype(self, dtype: FloatDType) -> Self {
@@ -89,9 +115,14 @@ impl Checker {
         Self { checkpoint: Arc::new(checkpoint), ..self }
     }
 
-    /// Wraps each rank's connection to the others.
+    /// Makes the ranks threads, and wraps each one's connection to the others.
     pub fn collective(self, connect: fn(ThreadRank) -> Box<dyn Collective>) -> Self {
-        Self { connect, ..self }
+        Self { transport: Transport::threads(self.transport.timeout()), wrapper: Some(connect), ..self }
+    }
+
+    /// Also takes a step in which the first rank has two micro-batches and every other rank one.
+    pub fn uneven_shares(self) -> Self {
+        Self { uneven_shares: true, ..self }
     }
 
     /// Also compares each tensor's gradient with the slope of the loss, which finds a wrong backward pass.
@@ -111,16 +142,42 @@ impl Checker {
     }
 
     /// Also checks that saving after two steps, loading into a newly initialised model and taking two more gives the
-    /// bits of four steps in a row.
+    /// bits of four steps in a row. On a GPU, which adds in no fixed order, it must come within 2% of their way.
     pub fn resume(self) -> Self {
         Self { resume: true, ..self }
+    }
+
+    /// The same with the devices that this process uses, of which there is then at least one.
+    pub(crate) fn on_devices(&self) -> Result<Self, TrainError> {
+        let all = if self.devices.is_empty() { devices::from_env()? } else { self.devices.clone() };
+        Ok(Self { devices: self.transport.share(&all).to_vec(), ..self.clone() })
+    }
+
+    /// That of the reference and of this process's first rank.
+    pub(crate) fn device(&self) -> &Device {
+        &self.devices[0]
+    }
+
+    /// The values of a matrix's `ddp` axis: that of the MPI job, or 1 and `several`, which is by default one a device.
+    pub(crate) fn rank_counts(&self, several: Option<usize>) -> Vec<usize> {
+        let several = several.unwrap_or(self.devices.len().max(2));
+        match self.transport.processes() {
+            Some(processes) => vec![processes],
+            None => [1].into_iter().chain((several > 1).then_some(several)).collect(),
+        }
+    }
+
+    /// How many of a cell's ranks share the first device.
+    #[cfg(feature = "zoo")]
+    pub(crate) fn ranks_on_device(&self, ranks: usize) -> usize {
+        if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(self.devices.len()) }
     }
 }
 
 impl std::fmt::Debug for Checker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Checker")
-            .field("device", &self.device)
+            .field("devices", &self.devices).field("transport", &self.transport)
             .field("step", &self.step)
             .finish_non_exhaustive()
     }

@@ -110,20 +110,22 @@ fn last_that_matters<S: Subject>(
             let noise = || rng.fork(name).normal(&value.shape(), 0.5, &value.device()).cast(value.dtype());
             (layers.contains(&layer_of(name)) && read.contains(&name)).then(|| value.clone() + noise())
         };
-        context.loss_with(model, draw, noisy).map(f64::to_bits)
+        context.loss_with(model, draw, noisy)
     };
     if layers.is_empty() {
         return Ok(None);
     }
     let plain = loss_with_noise_in(&[])?;
-    if loss_with_noise_in(layers)? == plain {
+    let repeat = context.tolerances().repeat * plain.abs();
+    let is_plain = |loss: f64| loss.to_bits() == plain.to_bits() || (loss - plain).abs() < repeat;
+    if is_plain(loss_with_noise_in(layers)?) {
         return Ok(None);
     }
     // The layers from `matters` on change the loss together, and those from `idle` on do not.
     let (mut matters, mut idle) = (0, layers.len());
     while idle - matters > 1 {
         let middle = matters.midpoint(idle);
-        if loss_with_noise_in(&layers[middle..])? == plain {
+        if is_plain(loss_with_noise_in(&layers[middle..])?) {
             idle = middle;
         } else {
             matters = middle;

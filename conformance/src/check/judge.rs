@@ -8,12 +8,10 @@ use super::ranks::RankView;
 use super::reference::Reference;
 use crate::{Cell, Checkpointing, Verdict};
 
-/// Relative L2 error for each tensor. Splitting a batch alone costs up to 6e-5.
-const GRADIENT_TOLERANCE: f64 = 1e-3;
+
 /// For the whole gradient in half precision, where sound runs have errors of up to 0.8 in single tensors.
 const COARSE_TOLERANCE: f64 = 0.1;
-/// The step and the reference run the same forward pass, so their losses differ only in how they are added up.
-const LOSS_TOLERANCE: f64 = 1e-5;
+
 
 /// How a parameter fared in a step in which it broke no rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +82,7 @@ impl Evidence<'_> {
         }
         // Adam's first step is the gradient's sign, so the weights alone can agree although the gradients do not.
         let state = |view: &RankView| {
-            (view.weights.get(self.name).copied(), view.averaged.get(self.name).map(stats::fingerprint))
+            (view.weights.get(self.name).copied(), view.averaged_fingerprints.get(self.name).copied())
         };
         if let Some(rank) =
             (1..self.views.len()).find(|&rank| state(&self.views[rank]) != state(&self.views[0]))
@@ -184,7 +182,7 @@ impl Evidence<'_> {
 /// The error that each tensor's gradient may have. In half precision that is any, as long as the whole is right.
 pub(super) fn tolerance(reference: &Reference, averaged: &Gradients) -> f64 {
     if !reference.is_coarse {
-        return GRADIENT_TOLERANCE;
+        return reference.tolerances.gradient;
     }
     let (mut error, mut whole) = (0.0, 0.0);
     for (name, found) in
@@ -205,7 +203,7 @@ pub(super) fn judge_cell(cell: &Cell, reference: &Reference, views: &[RankView],
         if !loss.is_finite() {
             ledger.fail_cell(Verdict::NonFinite, format!("the loss is {loss}"));
         } else if !reference.loss.is_finite()
-            || (loss - reference.loss).abs() > LOSS_TOLERANCE * reference.loss_size
+            || (loss - reference.loss).abs() > reference.tolerances.forward * reference.loss_size
         {
             ledger.fail_cell(
                 Verdict::WrongLoss,
@@ -213,17 +211,31 @@ pub(super) fn judge_cell(cell: &Cell, reference: &Reference, views: &[RankView],
             );
         }
     }
+    let scaling = |view: &RankView| (view.loss_scale, view.skipped_steps);
+    if let Some(rank) = views.iter().position(|view| scaling(view) != scaling(&views[0])) {
+        ledger.fail_cell(Verdict::ReplicaDrift, format!("ranks 0 and {rank} differ in the steps that they skipped"));
+    }
     if cell.checkpointing == Checkpointing::Ops && views.iter().any(|view| view.loss_without_strategy) {
         ledger.fail_cell(Verdict::NoRecomputation, "the loss does not carry Burn's checkpointing strategy");
     }
     for (rank, view) in
         views.iter().enumerate().filter(|(_, view)| view.local.values().any(|local| local.norm > 0.0))
     {
-        if let Some(twin) = views[..rank].iter().position(|other| other.local == view.local) {
+        if let Some(twin) = views[..rank].iter().position(|other| are_twins(other, view, reference.tolerances.repeat)) {
             ledger.fail_cell(
                 Verdict::SameData,
                 format!("ranks {twin} and {rank} have the same gradients before reduction"),
             );
         }
     }
+}
+
+/// Whether two ranks have the same gradients before reduction. Where a `repeat` may differ, their norms decide.
+fn are_twins(a: &RankView, b: &RankView, repeat: f64) -> bool {
+    let (mut difference, mut whole) = (0.0, 0.0);
+    for (name, own) in &a.local {
+        difference += b.local.get(name).map_or(f64::INFINITY, |other| (own.norm - other.norm).powi(2));
+        whole += own.norm.powi(2);
+    }
+    a.local == b.local || difference < (10.0 * repeat).powi(2) * whole
 }

@@ -14,6 +14,8 @@ pub(super) struct Ledger {
     of_cell: Vec<Finding>,
     causes: Vec<(Verdict, Cause)>,
     unchecked: Vec<String>,
+/// Only in f16.
+pub(super) skipped_steps: Option<u64>,
 }
 
 struct Entry {
@@ -118,7 +120,7 @@ impl Ledger {
         let mut report = CellReport::new(id, declaration.expected().count(), params.collect(), findings);
         report.exemptions =
             declaration.exemptions.iter().filter(|exemption| !exemption.params.is_empty()).cloned().collect();
-        report.unchecked = self.unchecked;
+        (report.unchecked, report.skipped_steps) = (self.unchecked, self.skipped_steps);
         report
     }
 }

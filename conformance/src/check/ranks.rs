@@ -1,14 +1,18 @@
 //! Running the ranks as threads, and what each of them saw.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::thread::{Scope, ScopedJoinHandle};
 
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
+use gradzoo_ops::devices::Queue;
 use gradzoo_ops::{params, stats};
 use gradzoo_training::{Gradients, StepObserver, TrainError, Trainer};
+use serde::{Deserialize, Serialize};
 
 use super::Stop;
-use crate::{Subject, Verdict};
+use super::link::bits;
+use crate::Subject;
 
 /// Starts a thread with a large stack: Burn walks its graph by recursion, and a full-size one is deep.
 pub(crate) fn spawn<'scope, T: Send + 'scope>(
@@ -20,33 +24,48 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
     thread.spawn_scoped(scope, work).expect("the system allows another thread")
 }
 
+thread_local! {
+    /// For each rank that this thread starts. The first is its own, which is idle meanwhile.
+    static QUEUES: RefCell<Vec<Queue>> = RefCell::new(vec![Queue::current()]);
+}
+
 /// Runs `work` on a thread for each of `ranks`. A rank that ends early drops its connection, which ends the rest.
 pub(super) fn on_each_rank<R: Send, T: Send>(
     ranks: Vec<R>,
-    work: impl Fn(usize, R) -> Result<T, TrainError> + Sync,
+    work: impl Fn(R) -> Result<T, TrainError> + Sync,
 ) -> Result<Vec<T>, Stop> {
-    let work = &work;
-    let results: Vec<Result<T, Stop>> = std::thread::scope(|scope| {
-        let start = |(index, rank)| spawn(scope, format!("rank {index}"), move || work(index, rank));
-        let threads: Vec<_> = ranks.into_iter().enumerate().map(start).collect();
-        threads.into_iter().map(|thread| Ok(thread.join().map_err(Stop::from_panic)??)).collect()
+    let queues = QUEUES.with_borrow_mut(|queues| {
+        queues.resize_with(queues.len().max(ranks.len()), Queue::unused);
+        queues.clone()
     });
-    // The ranks that only lost another are not the cause.
-    let is_echo = |result: &Result<T, Stop>| matches!(result, Err(Stop::Fail(lost)) if lost.kind() == Verdict::LostRank);
-    let (echoes, others): (Vec<_>, Vec<_>) = results.into_iter().partition(is_echo);
-    others.into_iter().chain(echoes).collect()
+    let work = &work;
+    Stop::first_cause(std::thread::scope(|scope| {
+        let start = |(index, (rank, queue)): (usize, (R, Queue))| {
+            spawn(scope, format!("rank {index}"), move || queue.run(|| work(rank)))
+        };
+        let threads: Vec<_> = ranks.into_iter().zip(queues).enumerate().map(start).collect();
+        threads.into_iter().map(|thread| Ok(thread.join().map_err(Stop::from_panic)??)).collect()
+    }))
 }
 
 /// One rank's view of one step.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct RankView {
     /// Whether some micro-batch's loss had no graph at all.
     pub(super) loss_without_graph: bool,
     /// Whether some micro-batch's loss lacked Burn's checkpointing strategy.
     pub(super) loss_without_strategy: bool,
     pub(super) local: HashMap<String, Local>,
+    #[serde(with = "bits")]
     pub(super) loss: f64,
+    /// They stay in the rank's own process.
+    #[serde(skip)]
     pub(super) averaged: Gradients,
+    pub(super) averaged_fingerprints: HashMap<String, u128>,
+    #[serde(with = "bits")]
+    pub(super) loss_scale: f64,
+    /// In the whole run so far.
+    pub(super) skipped_steps: u64,
     /// False if the step refused its gradients.
     pub(super) applied: bool,
     /// Fingerprints of the trainable parameters after the step.
@@ -54,24 +73,33 @@ pub(super) struct RankView {
 }
 
 /// A gradient before reduction.
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(super) struct Local {
-    pub(super) norm: f64,
+#[serde(with = "bits")]
+pub(super) norm: f64,
     fingerprint: u128,
 }
 
 impl RankView {
-    pub(super) fn of_step<S: Subject>(
+    /// A step that is skipped is taken again, at the lower loss scale.
+pub(super) fn of_step<S: Subject>(
         trainer: &mut Trainer<S::Model>,
         subject: &S,
         batches: &[S::Batch],
     ) -> Result<Self, TrainError> {
         let mut view = Self::default();
-        view.applied = match subject.step(trainer, batches, &mut view) {
-            Ok(_) => true,
-            Err(TrainError::NoGradients | TrainError::NonFinite(_)) => false,
-            Err(error) => return Err(error),
+        view.applied = loop {
+            view.loss_scale = trainer.loss_scale();
+            match subject.step(trainer, batches, &mut view) {
+                Ok(step) if step.is_skipped() && trainer.loss_scale() < view.loss_scale => {}
+                Ok(_) => break true,
+                Err(TrainError::NoGradients | TrainError::NonFinite(_)) => break false,
+                Err(error) => return Err(error),
+            }
         };
+        view.skipped_steps = trainer.skipped_steps();
+        let fingerprint = |(name, gradient): (&str, _)| (name.to_owned(), stats::fingerprint(gradient));
+        view.averaged_fingerprints = view.averaged.iter().map(fingerprint).collect();
         let trainable = params::values(trainer.model()).into_iter().filter(|(_, value)| value.is_trainable());
         view.weights = trainable.map(|(name, value)| (name, stats::fingerprint(&value))).collect();
         Ok(view)

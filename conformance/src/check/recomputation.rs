@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::module::Module;
 use gradzoo_checkpointing::{checkpointed_paths, observe};
 use gradzoo_ops::AnyTensor;
+use serde::{Deserialize, Serialize};
 
 use super::ledger::Ledger;
 use crate::Verdict;
@@ -13,7 +14,10 @@ use crate::Verdict;
 /// Counts how often each checkpointed block runs, as the block itself reports and not as the checkpoint does.
 pub(super) struct Counter(Arc<Mutex<BTreeMap<String, Runs>>>);
 
-#[derive(Default)]
+#[derive(Serialize, Deserialize)]
+pub(super) struct Counts(BTreeMap<String, Runs>);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Runs {
     with_graph: usize,
     without_graph: usize,
@@ -37,10 +41,16 @@ impl Counter {
         observe(model, |_, _| {})
     }
 
+    pub(super) fn counts(&self) -> Counts {
+        Counts(self.0.lock().unwrap_or_else(PoisonError::into_inner).clone())
+    }
+}
+
+impl Counts {
     /// Every run with a graph must be the replay of one without. It returns whether any block had a graph.
     pub(super) fn judge(&self, ledger: &mut Ledger) -> bool {
-        let counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let kept: Vec<_> = counts.iter().filter(|(_, runs)| runs.with_graph > runs.without_graph).collect();
+        let counts = &self.0;
+let kept: Vec<_> = counts.iter().filter(|(_, runs)| runs.with_graph > runs.without_graph).collect();
         if let Some((first, _)) = kept.first() {
             let detail = format!("{} of {} blocks ran only once, first `{first}`", kept.len(), counts.len());
             ledger.fail_cell(Verdict::NoRecomputation, detail);

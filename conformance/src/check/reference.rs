@@ -5,15 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use burn::module::Module;
-use burn::tensor::Device;
-use gradzoo_ops::{AnyTensor, Rng, params, stats};
-use gradzoo_training::{Objective, TrainError, evaluate};
+use burn::tensor::DType;
+use gradzoo_ops::{AnyTensor, params, stats, widened};
+use gradzoo_training::{TrainError, evaluate};
 
-/// A gradient below this share of the global norm may be rounding noise. Small real ones reach down here too.
-pub(super) const NOISE_SHARE: f64 = 1e-6;
-/// Tripling the loss changes every rounding. A real gradient then moves by at most 4e-5, and noise by over 0.4.
-const NOISE_CHANGE: f64 = 0.01;
+use super::context::{Context, Draw};
+use super::tolerances::Tolerances;
+use crate::Subject;
 
 pub(super) struct Reference {
     pub(super) loss: f64,
@@ -24,6 +22,7 @@ pub(super) struct Reference {
     global_norm: f64,
     /// Whether it is in half precision, where a single tensor's values prove nothing.
     pub(super) is_coarse: bool,
+pub(super) tolerances: Tolerances,
 }
 
 /// What is already known to get only noise.
@@ -36,14 +35,16 @@ pub(super) enum Inert<'a> {
 }
 
 impl Reference {
-    pub(super) fn compute<M: Module, O: Objective<M>>(
-        objective: &O,
-        model: &M,
-        batches: &[(O::Batch, Rng)],
-        device: &Device,
+    /// In mixed precision it needs the step's `loss_scale`, so that the same gradients underflow.
+    pub(super) fn compute<S: Subject>(
+        context: &Context<'_, S>,
+        model: &S::Model,
+        batches: &[Draw<S::Batch>],
         inert: Inert<'_>,
+        loss_scale: Option<f64>,
     ) -> Result<Self, TrainError> {
-        let pass = Pass::run(objective, model, batches, device, 1.0)?;
+        let tolerances = context.tolerances();
+        let pass = Pass::run(context, model, batches, loss_scale.map_or(Scale::Plain(1.0), Scale::Mixed))?;
         let with_norm =
             |(name, gradient): (String, AnyTensor)| (name, (gradient.clone(), stats::norm(&gradient)));
         let gradients: BTreeMap<_, _> = pass.gradients.into_iter().map(with_norm).collect();
@@ -51,22 +52,22 @@ impl Reference {
         let global_norm = finite.map(|norm| norm * norm).sum::<f64>().sqrt();
 
         let small =
-            gradients.iter().filter(|(_, (_, norm))| *norm > 0.0 && *norm < NOISE_SHARE * global_norm);
+            gradients.iter().filter(|(_, (_, norm))| *norm > 0.0 && *norm < tolerances.noise_share * global_norm);
         let (mut noise, doubtful): (BTreeSet<_>, BTreeSet<_>) = match inert {
             Inert::AtLeast(is_inert) => small.map(|(name, _)| name.clone()).partition(|name| is_inert(name)),
             Inert::Exactly(names) => (names.clone(), BTreeSet::new()),
         };
         if !doubtful.is_empty() {
-            let tripled = Pass::run(objective, model, batches, device, 3.0)?.gradients;
+            let tripled = Pass::run(context, model, batches, Scale::Plain(3.0))?.gradients;
             let changes = |name: &String| {
                 tripled
                     .get(name)
-                    .is_some_and(|again| stats::relative_error(again, &gradients[name].0) > NOISE_CHANGE)
+                    .is_some_and(|again| stats::relative_error(again, &gradients[name].0) > tolerances.noise_change)
             };
             noise.extend(doubtful.into_iter().filter(changes));
         }
         let is_coarse = matches!(inert, Inert::Exactly(_));
-        Ok(Self { loss: pass.loss, loss_size: pass.loss_size, gradients, noise, global_norm, is_coarse })
+        Ok(Self { loss: pass.loss, loss_size: pass.loss_size, gradients, noise, global_norm, is_coarse, tolerances })
     }
 
     pub(super) fn gradient(&self, name: &str) -> Option<&AnyTensor> {
@@ -83,8 +84,16 @@ impl Reference {
 
     /// The most that another run's noise may be. It is another draw, so it gets some room above the threshold.
     pub(super) fn noise_ceiling(&self) -> f64 {
-        if self.is_coarse { f64::INFINITY } else { 10.0 * NOISE_SHARE * self.global_norm }
+        if self.is_coarse { f64::INFINITY } else { 10.0 * self.tolerances.noise_share * self.global_norm }
     }
+}
+
+/// What a loss is multiplied by before its backward pass, and its gradients are divided by after.
+#[derive(Clone, Copy)]
+enum Scale {
+    Plain(f64),
+    /// The micro-batch's share goes in beforehand too, or f16 would overflow sooner than in the step.
+    Mixed(f64),
 }
 
 #[derive(Default)]
@@ -95,14 +104,13 @@ struct Pass {
 }
 
 impl Pass {
-    /// The loss is multiplied by `scale` before the backward pass, and the gradients are divided by it after.
-    fn run<M: Module, O: Objective<M>>(
-        objective: &O,
-        model: &M,
-        batches: &[(O::Batch, Rng)],
-        device: &Device,
-        scale: f64,
+    fn run<S: Subject>(
+        context: &Context<'_, S>,
+        model: &S::Model,
+        batches: &[Draw<S::Batch>],
+        scale: Scale,
     ) -> Result<Self, TrainError> {
+        let (objective, device) = (context.subject, &context.plain_device());
         let total: f64 = batches.iter().map(|(batch, _)| objective.weight(batch)).sum();
         let mut pass = Self::default();
         for (batch, rng) in batches {
@@ -114,12 +122,19 @@ impl Pass {
             if !loss.is_tracked() {
                 continue;
             }
-            let mut found = (loss * scale).backward();
+            let mut found = match scale {
+                Scale::Plain(scale) => (loss * scale).backward(),
+                Scale::Mixed(scale) => (widened(loss) * (scale * share)).backward(),
+            };
             for (name, leaf) in params::values(model) {
                 if let Some(gradient) = leaf.take_gradient(&mut found) {
+                    let gradient = match scale {
+                        Scale::Plain(scale) => gradient * (share / scale),
+                        Scale::Mixed(scale) => gradient.cast(DType::F32) * scale.recip(),
+                    };
                     let terms = pass.gradients.remove(&name).into_iter();
                     pass.gradients
-                        .insert(name, terms.fold(gradient * (share / scale), |sum, term| sum + term));
+                        .insert(name, terms.fold(gradient, |sum, term| sum + term));
                 }
             }
         }

@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use burn::module::Module;
 use gradzoo_checkpointing::{checkpointed_paths, disable};
 use gradzoo_ops::params::{self, ParamInfo};
-use gradzoo_ops::stats;
-use gradzoo_training::{ThreadRank, TrainError, Trainer};
+use gradzoo_ops::{Precision, stats};
+use gradzoo_training::TrainError;
 
 use super::context::{Context, Plan};
 use super::judge::{Evidence, Outcome, judge_cell, tolerance};
 use super::ledger::Ledger;
-use super::ranks::{RankView, on_each_rank};
+
 use super::recomputation::Counter;
 use super::reference::{Inert, Reference};
+use super::team::Team;
 use super::{Stop, diagnosis};
 use crate::report::Measures;
 use crate::{Checkpointing, Subject, Verdict};
@@ -27,8 +28,7 @@ pub(super) fn fingerprints<M: Module>(model: &M, selected: impl Fn(&str) -> bool
 
 pub(super) struct Run<'a, S: Subject> {
     context: &'a Context<'a, S>,
-    trainers: Vec<Trainer<S::Model>>,
-    counter: Counter,
+    team: Team<'a, S>,
     /// In half precision, the tensors that get only noise.
     inert: Option<&'a BTreeSet<String>>,
 }
@@ -39,49 +39,40 @@ impl<'a, S: Subject> Run<'a, S> {
         model: &S::Model,
         inert: Option<&'a BTreeSet<String>>,
     ) -> Result<Self, Stop> {
-        let (model, counter) = Counter::watch(model.clone());
-        let ranks =
-            ThreadRank::group(context.cell.ranks).into_iter().map(|rank| (model.clone(), rank)).collect();
-        let trainers = on_each_rank(ranks, |_, (model, rank)| {
-            Trainer::distributed(
-                &model,
-                &context.device(),
-                context.checker.step.clone(),
-                (context.checker.connect)(rank),
-            )
-        })?;
-        Ok(Self { context, trainers, counter, inert })
+        Ok(Self { context, team: Team::start(context, model)?, inert })
     }
 
     pub(super) fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.trainers.iter_mut().for_each(|trainer| trainer.set_learning_rate(learning_rate));
+        self.team.set_learning_rate(learning_rate);
     }
 
     /// Takes a step and records its failures. It returns how the other parameters that should train fared.
     pub(super) fn step(
         &mut self,
-        plan: Plan<'_>,
+        plan: &Plan,
         ledger: &mut Ledger,
     ) -> Result<Vec<(&'a ParamInfo, Outcome)>, Stop> {
         let Context { cell, declaration, .. } = *self.context;
-        let step = self.trainers[0].steps();
+        let step = self.team.first().steps();
         let open: Vec<_> = declaration.expected().filter(|param| !ledger.has_failed(&param.name)).collect();
-        let reference = self.reference(plan, ledger)?;
-        let before: BTreeMap<_, _> = params::values(self.trainers[0].model()).into_iter().collect();
+        let model = self.plain_model();
+        let before: BTreeMap<_, _> = params::values(self.team.first().model()).into_iter().collect();
         let coasting = |param: &&ParamInfo| {
             let weight = &before[&param.name];
-            stats::fingerprint(&self.trainers[0].preview(&param.name, weight, &weight.zeros_like()))
+            stats::fingerprint(&self.team.first().preview(&param.name, weight, &weight.zeros_like()))
         };
         let coasting: Vec<_> = open.iter().map(coasting).collect();
 
-        let views = self.step_ranks(plan)?;
+        let views = self.team.step(plan)?;
+        ledger.skipped_steps = (cell.precision == Precision::F16).then_some(views[0].skipped_steps);
+        let reference = self.reference(model, step, plan, views[0].loss_scale, ledger)?;
         judge_cell(cell, &reference, &views, ledger);
         let tolerance = tolerance(&reference, &views[0].averaged);
-        let after: BTreeMap<_, _> = params::values(self.trainers[0].model()).into_iter().collect();
+        let after: BTreeMap<_, _> = params::values(self.team.first().model()).into_iter().collect();
         let (mut outcomes, mut lost) = (Vec::new(), vec![Vec::new(); cell.ranks]);
         for (param, coasting) in open.into_iter().zip(coasting) {
             let name = param.name.as_str();
-            let is_excused = plan.condition.is_some_and(|condition| declaration.excuses(name, condition));
+            let is_excused = plan.condition.as_deref().is_some_and(|condition| declaration.excuses(name, condition));
             let evidence = Evidence {
                 name,
                 views: &views,
@@ -92,7 +83,7 @@ impl<'a, S: Subject> Run<'a, S> {
                 coasting,
                 is_patient: plan.is_patient,
                 tolerance,
-                preview: &|weight, gradient| self.trainers[0].preview(name, weight, gradient),
+                preview: &|weight, gradient| self.team.first().preview(name, weight, gradient),
             };
             match evidence.judge() {
                 Ok(outcome) => outcomes.push((param, outcome)),
@@ -102,22 +93,24 @@ impl<'a, S: Subject> Run<'a, S> {
                 lost[views.iter().position(|view| !view.local.contains_key(name)).unwrap_or(0)].push(name);
             }
             if !plan.is_patient {
-                let gradient_norm = || views[0].averaged.get(name).map(stats::norm);
                 ledger.measure(name, || {
-                    Measures::new(gradient_norm(), stats::relative_error(&after[name], &before[name]))
+                    let gradient = views[0].averaged.get(name);
+                    let pair = gradient.zip(reference.gradient(name));
+                    Measures::new(gradient.map(stats::norm), stats::relative_error(&after[name], &before[name]))
+                        .with_error(pair.map(|(found, expected)| stats::relative_error(found, expected)))
                 });
             }
         }
         drop((reference, views, before));
         for (rank, names) in lost.iter().enumerate().filter(|(_, names)| !names.is_empty()) {
             let draw = self.context.draws(step, rank, plan, &self.context.plain_device()).swap_remove(0);
-            let blocks = checkpointed_paths(self.trainers[0].model());
+            let blocks = checkpointed_paths(self.team.first().model());
             for cause in
                 diagnosis::of_lost_gradients(self.context, &self.plain_model(), &draw, &blocks, names)?
             {
                 ledger.explain(
                     Verdict::NoGradient,
-                    cause.when(plan.condition.filter(|_| rank + 1 == cell.ranks)),
+                    cause.when(plan.condition.as_deref().filter(|_| rank + 1 == cell.ranks)),
                 );
             }
         }
@@ -127,38 +120,41 @@ impl<'a, S: Subject> Run<'a, S> {
     /// Checks the frozen parameters, the running statistics and the recomputation.
     ///
     /// It returns false if this is a `ckpt-block` cell in which no block had anything to recompute.
-    pub(super) fn finish(self, frozen: &Fingerprints, ledger: &mut Ledger) -> bool {
-        let rest = |trainer: &Trainer<S::Model>| {
-            fingerprints(trainer.model(), |name| !self.context.declaration.expects(name))
-        };
-        let ranks: Vec<_> = self.trainers.iter().map(rest).collect();
-        for (rank, found) in ranks.iter().enumerate() {
-            for (name, fingerprint) in found {
+    pub(super) fn finish(self, frozen: &Fingerprints, ledger: &mut Ledger) -> Result<bool, Stop> {
+        let ranks = self.team.finish()?;
+        for (rank, remains) in ranks.iter().enumerate() {
+            for (name, fingerprint) in &remains.rest {
                 if frozen.get(name).is_some_and(|before| before != fingerprint) {
                     ledger.fail(
                         name,
                         Verdict::FrozenMoved,
                         format!("not expected to train, but changed on rank {rank}"),
                     );
-                } else if ranks[0].get(name) != Some(fingerprint) {
+                } else if ranks[0].rest.get(name) != Some(fingerprint) {
                     ledger.fail(name, Verdict::ReplicaDrift, format!("rank {rank} differs from rank 0"));
                 }
             }
         }
-        self.context.cell.checkpointing != Checkpointing::Block || self.counter.judge(ledger)
+        let is_block = self.context.cell.checkpointing == Checkpointing::Block;
+        Ok(!is_block || ranks.iter().filter(|remains| remains.runs.judge(ledger)).count() > 0)
     }
 
-    /// Rank 0's model, without any checkpointing.
+    /// Rank 0's model for a forward pass, without any checkpointing.
     fn plain_model(&self) -> S::Model {
-        params::replica(
-            &Counter::unwatch(disable(self.trainers[0].model().clone())),
-            &self.context.plain_device(),
-        )
+        let model = Counter::unwatch(disable(self.context.working(self.team.first().model())));
+        params::replica(&model, &self.context.plain_device())
     }
 
-    fn reference(&self, plan: Plan<'_>, ledger: &mut Ledger) -> Result<Reference, TrainError> {
-        let Context { subject, cell, declaration, .. } = *self.context;
-        let (device, step) = (self.context.plain_device(), self.trainers[0].steps());
+    fn reference(
+        &self,
+        model: S::Model,
+        step: u64,
+        plan: &Plan,
+        loss_scale: f64,
+        ledger: &mut Ledger,
+    ) -> Result<Reference, TrainError> {
+        let Context { cell, declaration, .. } = *self.context;
+        let device = self.context.plain_device();
         let batches: Vec<_> =
             (0..cell.ranks).flat_map(|rank| self.context.draws(step, rank, plan, &device)).collect();
         // What is declared unreachable is trainable here, to see whether that still holds.
@@ -167,28 +163,18 @@ impl<'a, S: Subject> Run<'a, S> {
             .flat_map(|exempt| &exempt.params)
             .map(String::as_str)
             .collect();
-        let model = params::map(self.plain_model(), |name, value| {
+        let model = params::map(model, |name, value| {
             unreachable.contains(name).then(|| value.constant().into_leaf(true))
         });
         let is_inert = |name: &str| ledger.verdict(name) == Some(Verdict::Inert);
         let inert = self.inert.map_or(Inert::AtLeast(&is_inert), Inert::Exactly);
-        let reference = Reference::compute(subject, &model, &batches, &device, inert)?;
+        let loss_scale = self.context.is_mixed().then_some(loss_scale);
+let reference = Reference::compute(self.context, &model, &batches, inert, loss_scale)?;
         for name in unreachable.into_iter().filter(|name| reference.gradient(name).is_some()) {
             ledger.fail(name, Verdict::StaleExemption, "declared unreachable, but the loss reaches it");
         }
         Ok(reference)
     }
 
-    fn step_ranks(&mut self, plan: Plan<'_>) -> Result<Vec<RankView>, Stop> {
-        let context = self.context;
-        let stepped = on_each_rank(std::mem::take(&mut self.trainers), |rank, mut trainer| {
-            let draws = context.draws(trainer.steps(), rank, plan, &context.device());
-            let batches: Vec<_> = draws.into_iter().map(|(batch, _)| batch).collect();
-            let view = RankView::of_step(&mut trainer, context.subject, &batches)?;
-            Ok((trainer, view))
-        })?;
-        let views;
-        (self.trainers, views) = stepped.into_iter().unzip();
-        Ok(views)
-    }
+    
 }

@@ -42,12 +42,12 @@ pub(super) fn run_both<S: Subject>(
     let mut run = Run::start(context, &primed, inert.as_ref())?;
     if checker.first_rate != checker.highest_rate {
         run.set_learning_rate(checker.first_rate);
-        run.step(Plan::PATIENT, ledger)?;
+        run.step(&Plan::PATIENT, ledger)?;
     }
     run.set_learning_rate(checker.highest_rate);
     judge_primed(context, &mut run, ledger)?;
-    let recomputed = run.finish(&frozen, ledger);
-    check_adapters(context, &primed, ledger)?;
+    let recomputed = run.finish(&frozen, ledger)?;
+check_adapters(context, &primed, ledger)?;
     optional::run(context, &primed, ledger)?;
     drop(primed);
 
@@ -59,8 +59,7 @@ pub(super) fn run_both<S: Subject>(
         let mut run = Run::start(context, &model, None)?;
         run.set_learning_rate(checker.highest_rate.max(USUAL_LEARNING_RATE));
         judge_as_initialised(context, &mut run, ledger)?;
-        run.finish(&frozen, ledger);
-    }
+        run.finish(&frozen, ledger)?; }
     if !recomputed && ledger.is_clean() {
         return Err(Stop::Skip("no marked block lies between a trainable parameter and the loss".to_owned()));
     }
@@ -70,18 +69,12 @@ pub(super) fn run_both<S: Subject>(
 /// What gets only noise. A model that was built in half precision may not run in f32, so its recipe has to say.
 fn inert_in_f32<S: Subject>(context: &Context<'_, S>, primed: &S::Model) -> Result<BTreeSet<String>, Stop> {
     let expected = context.declaration.expected().map(|param| param.name.clone());
-    if context.checker.dtype.is_none() {
+    if context.checker.dtype.is_none() && !context.is_mixed() {
         return Ok(expected.filter(|name| context.declaration.is_exempt(name, Verdict::Inert)).collect());
     }
     let (wide, device) = (context.in_dtype(DType::F32), context.plain_device());
-    let draws = wide.draws(0, 0, Plan::PATIENT, &device);
-    let reference = Reference::compute(
-        context.subject,
-        &cast(primed, DType::F32),
-        &draws,
-        &device,
-        Inert::AtLeast(&|_| false),
-    )?;
+    let draws = wide.draws(0, 0, &Plan::PATIENT, &device);
+    let reference = Reference::compute(&wide, &cast(primed, DType::F32), &draws, Inert::AtLeast(&|_| false), None)?;
     Ok(expected.filter(|name| reference.is_noise(name)).collect())
 }
 
@@ -92,14 +85,13 @@ fn fill_zeros<M: Module>(model: M, rng: &Rng, selected: impl Fn(&str) -> bool) -
     })
 }
 
-/// One step with accumulation, then one for each declared condition.
-fn judge_primed<S: Subject>(
-    context: &Context<'_, S>,
+/// One step with accumulation, then one with uneven shares if that is asked for, and one for each declared condition.
+fn judge_primed<'a, S: Subject>( context: &Context<'a, S>,
     run: &mut Run<'_, S>,
     ledger: &mut Ledger,
 ) -> Result<(), Stop> {
     let declaration = context.declaration;
-    for (param, outcome) in run.step(Plan { micro_batches: 2, condition: None, is_patient: false }, ledger)? {
+    for (param, outcome) in run.step(&Plan::strict((2, 2)), ledger)? {
         let name = &param.name;
         let inert = declaration.is_exempt(name, Verdict::Inert);
         match outcome {
@@ -118,11 +110,12 @@ fn judge_primed<S: Subject>(
     }
     let conditions: BTreeSet<_> =
         declaration.exempted(Verdict::Conditional).map(|exempt| exempt.reason.as_str()).collect();
-    for condition in conditions {
+    let uneven = (context.checker.uneven_shares && context.cell.ranks > 1)
+        .then(|| (Plan::strict((2, 1)), "the ranks have uneven shares"));
+    let under = |condition: &'a str| (Plan { condition: Some(condition.to_owned()), ..Plan::strict((1, 1)) }, condition);
+    for (plan, condition) in uneven.into_iter().chain(conditions.into_iter().map(under)) {
         // What is not exempt must train on these batches too.
-        for (param, outcome) in
-            run.step(Plan { micro_batches: 1, condition: Some(condition), is_patient: false }, ledger)?
-        {
+        for (param, outcome) in run.step(&plan, ledger)? {
             if outcome != Outcome::Moved && ledger.verdict(&param.name) == Some(Verdict::Updated) {
                 ledger.fail(
                     &param.name,
@@ -146,7 +139,7 @@ fn judge_as_initialised<S: Subject>(
         .filter(|param| ledger.verdict(&param.name).is_some_and(Verdict::has_trained));
     let mut waiting: BTreeSet<_> = trained.map(|param| param.name.as_str()).collect();
     for step in 1..=MAX_STEPS {
-        for (param, outcome) in run.step(Plan::PATIENT, ledger)? {
+        for (param, outcome) in run.step(&Plan::PATIENT, ledger)? {
             let name = param.name.as_str();
             if outcome == Outcome::Moved {
                 if waiting.remove(name) && step > 1 {
@@ -176,12 +169,11 @@ fn check_adapters<S: Subject>(
         return Ok(());
     }
     let batch = context.batch(&context.checker.rng("adapters"), &context.plain_device(), |_| {});
-    let output =
-        |model: &S::Model| context.output(&constant(model), &batch).map(|output| stats::fingerprint(&output));
+    let output = |model: &S::Model| context.output(&constant(&context.working(model)), &batch);
     let base = params::map(primed.clone(), |name, value| {
         is_up_matrix(name).then(|| value.zeros_like().in_place_of(value))
     });
-    if output(primed)? == output(&base)? {
+    if context.is_repeat(&output(primed)?, &output(&base)?) {
         for name in adapters.iter().filter(|name| context.declaration.expects(name)) {
             ledger.fail(name, Verdict::NotApplied, "the model's output is the same without its adapters");
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{CellReport, Status};
 use crate::Verdict;
-use crate::cell::axes;
+use crate::cell::{Axes, axes};
 
 /// Fills in each finding's `only_with`.
 pub(super) fn attribute(cells: &mut [CellReport]) {
@@ -24,17 +24,17 @@ pub(super) fn attribute(cells: &mut [CellReport]) {
 }
 
 /// An axis counts if changing it alone, to a value at which no cell has this failure, cures some cell.
-fn only_with(cells: &[([&str; 4], &CellReport)], kind: Verdict) -> Vec<String> {
+fn only_with(cells: &[(Axes, &CellReport)], kind: Verdict) -> Vec<String> {
     let (ill, well): (Vec<_>, Vec<_>) =
         cells.iter().partition(|(_, cell)| cell.findings.iter().any(|finding| finding.kind == kind));
     let of_axis = |axis: usize| {
-        let values: BTreeSet<_> = ill.iter().map(|(axes, _): &&([&str; 4], _)| axes[axis]).collect();
+        let values: BTreeSet<_> = ill.iter().map(|(axes, _): &&(Axes, _)| axes[axis]).collect();
         let is_twin =
-            |a: &[&str; 4], b: &[&str; 4]| (1..4).all(|other| other == axis || a[other] == b[other]);
-        let cures = |(cured, _): &&([&str; 4], _)| {
+            |a: &Axes, b: &Axes| (1..5).all(|other| other == axis || a[other] == b[other]);
+        let cures = |(cured, _): &&(Axes, _)| {
             !values.contains(cured[axis]) && ill.iter().any(|(axes, _)| is_twin(axes, cured))
         };
         well.iter().any(cures).then(|| Vec::from_iter(values).join(" or "))
     };
-    (1..4).filter_map(of_axis).collect()
+    (1..5).filter_map(of_axis).collect()
 }

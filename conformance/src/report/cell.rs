@@ -20,6 +20,13 @@ pub struct CellReport {
     pub(super) reason: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) rerun: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) device: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) transport: Option<String>,
+    /// Only in f16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) skipped_steps: Option<u64>,
     #[serde(default)]
     pub(crate) exemptions: Vec<Exempted>,
     #[serde(default)]
@@ -54,13 +61,23 @@ pub(crate) struct Measures {
     /// The L2 norm of the change, over that of the weight.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) update_size: Option<f32>,
+    /// The relative L2 error of the averaged gradient against the reference's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gradient_error: Option<f32>,
 }
 
 impl Measures {
     pub(crate) fn new(gradient_norm: Option<f64>, update_size: f64) -> Self {
-        let finite = |value: f64| Some(value as f32).filter(|value| value.is_finite());
-        Self { gradient_norm: gradient_norm.and_then(finite), update_size: finite(update_size) }
+        Self { gradient_norm: gradient_norm.and_then(finite), update_size: finite(update_size), gradient_error: None }
     }
+
+    pub(crate) fn with_error(self, gradient_error: Option<f64>) -> Self {
+        Self { gradient_error: gradient_error.and_then(finite), ..self }
+    }
+}
+
+fn finite(value: f64) -> Option<f32> {
+Some(value as f32).filter(|value| value.is_finite())
 }
 
 impl CellReport {
@@ -81,6 +98,9 @@ impl CellReport {
             findings,
             reason: None,
             rerun: None,
+device: None,
+transport: None,
+skipped_steps: None,
             exemptions: Vec::new(),
             unchecked: Vec::new(),
             params,
@@ -132,6 +152,11 @@ impl CellReport {
     /// Why it was skipped, if it was.
     pub fn skip_reason(&self) -> Option<&str> {
         self.reason.as_deref()
+    }
+
+    /// The [name](gradzoo_training::Transport::name) of what connected its ranks, if anything did.
+    pub fn transport(&self) -> Option<&str> {
+        self.transport.as_deref()
     }
 
     /// The number of tensors that are expected to train.

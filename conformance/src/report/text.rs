@@ -21,12 +21,14 @@ impl fmt::Display for Report {
             line_of_text!(f, "skip  {:width$}  {}", cell.id, cell.reason.as_deref().unwrap_or_default())?;
         }
         for cell in self.with(Status::Pass) {
-            line_of_text!(f, "pass  {:width$}  {}", cell.id, cell.counts())?;
+            let skipped = cell.skipped_steps.map(|count| format!("; steps skipped for overflow: {count}"));
+            line_of_text!(f, "pass  {:width$}  {}{}", cell.id, cell.counts(), skipped.unwrap_or_default())?;
         }
         if self.with(Status::Fail).count() < self.cells.len() {
             writeln!(f)?;
         }
-        self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
+        self.settings().iter().try_for_each(|setting| line_of_text!(f, "{setting}"))?;
+self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
         self.unchecked().iter().try_for_each(|what| line_of_text!(f, "not checked: {what}"))?;
         writeln!(f, "cells: {}", self.totals())
     }
@@ -43,6 +45,15 @@ impl Report {
             }))
         });
         groups.into_iter().map(|(_, cells)| cells).collect()
+    }
+
+    /// The devices and transports that ran.
+    pub(super) fn settings(&self) -> BTreeSet<String> {
+        let of_cell = |cell: &CellReport| {
+            [("device", &cell.device), ("transport", &cell.transport)]
+                .map(|(what, which)| which.as_ref().map(|which| format!("{what}: {which}")))
+        };
+        self.cells.iter().flat_map(of_cell).flatten().collect()
     }
 
     pub(super) fn exemptions(&self) -> BTreeSet<String> {

@@ -3,6 +3,7 @@
 use gradzoo_lora::LoraError;
 use gradzoo_models::InputError;
 use gradzoo_ops::PatternError;
+use gradzoo_ops::devices::DeviceError;
 use gradzoo_ops::files::FileError;
 use gradzoo_training::TrainError;
 
@@ -19,7 +20,10 @@ pub enum ZooError {
     /// A case's inputs do not fit its model.
     #[error(transparent)]
     Input(#[from] InputError),
-    /// A filter does not parse.
+    /// A device cannot be used.
+#[error(transparent)]
+Device(#[from] DeviceError),
+/// A filter does not parse.
     #[error(transparent)]
     Pattern(#[from] PatternError),
     /// A step could not be set up.

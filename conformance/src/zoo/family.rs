@@ -21,7 +21,7 @@ pub(super) enum Family {
 
 /// Every cell of the matrix.
 pub fn cells() -> Vec<Cell> {
-    Family::ALL.into_iter().flat_map(Family::cells).collect()
+    Family::ALL.into_iter().flat_map(|family| family.cells(&[1, 2])).collect()
 }
 
 impl Family {
@@ -46,12 +46,12 @@ impl Family {
             .ok_or_else(|| ZooError::option("family", known(), format!("`{name}`")))
     }
 
-    pub(super) fn cells(self) -> Vec<Cell> {
+    pub(super) fn cells(self, ranks: &[usize]) -> Vec<Cell> {
         let adapters: &[Adapters] = match self {
             Self::Hallo => &[Adapters::Off, Adapters::Unet],
             _ => &[Adapters::Off, Adapters::Unet, Adapters::Text, Adapters::Both],
         };
-        Cell::matrix(self.name(), adapters)
+        Cell::matrix_on(self.name(), adapters, ranks)
     }
 
     /// Builds or loads the family's model, in the `setup` of a fault if there is one.
@@ -60,7 +60,7 @@ impl Family {
             None => (None, None),
             Some(Setup::Zoo { reentrant, prepare, .. }) => (reentrant, Some(prepare)),
             Some(Setup::Toy { sound, spoil }) => {
-                let check = move |checker: &Checker, _: &Cell| spoil(sound()).check(checker);
+                let check = move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision);
                 return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
             }
         };
@@ -90,8 +90,8 @@ impl Member {
     ) -> Self {
         let check = move |checker: &Checker, cell: &Cell| {
             let checker = match size.latents[0] {
-                1 => checker.clone(),
-                samples => checker.clone().independent_samples(samples),
+                1 => checker.clone().uneven_shares(),
+                samples => checker.clone().uneven_shares().independent_samples(samples),
             };
             match reentrant {
                 Some(blocks) => check_as_reported(&checker, &subject, cell, blocks),

@@ -34,7 +34,7 @@ impl Portrait {
     pub(super) fn new(source: &Source) -> Result<Self, ZooError> {
         let config =
             source.folder.as_ref().map_or_else(|| Ok(HalloConfig::tiny()), HalloConfig::from_folder)?;
-        let device = Device::flex().autodiff();
+        let device = source.device.clone().autodiff();
         let lazy = config.init(&Rng::new(source.seed), &device);
         let frames = config.max_frames().saturating_sub(MOST_MOTION_FRAMES).clamp(1, FRAMES);
         Ok(Self {

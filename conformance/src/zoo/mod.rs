@@ -11,6 +11,7 @@
 
 mod case;
 mod error;
+mod engine;
 mod family;
 mod faults;
 mod hallo;
@@ -25,6 +26,6 @@ mod suite;
 pub use error::ZooError;
 pub use family::cells;
 pub use faults::{Fault, faults};
-pub use parity::{Parity, parity};
+pub use parity::{Parity, parity, parity_on};
 pub use plan::Plan;
 pub use suite::Suite;

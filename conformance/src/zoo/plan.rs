@@ -24,6 +24,7 @@ pub struct Plan {
     /// How many cells there were to choose from.
     all: usize,
     has_random_weights: bool,
+takes_turns: bool,
 }
 
 impl Plan {
@@ -31,7 +32,8 @@ impl Plan {
         cells: Vec<Cell>,
         all: usize,
         source: &Source,
-        setup: Option<Setup>,
+checker: Checker,
+setup: Option<Setup>,
         command: String,
     ) -> Result<Self, ZooError> {
         let mut members = HashMap::new();
@@ -40,8 +42,12 @@ impl Plan {
                 members.insert(family.name().to_owned(), family.member(source, setup)?);
             }
         }
-        let (checker, has_random_weights) = (Checker::new().seed(source.seed), source.random_weights);
-        Ok(Self { cells, members, checker, memory: source.memory, command, all, has_random_weights })
+        let Source { memory, random_weights: has_random_weights, .. } = *source;
+        Ok(Self { cells, members, checker, memory, command, all, has_random_weights, takes_turns: false })
+    }
+
+    pub(super) fn one_at_a_time(self, takes_turns: bool) -> Self {
+        Self { takes_turns, ..self }
     }
 
     /// The cells, in the order of the report.
@@ -51,9 +57,9 @@ impl Plan {
 
     /// Runs the cells, and tells `done` of each as it ends.
     pub fn run(&self, done: impl Fn(&CellReport) + Sync) -> Result<Report, ZooError> {
-        let is_small = self.cells.iter().all(|cell| self.members[&cell.family].footprint.of(cell) < SMALL);
+        let is_small = self.cells.iter().all(|cell| self.footprint(cell) < SMALL);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers = if is_small { cores.min(self.cells.len()) } else { 1 };
+        let workers = if is_small && !self.takes_turns { cores.min(self.cells.len()) } else { 1 };
         let next = AtomicUsize::new(0);
         let work = || {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -78,12 +84,14 @@ impl Plan {
         ))
     }
 
+    fn footprint(&self, cell: &Cell) -> f64 {
+        self.members[&cell.family].footprint.of(cell, self.checker.ranks_on_device(cell.ranks))
+    }
+
     fn check(&self, cell: &Cell) -> Result<CellReport, ZooError> {
-        let member = &self.members[&cell.family];
-        let mut report = match shortage(member.footprint.of(cell), self.memory) {
-            Some(shortage) => CellReport::skipped(cell, format!("it needs {shortage}")),
-            None => (member.check)(&self.checker, cell)?,
-        };
+        let mut checker = self.checker.clone();
+        checker.obstacle = shortage(self.footprint(cell), self.memory).map(|shortage| format!("it needs {shortage}"));
+        let mut report = (self.members[&cell.family].check)(&checker, cell)?;
         report.rerun = Some(format!("{} --cell {cell}", self.command));
         Ok(report)
     }

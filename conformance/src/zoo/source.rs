@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use burn::module::Module;
+use burn::tensor::Device;
 use gradzoo_lora::Lora;
 use gradzoo_models::{HalloConfig, ModelFolder, StableDiffusionConfig, UnetConfig};
 use gradzoo_ops::files::FileError;
@@ -30,7 +31,8 @@ pub(super) struct Source {
     fresh: Vec<Pattern>,
     latent: Option<usize>,
     pub(super) seed: u64,
-    /// The bytes of memory that were free at the start.
+    pub(super) device: Device,
+/// The bytes of its memory that were free at the start.
     pub(super) memory: f64,
     adapters: BTreeMap<String, Lora>,
 }
@@ -50,7 +52,8 @@ impl Source {
         fresh: &[String],
         latent: Option<usize>,
         seed: u64,
-    ) -> Result<Self, ZooError> {
+device: &Device,
+) -> Result<Self, ZooError> {
         let (folder, adapters) = match path {
             None => (None, BTreeMap::new()),
             Some(path) if path.join(CASE_FILE).exists() => {
@@ -62,7 +65,7 @@ impl Source {
         };
         let random_weights = random_weights || folder.is_none();
         let fresh = fresh.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
-        Ok(Self { folder, random_weights, fresh, latent, seed, memory: memory::available(), adapters })
+        Ok(Self { folder, random_weights, fresh, latent, seed, device: device.clone(), memory: memory::available(device), adapters })
     }
 
     /// The family that the folder's configs describe, then any that can be made of it. Without a folder, none.

@@ -35,7 +35,7 @@ impl Sd {
         };
         let inflates = is_video && !config.unet().is_inflated();
         let config = if inflates { config.inflated()? } else { config };
-        let (device, rng) = (Device::flex().autodiff(), Rng::new(source.seed));
+        let (device, rng) = (source.device.clone().autodiff(), Rng::new(source.seed));
         let lazy = config.init(&rng, &device);
         let (frames, trained) =
             if is_video { (FRAMES, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..]) } else { (1, &["*"][..]) };

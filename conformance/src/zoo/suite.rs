@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use gradzoo_ops::Pattern;
+use gradzoo_ops::{Pattern, Precision, devices};
+use gradzoo_training::Transport;
 
+use super::engine::Engine;
 use super::family::Family;
 use super::source::Source;
 use super::{Fault, Plan, ZooError};
@@ -22,6 +24,7 @@ pub struct Suite {
     is_repaired: bool,
     shard: Option<(usize, usize)>,
     seed: u64,
+engine: Engine,
 }
 
 impl Suite {
@@ -86,22 +89,62 @@ impl Suite {
         Self { seed, ..self }
     }
 
+    /// Runs on the devices of these [names](gradzoo_ops::devices::open_all), and not on those of `GRADZOO_DEVICE`.
+    pub fn device(mut self, names: impl Into<String>) -> Self {
+        self.engine.devices = Some(names.into());
+        self
+    }
+
+    /// Sets how the ranks [reach each other](crate::Checker::transport). With MPI, every cell has a rank a process.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.engine.transport = Some(transport);
+        self
+    }
+
+    /// Sets the ranks of the cells that have several. The default is one for each device, and at least two.
+    pub fn ranks(mut self, ranks: usize) -> Self {
+        self.engine.ranks = Some(ranks);
+        self
+    }
+
+    /// Runs the cells in this [mixed precision](gradzoo_training::StepConfig::precision), and in any others given.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.engine.precisions.push(precision);
+        self
+    }
+
+    /// Casts everything to this type, [without f32 weights](crate::Checker::dtype) for the optimizer.
+    pub fn dtype(mut self, dtype: Precision) -> Self {
+        self.engine.dtype = Some(dtype);
+        self
+    }
+
+    /// Sets the [learning rate](crate::Checker::learning_rate) at which everything must move.
+    pub fn learning_rate(mut self, learning_rate: f64) -> Self {
+        self.engine.learning_rate = Some(learning_rate);
+        self
+    }
+
     /// Resolves the selection and loads the model. A filter that selects nothing is an error.
     pub fn plan(&self) -> Result<Plan, ZooError> {
         let fault = self.fault.as_deref().map(Fault::named).transpose()?;
-        let source =
-            Source::open(self.model.as_deref(), self.random_weights, &self.fresh, self.latent, self.seed)?;
+        let checker = self.engine.checker(self.seed)?;
+        let (model, ranks) = (self.model.as_deref(), checker.rank_counts(self.engine.ranks));
+        let source = Source::open(model, self.random_weights, &self.fresh, self.latent, self.seed, checker.device())?;
         let mut cells = Vec::new();
         for family in self.choose_families(&source, fault)? {
-            cells.extend(fault.map_or_else(|| family.cells(), |fault| vec![fault.cell(family)]));
+            cells.extend(fault.map_or_else(|| family.cells(&ranks), |fault| vec![fault.cell(family)]));
         }
         let all = match (fault, &self.model) {
             (Some(_), _) => 1,
             (None, Some(_)) => cells.len(),
-            (None, None) => super::cells().len(),
+            (None, None) => Family::ALL.iter().map(|family| family.cells(&ranks).len()).sum(),
         };
         let setup = fault.and_then(|fault| fault.setup(self.is_repaired));
-        Plan::new(self.filter(cells)?, all, &source, setup, self.command())
+        let (cells, precisions) = self.filter(&cells)?;
+        // Processes must take the cells in one order, and a GPU has one thread that compiles its kernels.
+        let takes_turns = self.engine.processes().is_some() || !devices::is_cpu(checker.device());
+        Ok(Plan::new(cells, all * precisions, &source, checker, setup, self.command())?.one_at_a_time(takes_turns))
     }
 
     fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
@@ -141,10 +184,11 @@ impl Suite {
         }
     }
 
-    fn filter(&self, cells: Vec<Cell>) -> Result<Vec<Cell>, ZooError> {
+    /// It also returns how many precisions were on offer.
+fn filter(&self, cells: &[Cell]) -> Result<(Vec<Cell>, usize), ZooError> {
         let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
         let example = cells.last().map(Cell::to_string).unwrap_or_default();
-        let cells = Cell::select(cells, &globs).map_err(|idle| {
+        let (cells, precisions) = Cell::select(cells, &self.engine.precisions, &globs).map_err(|idle| {
             let expected = format!("a glob that matches the id of a cell, such as `{example}`");
             ZooError::option("cell", expected, format!("`{idle}`, which selects nothing"))
         })?;
@@ -153,7 +197,7 @@ impl Suite {
             let expected = format!("M/N with M from 1 to N, and at most the {} selected cells", cells.len());
             return Err(ZooError::option("shard", expected, format!("{number}/{count}")));
         }
-        Ok(cells.into_iter().skip(number - 1).step_by(count).collect())
+        Ok((cells.into_iter().skip(number - 1).step_by(count).collect(), precisions))
     }
 
     /// The command line that gives this suite, without its filters.
@@ -176,7 +220,9 @@ impl Suite {
             self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
             (self.is_repaired && self.fault.is_some()).then(|| " --repaired".to_owned()),
             (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
+            Some(self.engine.options()),
         ];
-        options.into_iter().flatten().fold("gradzoo check".to_owned(), |command, option| command + &option)
+        let launcher = self.engine.processes().map(|count| format!("mpirun -np {count} ")).unwrap_or_default();
+        options.into_iter().flatten().fold(launcher + "gradzoo check", |command, option| command + &option)
     }
 }

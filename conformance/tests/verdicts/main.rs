@@ -2,6 +2,7 @@
 
 mod declarations;
 mod diagnosis;
+mod engines;
 mod gate;
 mod gradients;
 mod monitor;

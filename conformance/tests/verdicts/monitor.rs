@@ -28,7 +28,7 @@ impl<M: Module> Loop<M> {
 
     /// The final weights' hashes, and the report with the step at which it came.
     fn run(&self, mut monitor: Option<Monitor>, steps: usize) -> (Vec<u128>, Vec<(usize, Report)>) {
-        let (device, mut rng, mut reports) = (Device::flex().autodiff(), Rng::new(0), Vec::new());
+        let (device, mut rng, mut reports) = (plain_device().autodiff(), Rng::new(0), Vec::new());
         seeded(0, &device, || {
             let (mut model, mut optimizer) =
                 ((self.build)(&device), AdamWConfig::new().with_weight_decay(0.1).init());
@@ -169,9 +169,9 @@ fn a_tiny_gradient_behind_a_zero_start_is_not_suspected() {
 /// Weight decay still moves the head.
 fn zeroing_the_head(gradients: Gradients, net: &Net) -> GradientsParams {
     let mut gradients = GradientsParams::from_grads(gradients, net);
-    gradients.register(net.head.weight.id, Tensor::<2>::zeros([4, 4], &Device::flex()));
+    gradients.register(net.head.weight.id, Tensor::<2>::zeros([4, 4], &plain_device()));
     gradients
-        .register(net.head.bias.as_ref().unwrap().id, Tensor::<1>::zeros([4], (&Device::flex(), DType::F32)));
+        .register(net.head.bias.as_ref().unwrap().id, Tensor::<1>::zeros([4], (&plain_device(), DType::F32)));
     gradients
 }
 
@@ -196,13 +196,13 @@ fn the_declaration_is_checked_both_ways() {
             &[(Verdict::EmptySelection, &[])],
         );
     }
-    let unwatched = Monitor::new(everything()).after_update(&toy(&Device::flex()), 1e-3);
+    let unwatched = Monitor::new(everything()).after_update(&toy(&plain_device()), 1e-3);
     assert_eq!(unwatched.unwrap().status(), Status::Fail);
 }
 
 #[test]
 fn it_watches_a_trainer_too() {
-    let (device, subject) = (Device::flex().autodiff(), Toy::computing(Net::features));
+    let (device, subject) = (plain_device().autodiff(), Toy::computing(Net::features));
     let net = seeded(0, &device, || params::replica(&toy(&device), &device));
     let mut trainer = Trainer::new(&net, &device, StepConfig::new()).unwrap();
     let (mut monitor, batch) = (
@@ -213,4 +213,8 @@ fn it_watches_a_trainer_too() {
         [(); 4].map(|()| monitor.step(&mut trainer, &subject, std::slice::from_ref(&batch)).unwrap().1);
     let [None, None, Some(report), None] = &reports else { panic!("{reports:?}") };
     assert_findings(&report.cells()[0], &[(Verdict::NoGradient, HEAD)]);
+}
+
+fn plain_device() -> Device {
+    gradzoo_ops::devices::from_env().unwrap().remove(0)
 }

@@ -5,6 +5,7 @@ mod faults;
 mod folders;
 mod matrix;
 mod parity;
+mod precision;
 
 use std::path::{Path, PathBuf};
 

@@ -2,7 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn::tensor::activation::{gelu, sigmoid};
+use burn::tensor::activation::sigmoid;
+use gradzoo_ops::gelu;
 
 use super::ClipTextConfig;
 use crate::layers::{Dense, Init, LayerNorm, attend};

@@ -1,12 +1,15 @@
 //! Attention and the gated feed-forward, as diffusers names them.
 
 use burn::module::Module;
-use burn::tensor::activation::{gelu, softmax};
+use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Tensor};
+use gradzoo_ops::{cast, gelu, widened};
 
 use super::{Dense, Init};
 
 /// Multi-head attention of queries `[B, N, D]` to keys and values `[B, M, D]`, giving `[B, N, D]`.
+///
+/// The scores and their softmax are in f32 at least: those of SD 2.1 overflow f16.
 pub(crate) fn attend(
     queries: Tensor<3>,
     keys: Tensor<3>,
@@ -20,13 +23,13 @@ pub(crate) fn attend(
         x.reshape([batch, length, heads, width / heads]).swap_dims(1, 2)
     };
     let scale = ((width / heads) as f64).sqrt().recip();
-    let mut scores = split(queries * scale).matmul(split(keys).swap_dims(2, 3));
+    let mut scores = split(widened(queries) * scale).matmul(split(widened(keys)).swap_dims(2, 3));
     if causal {
         let future = Tensor::<2, Bool>::tril_mask([length, length], 0, &scores.device());
         let shape = scores.shape();
         scores = scores.mask_fill(future.unsqueeze::<4>().expand(shape), f32::NEG_INFINITY);
     }
-    softmax(scores, 3).matmul(split(values)).swap_dims(1, 2).reshape([batch, length, width])
+    cast(softmax(scores, 3), values.dtype()).matmul(split(values)).swap_dims(1, 2).reshape([batch, length, width])
 }
 
 #[derive(Module, Debug)]

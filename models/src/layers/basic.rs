@@ -1,8 +1,9 @@
-//! Linear, convolution and embedding layers.
+//! Linear, convolution and embedding layers. Each computes in the float type of its weight, whatever its input's.
 
 use burn::module::{Module, Param};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Device, Int, Tensor, module};
+use gradzoo_ops::cast;
 
 use super::Init;
 
@@ -32,7 +33,7 @@ impl Dense {
 
     /// `[…, in]` to `[…, out]`.
     pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        gradzoo_lora::linear(x, &self.weight, self.bias.as_ref().map(Param::val))
+        gradzoo_lora::linear(cast(x, self.weight.base().dtype()), &self.weight, self.bias.as_ref().map(Param::val))
     }
 }
 
@@ -63,7 +64,7 @@ impl Conv {
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
     pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let options = ConvOptions::new([self.stride; 2], [self.padding; 2], [1; 2], 1);
-        gradzoo_lora::conv2d(x, &self.weight, Some(self.bias.val()), options)
+        gradzoo_lora::conv2d(cast(x, self.weight.base().dtype()), &self.weight, Some(self.bias.val()), options)
     }
 }
 

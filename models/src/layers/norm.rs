@@ -1,7 +1,8 @@
-//! Group and layer norm, with the parameters called `weight` and `bias`.
+//! Group and layer norm, with the parameters called `weight` and `bias`. They compute in f32 at least.
 
 use burn::module::{Module, Param};
 use burn::tensor::{Tensor, module};
+use gradzoo_ops::{cast, widened};
 
 use super::Init;
 
@@ -20,15 +21,15 @@ impl GroupNorm {
 
     /// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
     pub(crate) fn forward(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
-        let [batch, channels, height, width] = x.dims();
+        let ([batch, channels, height, width], dtype) = (x.dims(), x.dtype());
         let grouped =
-            x.reshape([batch / frames, frames, self.groups, channels / self.groups * height * width]);
+            widened(x).reshape([batch / frames, frames, self.groups, channels / self.groups * height * width]);
         let mean = |x: Tensor<4>| if frames == 1 { x.mean_dim(3) } else { x.mean_dim(3).mean_dim(1) };
         let centred = grouped.clone() - mean(grouped);
         let deviation = (mean(centred.clone().square()) + self.epsilon).sqrt();
-        let per_channel = |param: &Param<Tensor<1>>| param.val().reshape([1, channels, 1, 1]);
-        (centred / deviation).reshape([batch, channels, height, width]) * per_channel(&self.weight)
-            + per_channel(&self.bias)
+        let per_channel = |param: &Param<Tensor<1>>| widened(param.val()).reshape([1, channels, 1, 1]);
+        let normed = (centred / deviation).reshape([batch, channels, height, width]);
+        cast(normed * per_channel(&self.weight) + per_channel(&self.bias), dtype)
     }
 }
 
@@ -50,6 +51,7 @@ impl LayerNorm {
 
     /// `[…, D]` to the same.
     pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        module::layer_norm(x, self.weight.val(), Some(self.bias.val()), self.epsilon)
+        let (dtype, weight, bias) = (x.dtype(), widened(self.weight.val()), widened(self.bias.val()));
+        cast(module::layer_norm(widened(x), weight, Some(bias), self.epsilon), dtype)
     }
 }

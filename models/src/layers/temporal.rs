@@ -1,7 +1,7 @@
 //! Self-attention along time.
 
 use burn::module::Module;
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use gradzoo_ops::Rng;
 
 use super::{Dense, Init, attend};
@@ -75,7 +75,7 @@ impl TemporalAttention {
     /// `[B * H * W, F, C]` to the same.
     pub(crate) fn sequences(&self, mut x: Tensor<3>) -> Tensor<3> {
         if self.encodes_position {
-            let positions = position_encoding(x.dims()[1], self.channels, &x.device());
+            let positions = position_encoding(x.dims()[1], self.channels, &x.device(), x.dtype());
             x = x + positions;
         }
         let [queries, keys, values] =
@@ -85,14 +85,12 @@ impl TemporalAttention {
 }
 
 /// `[1, F, C]`, with sines in the even channels and cosines in the odd ones.
-fn position_encoding(frames: usize, channels: usize, device: &Device) -> Tensor<3> {
+fn position_encoding(frames: usize, channels: usize, device: &Device, dtype: DType) -> Tensor<3> {
     let value = |index: usize| {
         let (frame, channel) = (index / channels, index % channels);
         let angle = frame as f64 * 10000f64.powf(-((channel & !1) as f64) / channels as f64);
         if channel % 2 == 0 { angle.sin() } else { angle.cos() }
     };
     Tensor::from_data(
-        TensorData::new((0..frames * channels).map(value).collect(), [1, frames, channels]),
-        device,
-    )
+        TensorData::new((0..frames * channels).map(value).collect(), [1, frames, channels]), (device, dtype))
 }

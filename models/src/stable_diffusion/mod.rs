@@ -7,8 +7,8 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
-use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
+use gradzoo_ops::{Rng, cast, widened};
 
 pub use config::StableDiffusionConfig;
 pub use prompt::Prompt;
@@ -125,7 +125,7 @@ impl StableDiffusion {
     }
 
     /// The DDPM loss on clean `latents` `[B, C, H, W]`: draws a timestep for each sample and noise for each
-    /// element, and returns the mean squared error of the prediction.
+    /// element, and returns the mean squared error of the prediction. The noising and the error are in f32 at least.
     ///
     /// A UNet that takes more channels than it predicts, as one for inpainting does, gets the further channels
     /// of `latents` without noise.
@@ -163,14 +163,16 @@ impl StableDiffusion {
             let expected = format!("the {predicted} channels that the UNet predicts");
             return Err(InputError::new("latents", expected, channels));
         }
-        let clean = latents.clone().narrow(1, 0, predicted);
+        let latents = widened(latents);
+let clean = latents.clone().narrow(1, 0, predicted);
         let timesteps = self.schedule.draw(clean.dims()[0], rng);
-        let noise: Tensor<D> = rng.normal(&clean.dims(), 1.0, &clean.device()).into_ranked();
+        let noise = cast(rng.normal(&clean.dims(), 1.0, &clean.device()).into_ranked::<D>(), clean.dtype());
         let mut noisy = self.schedule.add_noise(clean.clone(), noise.clone(), &timesteps)?;
         if channels > predicted {
             noisy = Tensor::cat(vec![noisy, latents.narrow(1, predicted, channels - predicted)], 1);
         }
         let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
-        Ok((predict(noisy, &times)? - self.schedule.target(clean, noise, &timesteps)?).square().mean())
+        let prediction = cast(predict(noisy, &times)?, clean.dtype());
+Ok((prediction - self.schedule.target(clean, noise, &timesteps)?).square().mean())
     }
 }

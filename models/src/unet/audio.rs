@@ -2,6 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
+use gradzoo_ops::cast;
 
 use super::transformer::{Sizes, Transformer};
 use crate::layers::{Attention, Conv, FeedForward, Init, LayerNorm, pixels, tokens};
@@ -76,7 +77,8 @@ impl AudioBlock {
         ];
         for (((attention, conv), mask), &scale) in branches.into_iter().zip(masks).zip(scales) {
             // The convolution comes after the mask, so its bias reaches every pixel.
-            let masked = attention.forward(normed.clone(), audio.clone()) * mask.clone().unsqueeze_dim(2);
+            let mask = cast(mask.clone(), x.dtype()).unsqueeze_dim(2);
+let masked = attention.forward(normed.clone(), audio.clone()) * mask;
             x = x + tokens(conv.forward(pixels(masked, height, width))) * scale;
         }
         x.clone() + self.ff.forward(self.norm3.forward(x))

@@ -20,6 +20,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 use gradzoo_checkpointing::Block;
+use gradzoo_ops::cast;
 
 pub use config::UnetConfig;
 use config::{TIME_IDS, Variant};
@@ -180,7 +181,8 @@ impl Unet {
                 check_shape("text_embeds", pooled.dims(), [batch, added.pooled_width])?;
                 check_shape("time_ids", [ids.len(), TIME_IDS], [batch, TIME_IDS])?;
                 let ids = waves(projection, ids.as_flattened()).reshape([batch, TIME_IDS * added.id_width]);
-                Ok(time + embedding.call(Tensor::cat(vec![pooled.clone(), ids], 1), TimeEmbedding::forward))
+                let joined = Tensor::cat(vec![pooled.clone(), cast(ids, pooled.dtype())], 1);
+                Ok(time + embedding.call(joined, TimeEmbedding::forward))
             }
         }
     }

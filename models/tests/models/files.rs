@@ -18,7 +18,7 @@ use crate::{assert_refuses, edit, fingerprints, fixture};
 const UNET_WEIGHTS: &str = "unet/diffusion_pytorch_model.safetensors";
 
 fn load(folder: &Path) -> Result<StableDiffusion, FileError> {
-    StableDiffusion::load(&ModelFolder::open(folder)?, &Device::flex().autodiff())
+    StableDiffusion::load(&ModelFolder::open(folder)?, &crate::device().autodiff())
 }
 
 fn saved(precision: Precision) -> TempDir {
@@ -54,7 +54,7 @@ fn a_saved_model_loads_again(#[case] precision: Precision, #[case] dtype: &str, 
 #[case(StableDiffusionConfig::sdxl_tiny())]
 #[case(StableDiffusionConfig::tune_a_video_tiny())]
 fn a_preset_can_be_saved_and_loaded(#[case] config: StableDiffusionConfig) {
-    let (folder, model) = (TempDir::new().unwrap(), config.init(&Rng::new(0), &Device::flex()));
+    let (folder, model) = (TempDir::new().unwrap(), config.init(&Rng::new(0), &crate::device()));
     model.save(folder.path(), Precision::F32).unwrap();
     assert_eq!(fingerprints(&load(folder.path()).unwrap()), fingerprints(&model));
 }
@@ -143,7 +143,7 @@ fn a_half_precision_variant_is_found() {
     let root = saved(Precision::F16);
     let folder = root.path().join("text_encoder");
     std::fs::rename(folder.join("model.safetensors"), folder.join("model.fp16.safetensors")).unwrap();
-    assert_eq!(ClipText::load(&folder, &Device::flex()).unwrap().config().width(), 12);
+    assert_eq!(ClipText::load(&folder, &crate::device()).unwrap().config().width(), 12);
 }
 
 #[rstest]
@@ -157,7 +157,7 @@ fn unusual_unets_keep_the_size_of_any_input(
     let folder = saved(Precision::F16);
     let path = folder.path().join("unet/config.json");
     edit(&path, changes);
-    let (config, device) = (UnetConfig::from_file(&path).unwrap(), Device::flex());
+    let (config, device) = (UnetConfig::from_file(&path).unwrap(), crate::device());
     let unet: Unet = config.init(&Rng::new(0), &device);
     let sample = Tensor::ones([3, config.in_channels(), size[0], size[1]], &device);
     let output = unet.forward(sample, &[1.0, 2.0, 999.0], Tensor::ones([3, 2, 12], &device)).unwrap();

@@ -9,7 +9,7 @@ use rstest::rstest;
 use crate::{distance, fixture, normal};
 
 fn model() -> Hallo {
-    Hallo::load(&ModelFolder::open(&fixture("hallo")).unwrap(), &Device::flex()).unwrap()
+    Hallo::load(&ModelFolder::open(&fixture("hallo")).unwrap(), &crate::device()).unwrap()
 }
 
 /// Inputs for the case's model, on a latent of 9×12.
@@ -89,11 +89,11 @@ fn a_clip_is_what_the_original_gives_for_it_alone(
 fn each_clip_has_its_own_weight_in_the_loss() {
     let (model, inputs, timesteps) = (model(), Inputs::new(3, 2, 2), [20, 150, 999]);
     let file = TensorFile::open(&fixture("schedulers.safetensors")).unwrap();
-    let signal = file.floats("ddpm_zero_snr.alphas_cumprod", &Device::flex()).unwrap().to_data();
+    let signal = file.floats("ddpm_zero_snr.alphas_cumprod", &crate::device()).unwrap().to_data();
     let signal: Vec<f64> = signal.iter().collect();
     let mut rng = Rng::new(9);
-    let noise = rng.normal(&inputs.latents.dims(), 1.0, &Device::flex()).into_ranked::<5>()
-        + rng.normal(&[3, 4, 1, 1, 1], 1.0, &Device::flex()).into_ranked::<5>() * 0.05;
+    let noise = rng.normal(&inputs.latents.dims(), 1.0, &crate::device()).into_ranked::<5>()
+        + rng.normal(&[3, 4, 1, 1, 1], 1.0, &crate::device()).into_ranked::<5>() * 0.05;
 
     let term = |(index, timestep): (usize, usize)| {
         let (clip, noise, left) = (inputs.clip(index), noise.clone().narrow(0, index, 1), signal[timestep]);
@@ -158,9 +158,9 @@ fn the_blank_motion_frames_count_towards_the_limit() {
 
 #[test]
 fn the_parts_refuse_what_they_cannot_run_alone() {
-    let projection = AudioProjection::load(&fixture("hallo/audioproj"), &Device::flex()).unwrap();
+    let projection = AudioProjection::load(&fixture("hallo/audioproj"), &crate::device()).unwrap();
     assert_eq!(projection.forward(normal([1, 2, 3, 5, 4], 0)).unwrap_err().input(), "audio_emb");
-    let denoiser = HalloConfig::tiny().denoiser().init(&Rng::new(0), &Device::flex());
+    let denoiser = HalloConfig::tiny().denoiser().init(&Rng::new(0), &crate::device());
     assert_eq!(
         denoiser.forward(normal([1, 4, 9, 9], 0), &[0.0], normal([1, 4, 12], 0)).unwrap_err().input(),
         "sample"

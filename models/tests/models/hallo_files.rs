@@ -15,7 +15,7 @@ use crate::{assert_refuses, copy_of, edit, fingerprints, fixture};
 const CHECKPOINT: &str = "hallo-checkpoint/net.pth";
 
 fn load(folder: &Path) -> Result<Hallo, FileError> {
-    Hallo::load(&ModelFolder::open(folder)?, &Device::flex())
+    Hallo::load(&ModelFolder::open(folder)?, &crate::device())
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_broken_checkpoint_is_refused(#[case] spoil: fn(&mut Vec<u8>), #[case] descr
 
 #[test]
 fn a_saved_model_loads_again() {
-    let (folder, model) = (TempDir::new().unwrap(), HalloConfig::tiny().init(&Rng::new(4), &Device::flex()));
+    let (folder, model) = (TempDir::new().unwrap(), HalloConfig::tiny().init(&Rng::new(4), &crate::device()));
     model.save(folder.path(), Precision::F32).unwrap();
     assert_eq!(fingerprints(&load(folder.path()).unwrap()), fingerprints(&model));
 }

@@ -3,6 +3,7 @@
 mod files;
 mod hallo;
 mod hallo_files;
+mod half;
 mod objective;
 mod sdxl;
 mod video;
@@ -15,6 +16,10 @@ use gradzoo_ops::files::FileError;
 use gradzoo_ops::{Rng, params, stats};
 use serde_json::Value;
 use tempfile::TempDir;
+
+fn device() -> Device {
+gradzoo_ops::devices::from_env().unwrap().remove(0)
+}
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
@@ -55,7 +60,7 @@ fn fingerprints<M: Module>(model: &M) -> BTreeMap<String, u128> {
 }
 
 fn normal<const D: usize>(shape: [usize; D], seed: u64) -> Tensor<D> {
-    Rng::new(seed).normal(&shape, 1.0, &Device::flex()).into_ranked()
+    Rng::new(seed).normal(&shape, 1.0, &device()).into_ranked()
 }
 
 fn distance<const D: usize>(found: &Tensor<D>, expected: &Tensor<D>) -> f64 {

@@ -20,7 +20,7 @@ fn the_noising_is_that_of_diffusers(#[values(false, true)] zero_snr: bool) {
         if zero_snr { NoiseSchedule::from_file(config.path()).unwrap() } else { NoiseSchedule::velocity() };
 
     let file = TensorFile::open(&fixture("schedulers.safetensors")).unwrap();
-    let read = |name: &str| file.floats(name, &Device::flex()).unwrap();
+    let read = |name: &str| file.floats(name, &crate::device()).unwrap();
     let [sample, noise] = ["sample", "noise"].map(|name| read(name).into_ranked::<4>());
     let (timesteps, prefix) =
         (file.indices("timestep").unwrap(), if zero_snr { "ddpm_zero_snr" } else { "ddpm" });
@@ -34,7 +34,7 @@ fn the_noising_is_that_of_diffusers(#[values(false, true)] zero_snr: bool) {
 #[case(StableDiffusionConfig::sd15_tiny(), false)]
 #[case(StableDiffusionConfig::sd21_tiny(), true)]
 fn the_loss_is_the_error_of_the_prediction(#[case] config: StableDiffusionConfig, #[case] velocity: bool) {
-    let (device, schedule) = (Device::flex(), NoiseSchedule::velocity());
+    let (device, schedule) = (crate::device(), NoiseSchedule::velocity());
     let model = config.init(&Rng::new(0), &device);
     let latents: Tensor<4> = Rng::new(1).normal(&[2, 4, 9, 10], 1.0, &device).into_ranked();
     let prompt = Prompt::from(Tokens::new([[1, 2, 3], [4, 5, 6]]).unwrap());
@@ -54,7 +54,7 @@ fn the_loss_is_the_error_of_the_prediction(#[case] config: StableDiffusionConfig
 
 #[test]
 fn an_input_that_does_not_fit_is_named() {
-    let device = Device::flex();
+    let device = crate::device();
     let model = StableDiffusionConfig::sd15_tiny().init(&Rng::new(0), &device);
     let unet = |sample, timesteps: &[f32], context| {
         model

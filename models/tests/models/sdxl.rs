@@ -16,7 +16,7 @@ use crate::{assert_refuses, copy_of, distance, edit, fixture, normal};
 const TIME_IDS: [[f32; 6]; 1] = [[1024.0, 768.0, 0.0, 16.0, 1024.0, 1024.0]];
 
 fn load(folder: &Path) -> Result<StableDiffusion, FileError> {
-    StableDiffusion::load(&ModelFolder::open(folder)?, &Device::flex().autodiff())
+    StableDiffusion::load(&ModelFolder::open(folder)?, &crate::device().autodiff())
 }
 
 fn tokens(ids: &[usize]) -> Tokens {
@@ -39,7 +39,7 @@ fn what_is_called_unreachable_is_exactly_what_gets_no_gradient(#[values(0, 1, 2,
 
 #[test]
 fn at_full_size_the_unreachable_tensors_are_178_to_195() {
-    let model = StableDiffusionConfig::sdxl().init(&Rng::new(0), &Device::flex());
+    let model = StableDiffusionConfig::sdxl().init(&Rng::new(0), &crate::device());
     let (paths, layout) = (model.unreachable(), params::layout(&model));
     let indices =
         (0..layout.len()).filter(|&index| paths.iter().any(|path| layout[index].name.starts_with(path)));
@@ -57,7 +57,7 @@ fn the_pooled_vector_is_taken_at_the_first_end_token(
 ) {
     let folder = copy_of("sdxl");
     edit(&folder.path().join("text_encoder_2/config.json"), json!({"eos_token_id": end}));
-    let clip = DualClip::load(&ModelFolder::open(folder.path()).unwrap(), &Device::flex()).unwrap();
+    let clip = DualClip::load(&ModelFolder::open(folder.path()).unwrap(), &crate::device()).unwrap();
     let pooled = |ids: &[usize]| clip.forward(&tokens(ids), &tokens(ids)).map(|(_, pooled)| pooled);
     assert!(distance(&pooled(ids).unwrap(), &pooled(&ids[..kept]).unwrap()) < 1e-6);
     match pooled(&ids[..kept - 1]) {
@@ -68,7 +68,7 @@ fn the_pooled_vector_is_taken_at_the_first_end_token(
 
 #[test]
 fn an_input_that_does_not_fit_is_named() {
-    let model = StableDiffusionConfig::sdxl_tiny().init(&Rng::new(0), &Device::flex());
+    let model = StableDiffusionConfig::sdxl_tiny().init(&Rng::new(0), &crate::device());
     let refused = |prompt: Prompt| {
         model.loss(normal([1, 4, 8, 8], 0), &prompt, &mut Rng::new(0)).unwrap_err().input().to_owned()
     };
@@ -81,7 +81,7 @@ fn an_input_that_does_not_fit_is_named() {
     assert_eq!(refused(states().with_added(normal([1, 11], 0), &TIME_IDS).into()), "text_embeds");
     assert_eq!(model.skip_clip_layers(3).unwrap_err().input(), "layers");
 
-    let plain = StableDiffusionConfig::sd15_tiny().init(&Rng::new(0), &Device::flex());
+    let plain = StableDiffusionConfig::sd15_tiny().init(&Rng::new(0), &crate::device());
     let context = Context::from(normal([1, 3, 12], 0)).with_added(normal([1, 10], 0), &TIME_IDS);
     assert_eq!(
         plain.unet().forward(normal([1, 4, 8, 8], 0), &[1.0], context).unwrap_err().input(),

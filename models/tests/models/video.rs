@@ -15,7 +15,7 @@ const OLD_KEYS: &str = "_class_name act_fn attention_head_dim block_out_channels
     layers_per_block mid_block_scale_factor norm_eps norm_num_groups out_channels sample_size up_block_types";
 
 fn flat() -> Unet {
-    Unet::load(&fixture("sd15/unet"), &Device::flex()).unwrap()
+    Unet::load(&fixture("sd15/unet"), &crate::device()).unwrap()
 }
 
 #[rstest]
@@ -27,7 +27,7 @@ fn inflation_keeps_the_2d_weights_and_adds_seven_a_block(#[values(false, true)] 
     assert_eq!(keys.contains_key("mid_block_type"), !old_config);
     std::fs::write(&path, Value::from(keys).to_string()).unwrap();
 
-    let flat = Unet::load(&folder.path().join("unet"), &Device::flex().autodiff()).unwrap();
+    let flat = Unet::load(&folder.path().join("unet"), &crate::device().autodiff()).unwrap();
     let inflated = flat.inflate(&Rng::new(0)).unwrap();
     let (before, mut after) = (fingerprints(&flat), fingerprints(&inflated));
     assert!(before.iter().all(|(name, print)| after.remove(name) == Some(*print)));
@@ -52,7 +52,7 @@ fn on_one_frame_only_the_new_bias_sets_it_apart_from_the_2d_unet() {
 
 #[rstest]
 fn a_clip_does_not_depend_on_the_rest_of_its_batch(#[values(1, 2, 5)] frames: usize) {
-    let unet = Unet::load(&fixture("tune-a-video/unet"), &Device::flex()).unwrap();
+    let unet = Unet::load(&fixture("tune-a-video/unet"), &crate::device()).unwrap();
     let (clips, timesteps, context) =
         (normal([3, 4, frames, 9, 11], 1), [5.0, 400.0, 990.0], normal([3, 2, 10], 2));
     let together = unet.forward_video(clips.clone(), &timesteps, context.clone()).unwrap();
@@ -62,7 +62,7 @@ fn a_clip_does_not_depend_on_the_rest_of_its_batch(#[values(1, 2, 5)] frames: us
 
 #[test]
 fn the_loss_has_one_timestep_a_clip() {
-    let (device, mut rng) = (Device::flex(), Rng::new(2));
+    let (device, mut rng) = (crate::device(), Rng::new(2));
     let model = StableDiffusionConfig::tune_a_video_tiny().init(&Rng::new(0), &device);
     let (clips, context) = (normal([2, 4, 3, 9, 9], 1), normal([2, 2, 12], 3));
     let timesteps = [rng.below(1000), rng.below(1000)];
@@ -77,7 +77,7 @@ fn the_loss_has_one_timestep_a_clip() {
 fn what_does_not_fit_is_named() {
     let inflated = flat().inflate(&Rng::new(0)).unwrap();
     let refused = |unet: &Unet, shape, timesteps: &[f32], rows| {
-        let sample = Tensor::zeros::<[usize; 5]>(shape, &Device::flex());
+        let sample = Tensor::zeros::<[usize; 5]>(shape, &crate::device());
         unet.forward_video(sample, timesteps, normal([rows, 2, 12], 0)).unwrap_err().input().to_owned()
     };
     assert_eq!(refused(&flat(), [1, 4, 3, 8, 8], &[0.0], 1), "sample");
@@ -93,7 +93,7 @@ fn what_does_not_fit_is_named() {
 
 #[test]
 fn temporal_attention_mixes_frames_and_nothing_else() {
-    let attention = TemporalAttention::new(6, 3, &Rng::new(0), &Device::flex()).unwrap();
+    let attention = TemporalAttention::new(6, 3, &Rng::new(0), &crate::device()).unwrap();
     let video = normal([2, 6, 4, 3, 5], 1);
     let pixel = |video: Tensor<5>| video.slice(s![1..2, .., .., 2..3, 1..2]);
     let whole = attention.forward(video.clone()).unwrap();
@@ -111,7 +111,7 @@ fn temporal_attention_mixes_frames_and_nothing_else() {
     assert_eq!(attention.forward(normal([2, 4, 6, 3, 5], 1)).unwrap_err().input(), "video");
     for (channels, heads, input) in [(6, 4, "heads"), (6, 0, "heads"), (0, 1, "channels")] {
         assert_eq!(
-            TemporalAttention::new(channels, heads, &Rng::new(0), &Device::flex()).unwrap_err().input(),
+            TemporalAttention::new(channels, heads, &Rng::new(0), &crate::device()).unwrap_err().input(),
             input
         );
     }

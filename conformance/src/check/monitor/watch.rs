@@ -4,7 +4,7 @@ use gradzoo_ops::{AnyTensor, stats};
 
 use crate::Verdict;
 use crate::check::ledger::Ledger;
-use crate::check::reference::NOISE_SHARE;
+use crate::check::tolerances::Tolerances;
 use crate::movement::{Change, Movement, spacing};
 use crate::report::Measures;
 
@@ -52,7 +52,7 @@ impl Watch {
         let signal = match norm {
             0.0 => Signal::Zero,
             _ if !norm.is_finite() => Signal::NonFinite,
-            _ if norm < NOISE_SHARE * global_norm => Signal::Noise,
+            _ if norm < Tolerances::CPU.noise_share * global_norm => Signal::Noise,
             _ => Signal::Real,
         };
         self.signal = self.signal.max(signal);

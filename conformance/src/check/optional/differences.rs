@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::tensor::DType;
-use gradzoo_ops::{AnyTensor, params, stats};
+use gradzoo_ops::{AnyTensor, devices, params, stats};
 use gradzoo_training::TrainError;
 
 use crate::check::cast;
@@ -35,9 +35,10 @@ pub(super) fn check<S: Subject>(
     let has_trained = |name: &str| ledger.verdict(name).is_some_and(Verdict::has_trained);
     let measure = |dtype| slopes(&context.in_dtype(dtype), &cast(primed, dtype), &has_trained);
     // Burn panics where the model mixes an f32 tensor of its own with the f64 ones.
-    let (slopes, is_wide) = match catch_unwind(AssertUnwindSafe(|| measure(DType::F64))) {
-        Ok(slopes) => (slopes?, true),
-        Err(_) => (measure(DType::F32)?, false),
+    let wide = context.checker.device().supports_dtype(DType::F64);
+    let (slopes, is_wide) = match wide.then(|| catch_unwind(AssertUnwindSafe(|| measure(DType::F64)))) {
+        Some(Ok(slopes)) => (slopes?, true),
+        _ => (measure(DType::F32)?, false),
     };
     if !is_wide {
         ledger.leave_unchecked(
@@ -73,11 +74,14 @@ fn slopes<S: Subject>(
     selected: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<Slope>, TrainError> {
     let device = context.plain_device();
-    let draws = context.draws(0, 0, Plan::PATIENT, &device);
-    let reference = Reference::compute(context.subject, model, &draws, &device, Inert::AtLeast(&|_| true))?;
+    let draws = context.draws(0, 0, &Plan::PATIENT, &device);
+    let reference = Reference::compute(context, model, &draws, Inert::AtLeast(&|_| true), None)?;
     // The loss's relative rounding error, and the step as a share of the tensor's norm.
-    let (rounding, share) =
-        if context.dtype == DType::F64 { (f64::EPSILON, 1e-6) } else { (f64::from(f32::EPSILON), 1e-2) };
+    let (rounding, share) = match context.dtype {
+        DType::F64 => (f64::EPSILON, 1e-6),
+        _ if devices::uses_tf32(&device) => (context.tolerances().forward / 16.0, 1e-1),
+        _ => (f64::from(f32::EPSILON), 1e-2),
+    };
 
     let mut slopes = Vec::new();
     for (name, value) in params::values(model).into_iter().filter(|(name, _)| selected(name)) {

@@ -9,8 +9,7 @@ use crate::check::ledger::Ledger;
 use crate::request::Redraw;
 use crate::{Subject, Verdict};
 
-/// The same operations on the same numbers give the same bits, unless a kernel scales by the whole batch's maximum.
-const TOLERANCE: f64 = 1e-5;
+
 
 pub(super) fn check<S: Subject>(
     context: &Context<'_, S>,
@@ -26,7 +25,7 @@ pub(super) fn check<S: Subject>(
     let output = |redrawn: Option<usize>| {
         let redraw = redrawn.map(|sample| Redraw { sample, samples, rng: rng.fork("other data") });
         context
-            .output(&model, &context.batch(&rng, &context.checker.device, |request| request.redraw = redraw))
+            .output(&model, &context.batch(&rng, context.checker.device(), |request| request.redraw = redraw))
     };
     let plain = output(None)?;
     if !plain.shape()[0].is_multiple_of(samples) {
@@ -42,14 +41,15 @@ pub(super) fn check<S: Subject>(
     let split = |output: AnyTensor| {
         Vec::from_iter(output.flatten().chunk(samples, 0).into_iter().map(AnyTensor::from))
     };
-    let plain = split(plain);
+    // It is not bit for bit, since a kernel may scale by the whole batch's maximum.
+let (plain, tolerance) = (split(plain), context.tolerances().forward);
     for redrawn in 0..samples {
         let changes = split(output(Some(redrawn))?)
             .into_iter()
             .zip(&plain)
             .map(|(now, was)| stats::relative_error(&now, was));
         let changes: Vec<_> = changes.collect();
-        if let Some(other) = (0..samples).find(|&other| other != redrawn && changes[other] > TOLERANCE) {
+        if let Some(other) = (0..samples).find(|&other| other != redrawn && changes[other] > tolerance) {
             let detail = format!(
                 "sample {other}'s output changes by {:.1e} with sample {redrawn}'s input",
                 changes[other]

@@ -4,9 +4,11 @@ mod differences;
 mod independence;
 mod resume;
 
-use super::Stop;
+use burn::tensor::DType;
+
 use super::context::Context;
 use super::ledger::Ledger;
+use super::{Stop, cast};
 use crate::Subject;
 
 pub(super) fn run<S: Subject>(
@@ -19,6 +21,10 @@ pub(super) fn run<S: Subject>(
         false => ledger.leave_unchecked("gradients against finite differences"),
     }
     match context.checker.samples {
+        // It is a matter of the model's structure, which f32 shows more sharply.
+        Some(samples) if context.is_mixed() => {
+            independence::check(&context.in_dtype(DType::F32), &cast(primed, DType::F32), samples, ledger)?;
+        }
         Some(samples) => independence::check(context, primed, samples, ledger)?,
         None => ledger.leave_unchecked("that the samples of a batch are independent"),
     }

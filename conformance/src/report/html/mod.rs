@@ -31,6 +31,7 @@ pub(super) fn render(report: &Report) -> String {
             }
             body {
                 h1 { "gradzoo " span.tag.(class(report.status())) { (report.totals()) } }
+                @for setting in report.settings() { p.faint { (printable(&setting)) } }
                 div.grids { (grids(report)) }
                 @for cells in &failures {
                     section.failure {
@@ -69,23 +70,23 @@ fn class(status: Status) -> &'static str {
     }
 }
 
-/// A table for each family, with checkpointing down the side, and adapters and ranks along the top.
+/// A table for each family, with checkpointing and precision down the side, and adapters and ranks along the top.
 fn grids(report: &Report) -> Markup {
     let cells =
         report.cells.iter().enumerate().filter_map(|(index, cell)| Some((axes(&cell.id)?, index, cell)));
     html! {
         @for (family, cells) in grouped(cells, |(axes, ..)| axes[0]) {
-            @let columns = grouped(&cells, |([.., lora, ddp], ..)| [*lora, *ddp]);
+            @let columns = grouped(&cells, |([.., lora, ddp, _], ..)| [*lora, *ddp]);
             table {
                 tr {
                     th.family { (printable(family)) }
                     @for ([lora, ddp], _) in &columns { th { (printable(lora)) br; (printable(ddp)) } }
                 }
-                @for (row, _) in grouped(&cells, |(axes, ..)| axes[1]) {
+                @for (row, _) in grouped(&cells, |(axes, ..)| [axes[1], axes[4]]) {
                     tr {
-                        th { (printable(row)) }
+                        th { (printable(row[0])) @if row[1] != "f32" { " " (row[1]) } }
                         @for (_, column) in &columns {
-                            @if let Some((_, index, cell)) = column.iter().find(|(axes, ..)| axes[1] == row) {
+                            @if let Some((_, index, cell)) = column.iter().find(|(axes, ..)| [axes[1], axes[4]] == row) {
                                 td.(class(cell.status)) { a href={ "#cell-" (index) } {
                                     b { (class(cell.status)) }
                                     @if cell.trainable > 0 { " " (cell.updated) "/" (cell.trainable) }

@@ -5,7 +5,7 @@ use burn::nn::{Linear, LinearConfig};
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::{Device, Gradients, Tensor};
 use gradzoo_checkpointing::Block;
-use gradzoo_ops::Rng;
+use gradzoo_ops::{Precision, Rng};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
 use crate::zoo::family::Family;
@@ -71,16 +71,19 @@ impl Toy {
         }
     }
 
-    pub(in crate::zoo) fn check(&self, checker: &Checker) -> Result<CellReport, TrainError> {
+    /// A set-up with a loop or a float type of its own ignores `precision`.
+    pub(in crate::zoo) fn check(&self, checker: &Checker, precision: Precision) -> Result<CellReport, TrainError> {
+        let checker = (self.checker)(checker.clone());
         match self.collect {
-            Some(collect) => Ok(self.watch(collect).with_id(&self.cell)),
-            None => (self.checker)(checker.clone()).check(self, &self.cell),
+            Some(collect) => Ok(self.watch(collect, checker.device()).with_id(&self.cell)),
+            None if checker.dtype.is_some() => checker.check(self, &self.cell),
+            None => checker.check(self, &self.cell.clone().in_precision(precision)),
         }
     }
 
-    fn watch(&self, collect: fn(Gradients, &Net) -> GradientsParams) -> CellReport {
+    fn watch(&self, collect: fn(Gradients, &Net) -> GradientsParams, device: &Device) -> CellReport {
         const LEARNING_RATE: f64 = 1e-3;
-        let (device, mut rng) = (Device::flex().autodiff(), Rng::new(0));
+        let (device, mut rng) = (device.clone().autodiff(), Rng::new(0));
         gradzoo_ops::seeded(0, &device, || {
             let (mut net, mut optimizer) = ((self.build)(&device), AdamWConfig::new().init());
             let mut monitor = Monitor::new(self.recipe.clone());

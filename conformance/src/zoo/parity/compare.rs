@@ -5,18 +5,26 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use gradzoo_ops::files::{FileError, TensorFile};
-use gradzoo_ops::{AnyTensor, stats};
+use gradzoo_ops::{AnyTensor, devices, stats};
 use gradzoo_training::Gradients;
 
-/// All errors are relative L2. Torch's own f32 outputs are within 2e-6 of its f64 ones.
-const VALUE: f64 = 1e-5;
-/// Above torch's own f32 error, 2.3e-5, and below the effect of the smallest known mistake, 2.4e-4.
-const GRADIENT: f64 = 1e-4;
-/// For a gradient that is zero by algebra, as a share of the global norm.
-const NOISE: f64 = 1e-6;
-/// For how far AdamW has moved a tensor. Adam divides by the gradient's size, which magnifies the error of its
-/// smallest elements: torch's own f32 is off by 5.5e-5.
-const DISPLACEMENT: f64 = 5e-4;
+/// All errors are relative L2.
+#[derive(Clone, Copy)]
+struct Tolerances {
+    value: f64,
+    gradient: f64,
+    /// For a gradient that is zero by algebra, as a share of the global norm.
+    noise: f64,
+    /// For how far AdamW has moved a tensor. Adam divides by the gradient's size, which magnifies the error of its
+    /// smallest elements.
+    displacement: f64,
+}
+
+/// Torch's own f32 is off its f64 by 2e-6 in outputs, 2.3e-5 in gradients and 5.5e-5 in displacements. The smallest
+/// known mistake changes a gradient by 2.4e-4.
+const F32: Tolerances = Tolerances { value: 1e-5, gradient: 1e-4, noise: 1e-6, displacement: 5e-4 };
+/// `docs/devices.md` has the measurements.
+const TF32: Tolerances = Tolerances { value: 5e-3, gradient: 3e-2, noise: 1e-4, displacement: 0.2 };
 
 pub(super) type Named = (String, AnyTensor);
 
@@ -84,12 +92,12 @@ fn laid_out_as(found: &AnyTensor, expected: &AnyTensor) -> AnyTensor {
     }
 }
 
-/// A file of expectations.
-pub(super) struct Expected(TensorFile);
+/// A file of expectations, and how close a device must come to them.
+pub(super) struct Expected(TensorFile, Tolerances);
 
 impl Expected {
-    pub(super) fn open(path: &Path) -> Result<Self, FileError> {
-        TensorFile::open(path).map(Self)
+    pub(super) fn open(path: &Path, device: &Device) -> Result<Self, FileError> {
+Ok(Self(TensorFile::open(path)?, if devices::uses_tf32(device) { TF32 } else { F32 }))
     }
 
     fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
@@ -111,7 +119,7 @@ impl Expected {
                 name,
                 &laid_out_as(value, &expected),
                 &expected,
-                VALUE,
+                self.1.value,
             ));
         }
         comparisons.extend(
@@ -169,11 +177,11 @@ impl Expected {
                     measured(
                         Group::ZeroGradients,
                         stats::norm(found) / global_norm.max(f64::MIN_POSITIVE),
-                        NOISE,
+                        self.1.noise,
                     )
                 }
                 (Some(found), Some(expected), false) => {
-                    Comparison::of(Group::Gradients, &key, found, &expected, GRADIENT)
+                    Comparison::of(Group::Gradients, &key, found, &expected, self.1.gradient)
                 }
             })
         };
@@ -191,9 +199,9 @@ impl Expected {
     ) -> Result<Vec<Comparison>, FileError> {
         let mut open: BTreeSet<_> = self.0.names().filter(|&name| name != "losses").collect();
         let expected_losses = self.0.floats("losses", &Device::flex())?;
-        let mut comparisons = vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, VALUE)];
+        let mut comparisons = vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, self.1.value)];
         let start: BTreeMap<_, _> =
-            start.iter().map(|(name, value)| (name, value.without_autodiff())).collect();
+            start.iter().map(|(name, value)| (name, value.constant_on(&Device::flex()))).collect();
         for (step, weights) in (1..).zip(after) {
             for (name, weight) in weights.iter().filter(|(_, weight)| weight.is_trainable()) {
                 let key = format!("step{step}.{name}");
@@ -206,9 +214,9 @@ impl Expected {
                     Some(expected) => Comparison::of(
                         Group::Steps,
                         &key,
-                        &moved(weight.without_autodiff()),
+                        &moved(weight.constant_on(&Device::flex())),
                         &moved(expected),
-                        DISPLACEMENT,
+                        self.1.displacement,
                     ),
                     None if step == after.len() => {
                         Comparison::failed(Group::Steps, &key, "the case lacks this tensor")

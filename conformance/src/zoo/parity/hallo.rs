@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
+use burn::tensor::Device;
 use gradzoo_models::{AudioProjection, Hallo, HalloConditions};
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{AnyTensor, Rng, params};
@@ -26,8 +27,8 @@ struct Variants {
     motion_scale: [f64; 3],
 }
 
-pub(super) fn compare(case: &Case) -> Result<Vec<Comparison>, ZooError> {
-    let inputs = Inputs::open(case)?;
+pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
+    let inputs = Inputs::open(case, device)?;
     let model = Techniques::new()
         .train(Hallo::TRAINABLE)
         .apply(Hallo::load(&case.folder, &inputs.device)?, &Rng::new(0))?;
@@ -42,7 +43,7 @@ pub(super) fn compare(case: &Case) -> Result<Vec<Comparison>, ZooError> {
     // A case has each of these parts in both `case.json` and a file, or in neither.
     let part = |name: &str| {
         let path = case.root.join(format!("expected.{name}.safetensors"));
-        (path.exists() || case.json.keys().contains_key(name)).then(|| Expected::open(&path)).transpose()
+        (path.exists() || case.json.keys().contains_key(name)).then(|| Expected::open(&path, device)).transpose()
     };
     if let Some(expected) = part("uncond_audio")? {
         let Dropped { no_grad } = case.json.require("uncond_audio", "`no_grad`, a list of tensor names")?;
@@ -87,8 +88,8 @@ struct Alone {
     audioproj: AudioProjection,
 }
 
-pub(super) fn compare_audio(case: &Case) -> Result<Vec<Comparison>, ZooError> {
-    let inputs = Inputs::open(case)?;
+pub(super) fn compare_audio(case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
+    let inputs = Inputs::open(case, device)?;
     let folder =
         case.folder.component("audioproj").ok_or_else(|| case.json.refuse("components", "`audioproj`"))?;
     let model = Alone { audioproj: AudioProjection::load(&folder, &inputs.device)? };

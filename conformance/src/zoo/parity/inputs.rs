@@ -14,10 +14,10 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    pub(super) fn open(case: &Case) -> Result<Self, FileError> {
+    pub(super) fn open(case: &Case, device: &Device) -> Result<Self, FileError> {
         Ok(Self {
             file: TensorFile::open(&case.root.join("inputs.safetensors"))?,
-            device: Device::flex().autodiff(),
+            device: device.clone().without_autodiff().autodiff(),
         })
     }
 

@@ -9,6 +9,9 @@ mod stable_diffusion;
 
 use std::path::Path;
 
+use burn::tensor::Device;
+use gradzoo_ops::devices;
+
 pub use report::Parity;
 
 use super::ZooError;
@@ -16,15 +19,20 @@ use super::case::Case;
 
 /// Runs the case in `folder` through the training step, and compares every tensor that it has an expectation for.
 ///
-/// A difference is part of the result. An error means that the case could not be read or run.
+/// A difference is part of the result. An error means that the case could not be read or run. It runs on the
+/// CPU, or on [what `GRADZOO_DEVICE` names](devices::from_env).
 pub fn parity(folder: &Path) -> Result<Parity, ZooError> {
+    parity_on(folder, &devices::from_env()?[0])
+}
+
+/// Like [`parity`], on this device.
+pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
     let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio";
     let comparisons = match case.json.require::<String>("family", expected)?.as_str() {
-        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case)?,
-        "hallo" => hallo::compare(&case)?,
-        "hallo-audio" => hallo::compare_audio(&case)?,
+        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?, "hallo" => hallo::compare(&case, device)?,
+        "hallo-audio" => hallo::compare_audio(&case, device)?,
         _ => return Err(case.json.refuse("family", expected).into()),
     };
-    Ok(Parity::new(folder, comparisons))
+    Ok(Parity::new(folder, devices::describe(device), comparisons))
 }

@@ -12,12 +12,13 @@ const SHOWN: usize = 12;
 #[derive(Clone, Debug)]
 pub struct Parity {
     folder: PathBuf,
+device: String,
     comparisons: Vec<Comparison>,
 }
 
 impl Parity {
-    pub(super) fn new(folder: &Path, comparisons: Vec<Comparison>) -> Self {
-        Self { folder: folder.to_owned(), comparisons }
+    pub(super) fn new(folder: &Path, device: String, comparisons: Vec<Comparison>) -> Self {
+        Self { folder: folder.to_owned(), device, comparisons }
     }
 
     /// Whether every tensor is within its tolerance.
@@ -88,7 +89,8 @@ impl fmt::Display for Parity {
         }
         writeln!(f, "{:16} {:4}  on both sides", "no gradient", in_group(Group::AbsentGradients).count())?;
         in_group(Group::LeftOut).try_for_each(|left_out| writeln!(f, "not compared: {}", left_out.name))?;
-        match failed.len() {
+        writeln!(f, "device: {}", self.device)?;
+match failed.len() {
             0 => writeln!(f, "pass  {}: all {} tensors agree", self.folder.display(), self.compared()),
             count => {
                 writeln!(f, "FAIL  {}: {count} of {} tensors depart", self.folder.display(), self.compared())

@@ -1,5 +1,6 @@
 //! How the cases of Stable Diffusion, SDXL and Tune-A-Video compose their forward pass.
 
+use burn::tensor::Device;
 use gradzoo_models::{Context, Prompt, StableDiffusion};
 
 use super::compare::Comparison;
@@ -8,8 +9,8 @@ use super::run::{self, Outputs};
 use crate::zoo::ZooError;
 use crate::zoo::case::Case;
 
-pub(super) fn compare(case: &Case) -> Result<Vec<Comparison>, ZooError> {
-    let inputs = Inputs::open(case)?;
+pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
+    let inputs = Inputs::open(case, device)?;
     let model = StableDiffusion::load(&case.folder, &inputs.device)?;
     run::compare(case, &inputs, model, &|model| forward(model, &inputs))
 }

@@ -1,11 +1,29 @@
-//! Measurements of tensors, summed on the host in f64 so that tiny gradients do not underflow.
+//! Measurements of tensors, in which tiny gradients do not underflow.
+//!
+//! A tensor on a GPU is reduced there, unless it is so small that reading it costs no more than reading the result.
 
-use burn::tensor::TensorData;
+#[cfg(feature = "gpu")]
+mod digest;
+mod reduce;
 
-use crate::AnyTensor;
+use burn::tensor::{DType, TensorData};
+
+use crate::{AnyTensor, devices};
+
+/// The most elements that are copied from a GPU.
+const FEW: usize = 1 << 14;
+
+fn stays_on_device(tensor: &AnyTensor) -> bool {
+    !devices::is_cpu(&tensor.device())
+        && tensor.dtype() != DType::F64
+        && tensor.shape().iter().product::<usize>() > FEW
+}
 
 /// The L2 norm. It is zero only if every element is, and finite only if every element is.
 pub fn norm(tensor: &AnyTensor) -> f64 {
+    if stays_on_device(tensor) {
+        return reduce::norm(tensor);
+    }
     let data = tensor.to_data();
     match data.as_slice::<f32>() {
         Ok(values) => root_of_squares(values.iter().map(|&value| f64::from(value))),
@@ -21,7 +39,10 @@ pub fn relative_error(found: &AnyTensor, expected: &AnyTensor) -> f64 {
     if found.shape() != expected.shape() {
         return f64::INFINITY;
     }
-    let distance = distance(&found.to_data(), &expected.to_data());
+    let distance = match stays_on_device(found) && expected.dtype() != DType::F64 {
+        true => reduce::distance(found, expected),
+        false => distance(&found.to_data(), &expected.to_data()),
+    };
     match distance / norm(expected) {
         _ if distance == 0.0 => 0.0,
         error if error.is_nan() => f64::INFINITY,
@@ -29,8 +50,13 @@ pub fn relative_error(found: &AnyTensor, expected: &AnyTensor) -> f64 {
     }
 }
 
-/// A hash of the bits: equal for tensors that are bit-identical, and otherwise not.
+/// A hash of the bits: equal for tensors that are bit-identical, and otherwise not. Those of the CPU and of a GPU
+/// cannot be compared.
 pub fn fingerprint(tensor: &AnyTensor) -> u128 {
+    #[cfg(feature = "gpu")]
+    if let Some(digest) = stays_on_device(tensor).then(|| digest::of(tensor)).flatten() {
+        return xxhash_rust::xxh3::xxh3_128(&digest);
+    }
     xxhash_rust::xxh3::xxh3_128(tensor.to_data().as_bytes())
 }
 

@@ -3,11 +3,13 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
-use gradzoo_ops::AnyTensor;
+use gradzoo_ops::{AnyTensor, devices};
 
+use super::{Transport, buckets};
 use crate::{Collective, CollectiveError};
 
-/// A rank that is a thread. Ranks on one device exchange handles, so a broadcast copies nothing.
+/// A rank that is a thread. Ranks on one device exchange handles, so a broadcast copies nothing. Between
+/// devices, sums travel in buckets.
 #[derive(Debug)]
 pub struct ThreadRank {
     rank: usize,
@@ -16,6 +18,8 @@ pub struct ThreadRank {
     inboxes: Vec<Receiver<Message>>,
     timeout: Duration,
 }
+
+type Combine = fn(&mut dyn Iterator<Item = AnyTensor>) -> Option<AnyTensor>;
 
 #[derive(Clone, Debug)]
 struct Message {
@@ -31,7 +35,7 @@ impl ThreadRank {
             rank,
             outboxes: Vec::new(),
             inboxes: Vec::new(),
-            timeout: Duration::from_secs(600),
+            timeout: Transport::TIMEOUT,
         };
         let mut ranks: Vec<_> = (0..size).map(new).collect();
         for from in 0..size {
@@ -50,7 +54,17 @@ impl ThreadRank {
         self
     }
 
+    /// Waits until all ranks have come to this `call` with tensors of these shapes, and says whether those are all
+    /// on one device.
+    pub(super) fn meet(&mut self, call: &'static str, tensors: &[AnyTensor]) -> Result<bool, CollectiveError> {
+        let messages = self.exchange(Message { call, bytes: Vec::new(), tensors: tensors.to_vec() })?;
+        let device = |message: &Message| message.tensors.first().map(AnyTensor::device);
+        Ok(messages.iter().all(|message| device(message) == device(&messages[0])))
+    }
+
     fn exchange(&mut self, own: Message) -> Result<Vec<Message>, CollectiveError> {
+        // A rank must add its own tensors as the others see them, and not fused with the work that makes them.
+        own.tensors.iter().take(1).for_each(|tensor| devices::separate(&tensor.device()));
         for outbox in &self.outboxes {
             // A rank that is gone is reported below, when its message is missed.
             outbox.send(own.clone()).ok();
@@ -84,7 +98,7 @@ impl ThreadRank {
         &mut self,
         call: &'static str,
         tensors: Vec<AnyTensor>,
-        combine: fn(&mut dyn Iterator<Item = AnyTensor>) -> Option<AnyTensor>,
+        combine: Combine,
     ) -> Result<Vec<AnyTensor>, CollectiveError> {
         let messages = self.exchange(Message { call, bytes: Vec::new(), tensors: tensors.clone() })?;
         // Taken one by one, so that each rank's tensor is freed as soon as all ranks have used it.
@@ -117,6 +131,10 @@ impl Collective for ThreadRank {
     }
 
     fn sum(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<AnyTensor>, CollectiveError> {
-        self.combine("sum", tensors, |versions| versions.reduce(|sum, version| sum + version))
+        let add: Combine = |versions| versions.reduce(|sum, version| sum + version);
+        if self.meet("sum", &tensors)? {
+            return self.combine("sum", tensors, add);
+        }
+        buckets::through(tensors, |bucket| Ok(self.combine("sum", vec![bucket.into()], add)?.remove(0).into_ranked()))
     }
 }

@@ -1,0 +1,148 @@
+//! Times whole optimizer steps of a denoiser with random weights: batch 1, a given context, and AdamW.
+//!
+//! ```
+//! use gradzoo_benches::StepBenchmark;
+//!
+//! let timing = StepBenchmark::new("sd15").tiny().latent(9).steps(1).run(&burn::tensor::Device::flex())?;
+//! assert!(timing.seconds() > 0.0);
+//! # Ok::<(), gradzoo_training::TrainError>(())
+//! ```
+
+mod timing;
+mod work;
+
+use std::time::Instant;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use gradzoo_lora::Lora;
+use gradzoo_ops::{Precision, Rng};
+use gradzoo_training::{Objective, StepConfig, Techniques, TrainError, Trainer};
+
+pub use timing::Timing;
+
+/// The first step has no optimizer state to read, so on a GPU the second still compiles kernels.
+const WARM_UP: u64 = 2;
+const LORA_TARGETS: [&str; 4] = ["to_q", "to_k", "to_v", "to_out.0"];
+
+/// What to time. Each setter is an option of `gradzoo bench`.
+#[derive(Clone, Debug)]
+pub struct StepBenchmark {
+    family: String,
+    is_tiny: bool,
+    latent: usize,
+    frames: usize,
+    lora: String,
+    checkpointing: String,
+    precision: Precision,
+    steps: usize,
+}
+
+impl StepBenchmark {
+    /// Three steps of the family's real preset at a 64×64 latent, with adapters, in f32 and without checkpointing.
+    pub fn new(family: &str) -> Self {
+        Self {
+            family: family.to_owned(),
+            is_tiny: false,
+            latent: 64,
+            frames: 4,
+            lora: "unet".to_owned(),
+            checkpointing: "off".to_owned(),
+            precision: Precision::F32,
+            steps: 3,
+        }
+    }
+
+    /// Takes the tiny preset.
+    pub fn tiny(self) -> Self {
+        Self { is_tiny: true, ..self }
+    }
+
+    /// Sets the side of the latent.
+    pub fn latent(self, latent: usize) -> Self {
+        Self { latent, ..self }
+    }
+
+    /// Sets the frames of a video model's clip. The default is 4.
+    pub fn frames(self, frames: usize) -> Self {
+        Self { frames, ..self }
+    }
+
+    /// `unet` trains rank-4 adapters on the attention projections, and `off` the family's own trainable set.
+    pub fn lora(self, lora: &str) -> Self {
+        Self { lora: lora.to_owned(), ..self }
+    }
+
+    /// `off`, `ops` or `block`.
+    pub fn checkpointing(self, checkpointing: &str) -> Self {
+        Self { checkpointing: checkpointing.to_owned(), ..self }
+    }
+
+    /// Sets the [mixed precision](StepConfig::precision).
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Sets how many steps are timed, after two that are not. Skipped ones do not count.
+    pub fn steps(self, steps: usize) -> Self {
+        Self { steps, ..self }
+    }
+
+    /// Builds the model on `device` and steps it.
+    pub fn run(&self, device: &Device) -> Result<Timing, TrainError> {
+        for (setting, value, most, expected) in [
+            ("latent", self.latent, 256, "1 to 256"),
+            ("frames", self.frames, 256, "1 to 256"),
+            ("steps", self.steps, usize::MAX, "at least 1"),
+        ] {
+            if !(1..=most).contains(&value) {
+                return Err(TrainError::setting(setting, expected, value));
+            }
+        }
+        let device = device.clone().without_autodiff().autodiff();
+        let device = match self.checkpointing.as_str() {
+            "off" | "block" => device,
+            "ops" => device.gradient_checkpointing(),
+            other => return Err(TrainError::setting("ckpt", "off, ops or block", other)),
+        };
+        // Burn walks its graph by recursion, and a full-size one is deep.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(64 << 20);
+            let thread = thread.spawn_scoped(scope, || work::time(self, &device));
+            thread.expect("the system allows another thread").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    /// `trained` is the family's own trainable set, and `denoiser` the path of what gets adapters.
+    fn time<M: Module>(
+        &self,
+        model: M,
+        (denoiser, trained): (&str, &[&str]),
+        objective: &impl Objective<M, Batch = ()>,
+        device: &Device,
+    ) -> Result<Timing, TrainError> {
+        let techniques = match self.lora.as_str() {
+            "off" => Techniques::new().train(trained.iter().copied()),
+            "unet" => Techniques::new().adapters(Lora::new(4, 4.0).within(denoiser).targets(LORA_TARGETS)),
+            other => return Err(TrainError::setting("lora", "off or unet", other)),
+        };
+        let techniques = if self.checkpointing == "block" { techniques.checkpoint(["*"]) } else { techniques };
+        let config = StepConfig::new().learning_rate(1e-4).precision(self.precision);
+        let mut trainer = Trainer::new(&techniques.apply(model, &Rng::new(0))?, device, config)?;
+
+        let (began, mut warm_up, mut times) = (Instant::now(), 0.0, Vec::new());
+        loop {
+            let start = Instant::now();
+            let step = trainer.step(objective, &[()])?;
+            device.sync().map_err(|error| TrainError::Loss(error.into()))?;
+            if trainer.steps() <= WARM_UP {
+                warm_up = began.elapsed().as_secs_f64();
+            } else if !step.is_skipped() {
+                times.push(start.elapsed().as_secs_f64());
+            }
+            if times.len() == self.steps {
+                return Ok(Timing::new(self, device, warm_up, times, step.loss()));
+            }
+        }
+    }
+}

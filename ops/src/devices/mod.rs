@@ -1,0 +1,158 @@
+//! Devices by name, and what sets them apart.
+//!
+//! A name is `cpu`, `cuda:N` or `vulkan:N`, and without a number it means the first. The last two need the cargo
+//! features of those names.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use burn::backend::{DispatchDevice, StreamId};
+use burn::tensor::Device;
+
+/// The environment variable that names the default devices.
+const VARIABLE: &str = "GRADZOO_DEVICE";
+
+/// A device that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("device `{name}`: expected {expected}, found {found}")]
+pub struct DeviceError {
+    name: String,
+    expected: String,
+    found: String,
+}
+
+/// What was expected of a device, and what was found.
+type Refusal = (String, String);
+
+fn refuse<T>(expected: impl ToString, found: impl ToString) -> Result<T, Refusal> {
+    Err((expected.to_string(), found.to_string()))
+}
+
+/// Opens the device of this name, without autodiff. A GPU has run a kernel by the time that it is returned.
+pub fn open(name: &str) -> Result<Device, DeviceError> {
+    let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
+    let device = match (kind, number.parse::<usize>()) {
+        ("cpu" | "flex", Ok(0)) => Ok(Device::flex()),
+        #[cfg(feature = "cuda")]
+        ("cuda", Ok(number)) => cuda::open(number),
+        #[cfg(feature = "vulkan")]
+        ("vulkan", Ok(number)) => gpu::pick(vulkan_devices(), number, "Vulkan"),
+        (kind, Ok(_)) if ["cuda", "vulkan"].contains(&kind) => {
+            refuse(format!("a build with the cargo feature `{kind}`"), "one without")
+        }
+        _ => refuse("cpu, cuda, cuda:N, vulkan or vulkan:N", "another name"),
+    };
+    device.map_err(|(expected, found)| DeviceError { name: name.to_owned(), expected, found })
+}
+
+/// Opens one or more devices of one kind, such as `cuda:0,cuda:1`.
+pub fn open_all(names: &str) -> Result<Vec<Device>, DeviceError> {
+    let names_of = || names.split(',').map(str::trim);
+    let kinds = Vec::from_iter(names_of().map(|name| name.split(':').next()));
+    if kinds.iter().any(|kind| *kind != kinds[0]) {
+        // Their optimizers would round differently, so the replicas would drift apart.
+        let (expected, found) = ("devices of one kind".to_owned(), "several kinds".to_owned());
+        return Err(DeviceError { name: names.to_owned(), expected, found });
+    }
+    names_of().map(open).collect()
+}
+
+/// The devices that the environment variable `GRADZOO_DEVICE` names, or without it the CPU. There is at least one.
+pub fn from_env() -> Result<Vec<Device>, DeviceError> {
+    match std::env::var_os(VARIABLE).filter(|names| !names.is_empty()) {
+        Some(names) => open_all(&names.to_string_lossy()),
+        None => Ok(vec![Device::flex()]),
+    }
+}
+
+/// Whether it is the CPU, where the same operations on the same numbers always give the same bits.
+pub fn is_cpu(device: &Device) -> bool {
+    matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Flex(_))
+}
+
+/// Its name, and for a GPU the model: `cuda:0 (NVIDIA H100 80GB HBM3)`.
+pub fn describe(device: &Device) -> String {
+    match is_cpu(device) {
+        true => "cpu".to_owned(),
+        #[cfg(feature = "gpu")]
+        false => gpu::describe(device),
+        #[cfg(not(feature = "gpu"))]
+        false => format!("{:?}", device.clone().without_autodiff()),
+    }
+}
+
+/// Whether its f32 matrix products and convolutions may round their factors to TF32, which has 11 bits of 24.
+///
+/// Burn cannot be told not to. A GPU that the features of this crate do not cover is taken to do so.
+pub fn uses_tf32(device: &Device) -> bool {
+    #[cfg(feature = "gpu")]
+    if let Some(uses_tf32) = gpu::uses_tf32(device) {
+        return uses_tf32;
+    }
+    !is_cpu(device)
+}
+
+/// The bytes of memory that a GPU has, if it says.
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub fn memory(device: &Device) -> Option<u64> {
+    #[cfg(feature = "gpu")]
+    return gpu::memory(device);
+    #[cfg(not(feature = "gpu"))]
+    None
+}
+
+/// Whether these are CUDA devices, all different, and the NCCL library is there to connect them.
+pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
+    let plain = Vec::from_iter(devices.iter().map(|device| device.clone().without_autodiff()));
+    for (index, device) in plain.iter().enumerate() {
+        let checked = match plain[..index].contains(device) {
+            true => refuse("a card for each of NCCL's ranks", "two ranks on this one"),
+            #[cfg(feature = "cuda")]
+            false if cuda::is_cuda(device) => cuda::check_nccl(),
+            false => refuse("a CUDA device, for NCCL", "another kind"),
+        };
+        checked.map_err(|(expected, found)| DeviceError { name: describe(device), expected, found })?;
+    }
+    Ok(())
+}
+
+/// Sends off the operations that a GPU has queued, so that none is fused with those that follow.
+///
+/// Fusion changes the rounding. Between two of these calls, equal work gives equal bits whatever came before.
+pub fn separate(device: &Device) {
+    if !is_cpu(device) {
+        // A failure shows when the tensor that it spoilt is read.
+        device.flush().ok();
+    }
+}
+
+/// A GPU's queue of operations, with its pool of memory.
+///
+/// Burn gives every thread a new one and keeps them all. Short-lived threads that take turns with one of these share
+/// its pool instead.
+#[derive(Clone, Copy, Debug)]
+pub struct Queue(StreamId);
+
+impl Queue {
+    /// The one that this thread uses now.
+    pub fn current() -> Self {
+        Self(StreamId::current())
+    }
+
+    /// One that no thread has used.
+    pub fn unused() -> Self {
+        Self(StreamId::allocate())
+    }
+
+    /// Runs `work` with its operations in this queue.
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        self.0.executes(work)
+    }
+}
+
+#[cfg(feature = "vulkan")]
+fn vulkan_devices() -> Vec<Device> {
+    Device::enumerate(burn::tensor::DeviceType::Vulkan).into_vec()
+}

@@ -1,0 +1,71 @@
+//! Device names, and what must hold on every device. `GRADZOO_DEVICE` chooses the one that is tried.
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use gradzoo_ops::{AnyTensor, Rng, devices, gelu, stats};
+use rstest::rstest;
+
+fn device() -> Device {
+    devices::from_env().unwrap().remove(0)
+}
+
+#[rstest]
+#[case("gpu", "expected cpu, cuda")]
+#[case("cuda:", "expected cpu, cuda")]
+#[case("cuda:-1", "expected cpu, cuda")]
+#[case("cpu:1", "expected cpu, cuda")]
+#[case("cpu,", "one kind")]
+#[case("cpu,cuda:0", "one kind")]
+#[case("cuda:9999", "expected")]
+#[case("vulkan:9999", "expected")]
+fn a_bad_name_is_refused(#[case] names: &str, #[case] message: &str) {
+    let error = devices::open_all(names).unwrap_err().to_string();
+    assert!(error.starts_with(&format!("device `{names}`: ")) && error.contains(message), "{error}");
+}
+
+#[test]
+fn the_cpu_is_exact_and_has_no_nccl() {
+    let all = devices::open_all("cpu, cpu").unwrap();
+    assert_eq!((all.len(), devices::describe(&all[1].clone().autodiff())), (2, "cpu".to_owned()));
+    assert!(devices::is_cpu(&all[0]) && !devices::uses_tf32(&all[0]));
+    assert!(devices::check_nccl(&all[..1]).unwrap_err().to_string().contains("a CUDA device"));
+}
+
+/// The sizes lie on both sides of what is reduced on a GPU, and leave a last row that is not full.
+#[rstest]
+fn the_last_bit_of_any_element_changes_the_fingerprint(#[values(77, 20_480, 100_003)] count: usize) {
+    let values: Vec<f32> = Rng::new(0).normal(&[count], 1.0, &Device::flex()).to_data().iter().collect();
+    let device = device();
+    let of = |values: &[f32]| stats::fingerprint(&AnyTensor::from_data(TensorData::new(values.to_vec(), [count]), &device));
+    assert_eq!(of(&values), of(&values));
+    for (place, bit) in [(0, 0), (count / 2, 0), (count - 1, 0), (5, 31), (count / 3, 30)] {
+        let mut changed = values.clone();
+        changed[place] = f32::from_bits(changed[place].to_bits() ^ 1 << bit);
+        assert_ne!(of(&changed), of(&values), "bit {bit} of element {place}");
+    }
+    let mut swapped = values.clone();
+    swapped.swap(3, 1027 % count);
+    assert_ne!(of(&swapped), of(&values));
+}
+
+#[rstest]
+fn measurements_are_those_of_the_cpu(#[values(DType::F32, DType::F16)] dtype: DType) {
+    let on = |device: &Device| {
+        let draw = |seed| Rng::new(seed).normal(&[301, 170], 1.0, &Device::flex()).cast(dtype).constant_on(device);
+        let [a, b] = [0, 1].map(|seed| AnyTensor::from(draw(seed).into_ranked::<2>().transpose()));
+        assert_eq!(stats::fingerprint(&a), stats::fingerprint(&AnyTensor::from_data_as_stored(a.to_data(), device)));
+        [stats::norm(&a), stats::relative_error(&a, &b)]
+    };
+    for (found, expected) in on(&device()).into_iter().zip(on(&Device::flex())) {
+        assert!((found / expected - 1.0).abs() < 1e-5, "{found}, {expected}");
+    }
+}
+
+#[test]
+fn gelu_has_the_gradient_of_the_exact_form() {
+    let x = Tensor::<1>::from_floats([-2.0, 0.0, 1.0, 2.0], &device().autodiff()).require_grad();
+    let gradient = x.grad(&gelu(x.clone()).sum().backward()).unwrap();
+    // The normal distribution function plus x times its density. The tanh form is off by 9e-4 at 2.
+    for (found, expected) in gradient.into_data().iter::<f64>().zip([-0.085_231_8, 0.5, 1.083_315_5, 1.085_231_8]) {
+        assert!((found - expected).abs() < 5e-6, "{found}, {expected}");
+    }
+}

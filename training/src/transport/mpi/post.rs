@@ -1,0 +1,103 @@
+//! The one thread that calls MPI. Any of those calls can block for ever, so the ranks wait for this thread instead.
+
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant};
+
+use mpi::Threading;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, Destination, MatchedReceiveVec, Source};
+
+use crate::transport::Place;
+
+/// What one process sends another.
+pub(super) enum Letter {
+    /// Bytes on this line, or none to close it.
+    OnLine(u64, Option<Vec<u8>>),
+    /// The sender's last.
+    Leaving,
+}
+
+const BYTES: i32 = 0;
+const CLOSED: i32 = 1;
+const LEAVING: i32 = 2;
+
+impl Letter {
+    /// MPI's tag, and the bytes with the line's number after them.
+    fn seal(self) -> (i32, Vec<u8>) {
+        let (tag, mut bytes, line) = match self {
+            Self::OnLine(line, Some(bytes)) => (BYTES, bytes, line),
+            Self::OnLine(line, None) => (CLOSED, Vec::new(), line),
+            Self::Leaving => (LEAVING, Vec::new(), 0),
+        };
+        bytes.extend(line.to_le_bytes());
+        (tag, bytes)
+    }
+
+    fn open(tag: i32, mut bytes: Vec<u8>) -> Self {
+        let Some(line) = bytes.last_chunk().map(|line| u64::from_le_bytes(*line)).filter(|_| tag != LEAVING) else {
+            return Self::Leaving;
+        };
+        bytes.truncate(bytes.len() - size_of::<u64>());
+        Self::OnLine(line, (tag == BYTES).then_some(bytes))
+    }
+}
+
+/// Starts MPI and carries letters, until `outgoing` has disconnected and all other processes have left.
+pub(super) fn run(started: &Sender<Place>, outgoing: &Receiver<(usize, Letter)>, deliver: impl Fn(usize, Letter)) {
+    let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
+        return;
+    };
+    let world = universe.world();
+    let rank_on_host = world.split_shared(world.rank()).rank() as usize;
+    started.send(Place { rank: world.rank() as usize, size: world.size() as usize, rank_on_host }).ok();
+
+    let mut post = Post { world: &world, deliver, present: world.size() - 1, last_busy: Instant::now() };
+    loop {
+        match outgoing.try_recv() {
+            Ok(first) => post.send([first].into_iter().chain(outgoing.try_iter())),
+            Err(TryRecvError::Disconnected) if post.present == 0 => return,
+            Err(_) => post.receive(),
+        }
+    }
+}
+
+struct Post<'a, F> {
+    world: &'a SimpleCommunicator,
+    deliver: F,
+    /// How many others have not left.
+    present: i32,
+    last_busy: Instant,
+}
+
+impl<F: Fn(usize, Letter)> Post<'_, F> {
+    /// It goes on receiving meanwhile, since a large letter is not sent until the other side takes it.
+    fn send(&mut self, letters: impl Iterator<Item = (usize, Letter)>) {
+        let sealed = Vec::from_iter(letters.map(|(to, letter)| (to, letter.seal())));
+        self.last_busy = Instant::now();
+        mpi::request::scope(|scope| {
+            let mut pending = Vec::from_iter(sealed.iter().map(|(to, (tag, bytes))| {
+                self.world.process_at_rank(*to as i32).immediate_send_with_tag(scope, &bytes[..], *tag)
+            }));
+            loop {
+                pending = pending.into_iter().filter_map(|request| request.test().err()).collect();
+                if pending.is_empty() {
+                    return;
+                }
+                self.receive();
+            }
+        });
+    }
+
+    /// Delivers a letter, or sleeps a little. MPI can only be polled, and the cores are needed for training.
+    fn receive(&mut self) {
+        let Some(found) = self.world.any_process().immediate_matched_probe() else {
+            let pause = self.last_busy.elapsed() / 8;
+            return std::thread::sleep(pause.clamp(Duration::from_micros(10), Duration::from_millis(2)));
+        };
+        let (bytes, status) = found.matched_receive_vec::<u8>();
+        let letter = Letter::open(status.tag(), bytes);
+        self.present -= i32::from(matches!(letter, Letter::Leaving));
+        (self.deliver)(status.source_rank() as usize, letter);
+        self.last_busy = Instant::now();
+    }
+}
