@@ -109,7 +109,10 @@ impl StepBenchmark {
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(64 << 20);
             let thread = thread.spawn_scoped(scope, || work::time(self, &device));
-            thread.expect("the system allows another thread").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            thread
+                .expect("the system allows another thread")
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
@@ -126,7 +129,8 @@ impl StepBenchmark {
             "unet" => Techniques::new().adapters(Lora::new(4, 4.0).within(denoiser).targets(LORA_TARGETS)),
             other => return Err(TrainError::setting("lora", "off or unet", other)),
         };
-        let techniques = if self.checkpointing == "block" { techniques.checkpoint(["*"]) } else { techniques };
+        let techniques =
+            if self.checkpointing == "block" { techniques.checkpoint(["*"]) } else { techniques };
         let config = StepConfig::new().learning_rate(1e-4).precision(self.precision);
         let mut trainer = Trainer::new(&techniques.apply(model, &Rng::new(0))?, device, config)?;
 

@@ -30,7 +30,13 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub(crate) fn new(benchmark: &StepBenchmark, device: &Device, warm_up_s: f64, mut times: Vec<f64>, loss: f64) -> Self {
+    pub(crate) fn new(
+        benchmark: &StepBenchmark,
+        device: &Device,
+        warm_up_s: f64,
+        mut times: Vec<f64>,
+        loss: f64,
+    ) -> Self {
         times.sort_by(f64::total_cmp);
         Self {
             schema: 1,

@@ -1,7 +1,9 @@
 //! Each family's model, inputs and loss.
 
 use burn::tensor::{Device, Tensor};
-use gradzoo_models::{Context, Hallo, HalloConditions, HalloConfig, InputError, StableDiffusion, StableDiffusionConfig, Unet};
+use gradzoo_models::{
+    Context, Hallo, HalloConditions, HalloConfig, InputError, StableDiffusion, StableDiffusionConfig, Unet,
+};
 use gradzoo_ops::{Rng, widened};
 use gradzoo_training::{LossError, Objective, TrainError};
 
@@ -16,7 +18,9 @@ pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing,
         "sdxl" => [StableDiffusionConfig::sdxl, StableDiffusionConfig::sdxl_tiny],
         "tune-a-video" => [StableDiffusionConfig::tune_a_video, StableDiffusionConfig::tune_a_video_tiny],
         "hallo" => return time_hallo(benchmark, device),
-        other => return Err(TrainError::setting("family", "one of sd15, sd21, sdxl, tune-a-video, hallo", other)),
+        other => {
+            return Err(TrainError::setting("family", "one of sd15, sd21, sdxl, tune-a-video, hallo", other));
+        }
     };
     let (config, mut rng) = (presets[usize::from(benchmark.is_tiny)]().unet().clone(), Rng::new(0));
     let (frames, trained) = match config.is_inflated() {
@@ -28,7 +32,8 @@ pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing,
     let [noisy, noise] = [(); 2].map(|()| normal(&shape).into_ranked::<5>());
     let mut context = Context::from(normal(&[1, CONTEXT_TOKENS, config.context_width()]).into_ranked::<3>());
     if let Some(width) = config.pooled_width() {
-        context = context.with_added(normal(&[1, width]).into_ranked(), &[[1024.0, 1024.0, 0.0, 0.0, 1024.0, 1024.0]]);
+        context = context
+            .with_added(normal(&[1, width]).into_ranked(), &[[1024.0, 1024.0, 0.0, 0.0, 1024.0, 1024.0]]);
     }
     let loss = Loss(|unet: &Unet, _: &mut Rng| {
         let prediction = match config.is_inflated() {
@@ -41,7 +46,8 @@ pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing,
 }
 
 fn time_hallo(benchmark: &StepBenchmark, device: &Device) -> Result<Timing, TrainError> {
-    let (config, mut rng) = (if benchmark.is_tiny { HalloConfig::tiny() } else { HalloConfig::stage2() }, Rng::new(0));
+    let (config, mut rng) =
+        (if benchmark.is_tiny { HalloConfig::tiny() } else { HalloConfig::stage2() }, Rng::new(0));
     let shape = [1, config.denoiser().in_channels(), benchmark.frames, benchmark.latent, benchmark.latent];
     let latents = rng.normal(&shape, 1.0, device).into_ranked::<5>();
     let conditions = HalloConditions::random(&config, shape, |shape| rng.normal(shape, 1.0, device));

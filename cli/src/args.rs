@@ -73,7 +73,8 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn benchmark(&self) -> StepBenchmark {
-        let benchmark = StepBenchmark::new(&self.family).latent(self.latent).frames(self.frames).steps(self.steps);
+        let benchmark =
+            StepBenchmark::new(&self.family).latent(self.latent).frames(self.frames).steps(self.steps);
         let benchmark = benchmark.lora(&self.lora).checkpointing(&self.ckpt).precision(self.precision);
         if self.tiny { benchmark.tiny() } else { benchmark }
     }
@@ -183,7 +184,6 @@ impl Check {
             Some(Engine::Nccl) => Ok(Transport::nccl(timeout)),
         }
     }
-
 
     pub(crate) fn suite(&self) -> Suite {
         let suite = Suite::new().random_weights(self.random_weights).repaired(self.repaired).seed(self.seed);

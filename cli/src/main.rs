@@ -32,7 +32,8 @@ fn main() -> ExitCode {
 
 fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {
     let names = device.as_deref();
-    let first_device = || names.map_or_else(devices::from_env, devices::open_all).map(|mut all| all.remove(0));
+    let first_device =
+        || names.map_or_else(devices::from_env, devices::open_all).map(|mut all| all.remove(0));
     // These compute nothing on a device, but they refuse one that the other commands would refuse.
     let named_devices = || names.map(devices::open_all).transpose();
     match command {

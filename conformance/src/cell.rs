@@ -40,13 +40,19 @@ pub struct Cell {
     pub(crate) checkpointing: Checkpointing,
     pub(crate) adapters: Adapters,
     pub(crate) ranks: usize,
-pub(crate) precision: Precision,
+    pub(crate) precision: Precision,
 }
 
 impl Cell {
     /// The cell with these values. `ranks` is at least 1.
     pub fn new(family: &str, checkpointing: Checkpointing, adapters: Adapters, ranks: usize) -> Self {
-        Self { family: family.to_owned(), checkpointing, adapters, ranks: ranks.max(1), precision: Precision::F32 }
+        Self {
+            family: family.to_owned(),
+            checkpointing,
+            adapters,
+            ranks: ranks.max(1),
+            precision: Precision::F32,
+        }
     }
 
     /// The same cell in [mixed precision](gradzoo_training::StepConfig::precision), or with f32 without it.
@@ -78,11 +84,14 @@ impl Cell {
         precisions: &[Precision],
         globs: &'a [Pattern],
     ) -> Result<(Vec<Self>, usize), &'a Pattern> {
-        let is_asked = |precision| precisions.contains(&precision) || (precisions.is_empty() && precision == Precision::F32);
+        let is_asked = |precision| {
+            precisions.contains(&precision) || (precisions.is_empty() && precision == Precision::F32)
+        };
         let brings = |glob: &Pattern, precision| glob.to_string().ends_with(&format!("/{precision}"));
         let matches = |glob: &Pattern, cell: &Self| {
             let ids = [cell.to_string(), cell.clone().in_precision(Precision::F32).to_string()];
-            (is_asked(cell.precision) || brings(glob, cell.precision)) && ids.iter().any(|id| glob.matches(id))
+            (is_asked(cell.precision) || brings(glob, cell.precision))
+                && ids.iter().any(|id| glob.matches(id))
         };
         let mut offered = vec![Precision::F32, Precision::Bf16, Precision::F16];
         offered.retain(|&precision| is_asked(precision) || globs.iter().any(|glob| brings(glob, precision)));
@@ -100,7 +109,8 @@ impl Cell {
 pub(crate) type Axes<'a> = [&'a str; 5];
 
 pub(crate) fn axes(id: &str) -> Option<Axes<'_>> {
-    let (id, precision) = id.rsplit_once('/').filter(|(_, last)| ["bf16", "f16"].contains(last)).unwrap_or((id, "f32"));
+    let (id, precision) =
+        id.rsplit_once('/').filter(|(_, last)| ["bf16", "f16"].contains(last)).unwrap_or((id, "f32"));
     let [ddp, lora, ckpt, family] = Vec::from_iter(id.rsplitn(4, '/')).try_into().ok()?;
     Some([family, ckpt, lora, ddp, precision])
 }
@@ -120,6 +130,6 @@ impl fmt::Display for Cell {
             Adapters::On => "on",
         };
         write!(f, "{}/ckpt-{checkpointing}/lora-{adapters}/ddp-{}", self.family, self.ranks)?;
-if self.precision == Precision::F32 { Ok(()) } else { write!(f, "/{}", self.precision) }
+        if self.precision == Precision::F32 { Ok(()) } else { write!(f, "/{}", self.precision) }
     }
 }

@@ -21,7 +21,7 @@ pub struct Gate<'a, M, B> {
     adapters: Vec<Lora>,
     checker: Checker,
     cells: Vec<String>,
-precisions: Vec<Precision>,
+    precisions: Vec<Precision>,
 }
 
 impl<'a, M: Module, B> Gate<'a, M, B> {
@@ -44,7 +44,7 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
             adapters: Vec::new(),
             checker: Checker::new(),
             cells: Vec::new(),
-precisions: Vec::new(),
+            precisions: Vec::new(),
         }
     }
 

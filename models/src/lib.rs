@@ -44,4 +44,3 @@ pub use layers::TemporalAttention;
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, Unet, UnetConfig};
-

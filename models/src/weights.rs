@@ -12,8 +12,6 @@ use serde_json::Value;
 
 pub(crate) const CONFIG: &str = "config.json";
 
-
-
 /// How one kind of component is stored.
 pub(crate) struct Format {
     /// The weights file's name without `.safetensors`.

@@ -35,7 +35,9 @@ fn the_cpu_is_exact_and_has_no_nccl() {
 fn the_last_bit_of_any_element_changes_the_fingerprint(#[values(77, 20_480, 100_003)] count: usize) {
     let values: Vec<f32> = Rng::new(0).normal(&[count], 1.0, &Device::flex()).to_data().iter().collect();
     let device = device();
-    let of = |values: &[f32]| stats::fingerprint(&AnyTensor::from_data(TensorData::new(values.to_vec(), [count]), &device));
+    let of = |values: &[f32]| {
+        stats::fingerprint(&AnyTensor::from_data(TensorData::new(values.to_vec(), [count]), &device))
+    };
     assert_eq!(of(&values), of(&values));
     for (place, bit) in [(0, 0), (count / 2, 0), (count - 1, 0), (5, 31), (count / 3, 30)] {
         let mut changed = values.clone();
@@ -50,9 +52,13 @@ fn the_last_bit_of_any_element_changes_the_fingerprint(#[values(77, 20_480, 100_
 #[rstest]
 fn measurements_are_those_of_the_cpu(#[values(DType::F32, DType::F16)] dtype: DType) {
     let on = |device: &Device| {
-        let draw = |seed| Rng::new(seed).normal(&[301, 170], 1.0, &Device::flex()).cast(dtype).constant_on(device);
+        let draw =
+            |seed| Rng::new(seed).normal(&[301, 170], 1.0, &Device::flex()).cast(dtype).constant_on(device);
         let [a, b] = [0, 1].map(|seed| AnyTensor::from(draw(seed).into_ranked::<2>().transpose()));
-        assert_eq!(stats::fingerprint(&a), stats::fingerprint(&AnyTensor::from_data_as_stored(a.to_data(), device)));
+        assert_eq!(
+            stats::fingerprint(&a),
+            stats::fingerprint(&AnyTensor::from_data_as_stored(a.to_data(), device))
+        );
         [stats::norm(&a), stats::relative_error(&a, &b)]
     };
     for (found, expected) in on(&device()).into_iter().zip(on(&Device::flex())) {
@@ -65,7 +71,9 @@ fn gelu_has_the_gradient_of_the_exact_form() {
     let x = Tensor::<1>::from_floats([-2.0, 0.0, 1.0, 2.0], &device().autodiff()).require_grad();
     let gradient = x.grad(&gelu(x.clone()).sum().backward()).unwrap();
     // The normal distribution function plus x times its density. The tanh form is off by 9e-4 at 2.
-    for (found, expected) in gradient.into_data().iter::<f64>().zip([-0.085_231_8, 0.5, 1.083_315_5, 1.085_231_8]) {
+    for (found, expected) in
+        gradient.into_data().iter::<f64>().zip([-0.085_231_8, 0.5, 1.083_315_5, 1.085_231_8])
+    {
         assert!((found - expected).abs() < 5e-6, "{found}, {expected}");
     }
 }

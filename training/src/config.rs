@@ -13,12 +13,18 @@ pub struct StepConfig {
     pub(crate) learning_rate: f64,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) precision: Precision,
-seed: u64,
+    seed: u64,
 }
 
 impl Default for StepConfig {
     fn default() -> Self {
-        Self { optimizer: AdamW::new().into(), learning_rate: 1e-3, clip_norm: None, precision: Precision::F32, seed: 0 }
+        Self {
+            optimizer: AdamW::new().into(),
+            learning_rate: 1e-3,
+            clip_norm: None,
+            precision: Precision::F32,
+            seed: 0,
+        }
     }
 }
 

@@ -21,7 +21,11 @@ impl LossScale {
     /// The state of a saved run, if it is one that a run can reach.
     pub(crate) fn restore([exponent, streak, skipped]: [usize; 3]) -> Option<Self> {
         let (factor, streak) = ((exponent as f64).exp2(), streak as u64);
-        (factor <= HIGHEST && streak < STEPS_TO_DOUBLE).then_some(Self { factor, streak, skipped: skipped as u64 })
+        (factor <= HIGHEST && streak < STEPS_TO_DOUBLE).then_some(Self {
+            factor,
+            streak,
+            skipped: skipped as u64,
+        })
     }
 
     /// What [`restore`](Self::restore) takes.

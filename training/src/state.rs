@@ -26,7 +26,8 @@ impl<M: Module> Trainer<M> {
             ("steps".to_owned(), TensorData::from([self.steps as i64])),
         ];
         tensors.extend(self.scale.map(|scale| (SCALE.to_owned(), TensorData::from(scale.numbers()))));
-for (name, value) in self.changing() { tensors.push((format!("weight/{name}"), value.to_data()));
+        for (name, value) in self.changing() {
+            tensors.push((format!("weight/{name}"), value.to_data()));
             tensors.extend(self.states.get(&name).into_iter().flat_map(|state| self.parts(&name, state)));
         }
         write_tensors(path, &tensors)
@@ -50,9 +51,7 @@ for (name, value) in self.changing() { tensors.push((format!("weight/{name}"), v
         weights.check(shapes.iter().map(|(name, shape)| (*name, shape.as_slice())))?;
 
         let mut stored: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for key in
-            file.names().filter(|key| !(key.starts_with("weight/") || header.contains(key)))
-        {
+        for key in file.names().filter(|key| !(key.starts_with("weight/") || header.contains(key))) {
             let owner = key.split('/').nth(1).filter(|owner| weights.shape(owner).is_some());
             let owner = owner
                 .ok_or_else(|| FileError::value(path, key, "the state of a weight", "another tensor"))?;
@@ -149,7 +148,10 @@ for (name, value) in self.changing() { tensors.push((format!("weight/{name}"), v
 
 fn read_scale(file: &TensorFile) -> Result<LossScale, FileError> {
     let numbers = file.indices(SCALE)?;
-    let expected = "an exponent up to 32, fewer than 2000 steps since it changed, and a count of skipped steps";
+    let expected =
+        "an exponent up to 32, fewer than 2000 steps since it changed, and a count of skipped steps";
     let scale = numbers[..].try_into().ok().and_then(LossScale::restore);
-    scale.ok_or_else(|| FileError::value(file.path(), SCALE, expected, format!("{:?}", &numbers[..numbers.len().min(4)])))
+    scale.ok_or_else(|| {
+        FileError::value(file.path(), SCALE, expected, format!("{:?}", &numbers[..numbers.len().min(4)]))
+    })
 }

@@ -8,13 +8,17 @@ use gradzoo_ops::{AnyTensor, Precision, params};
 use crate::{Collective, CollectiveError, Gradients, TrainError};
 
 /// Stops, naming the first difference, unless all ranks have the same tensors and train the same ones.
-pub(crate) fn compare_models<M: Module>(ranks: &mut dyn Collective, model: &M, precision: Precision) -> Result<(), TrainError> {
+pub(crate) fn compare_models<M: Module>(
+    ranks: &mut dyn Collective,
+    model: &M,
+    precision: Precision,
+) -> Result<(), TrainError> {
     let describe = |(name, value): (String, AnyTensor)| {
         let role = if value.is_trainable() { "trainable" } else { "frozen" };
         format!("`{name}` ({role}, {:?}, {:?})\n", value.dtype(), value.shape())
     };
     let mut own = format!("the precision {precision}\n");
-own.extend(params::values(model).into_iter().map(describe));
+    own.extend(params::values(model).into_iter().map(describe));
     let lists = ranks.gather(own.into_bytes())?;
     let lists: Vec<_> = lists.iter().map(|list| String::from_utf8_lossy(list)).collect();
     let lines = |rank: usize| lists[rank].lines().chain(["no more parameters"]);

@@ -9,7 +9,8 @@ use gradzoo_ops::{AnyTensor, Precision, devices, params, widened};
 use crate::error::require;
 use crate::optimizer::{State, Update};
 use crate::scaling::LossScale;
-use crate::{Collective, CollectiveError, Gradients, Objective, StepConfig, StepObserver, ThreadRank, TrainError,
+use crate::{
+    Collective, CollectiveError, Gradients, Objective, StepConfig, StepObserver, ThreadRank, TrainError,
     evaluate, sync,
 };
 
@@ -24,8 +25,8 @@ pub struct Trainer<M> {
     pub(crate) buffers: BTreeSet<String>,
     pub(crate) states: HashMap<String, State>,
     pub(crate) steps: u64,
-/// Only in f16.
-pub(crate) scale: Option<LossScale>,
+    /// Only in f16.
+    pub(crate) scale: Option<LossScale>,
 }
 
 /// What a step measured. It is the same on every rank.
@@ -33,7 +34,7 @@ pub(crate) scale: Option<LossScale>,
 pub struct Step {
     loss: f64,
     gradient_norm: f64,
-is_skipped: bool,
+    is_skipped: bool,
 }
 
 impl Step {
@@ -90,8 +91,8 @@ impl<M: Module> Trainer<M> {
             ranks: Some(ranks),
             states: HashMap::new(),
             steps: 0,
-scale: (precision == Precision::F16).then_some(LossScale::START),
-})
+            scale: (precision == Precision::F16).then_some(LossScale::START),
+        })
     }
 
     /// The replica as it is now.
@@ -158,9 +159,9 @@ scale: (precision == Precision::F16).then_some(LossScale::START),
         observer: &mut dyn StepObserver,
     ) -> Result<Step, TrainError> {
         let mut ranks = self.ranks.take().ok_or(CollectiveError::Lost(self.rank))?;
-        let averaged = self.average(ranks.as_mut(), objective, micro_batches, observer).and_then(|(loss, gradients)| {
-            Ok((loss, sync::norm(ranks.as_mut(), &gradients)?, gradients))
-        });
+        let averaged = self
+            .average(ranks.as_mut(), objective, micro_batches, observer)
+            .and_then(|(loss, gradients)| Ok((loss, sync::norm(ranks.as_mut(), &gradients)?, gradients)));
         if averaged.is_ok() || ranks.size() == 1 {
             self.ranks = Some(ranks);
         }
@@ -179,7 +180,7 @@ scale: (precision == Precision::F16).then_some(LossScale::START),
         self.update(gradients, clip);
         self.steps += 1;
         self.scale.iter_mut().for_each(LossScale::count_step);
-Ok(Step { loss, gradient_norm, is_skipped: false })
+        Ok(Step { loss, gradient_norm, is_skipped: false })
     }
 
     /// What the next update would make of the parameter `name`, if it had this `weight` and this clipped
@@ -204,7 +205,8 @@ Ok(Step { loss, gradient_norm, is_skipped: false })
 
         let (working, scale) = (self.working_model(), self.loss_scale());
         let (leaves, is_mixed) = (trainable(&working), self.config.precision != Precision::F32);
-        let unscale = |gradient: AnyTensor| if is_mixed { gradient.cast(DType::F32) * scale.recip() } else { gradient };
+        let unscale =
+            |gradient: AnyTensor| if is_mixed { gradient.cast(DType::F32) * scale.recip() } else { gradient };
         let (mut loss_share, mut gradients) = (0.0, Gradients::default());
         for (index, (batch, weight)) in micro_batches.iter().zip(weights).enumerate() {
             let rng = self.config.rng(self.steps, self.rank, index);
@@ -215,7 +217,7 @@ Ok(Step { loss, gradient_norm, is_skipped: false })
             loss_share += share * loss.into_scalar::<f64>();
         }
         drop((working, leaves));
-observer.local_gradients(&gradients);
+        observer.local_gradients(&gradients);
 
         if !self.buffers.is_empty() {
             // Burn leaves a forward pass's statistics pending until `valid` or the same thread's next pass.

@@ -8,9 +8,22 @@ use burn::optim::SgdConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
 use gradzoo_ops::{AnyTensor, Rng, stats};
-use gradzoo_training::{Collective, CollectiveError, LossError, Objective, Optimizer, StepConfig, Trainer, Transport};
+use gradzoo_training::{
+    Collective, CollectiveError, LossError, Objective, Optimizer, StepConfig, Trainer, Transport,
+};
 
-const OPTIONS: [&str; 10] = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"];
+const OPTIONS: [&str; 10] = [
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "btl",
+    "self,vader",
+    "--mca",
+    "oob_tcp_if_include",
+    "lo",
+];
 const DONE: &str = "this rank is done";
 
 /// Runs `body` in three processes, `finishing` of which must get through it.
@@ -19,8 +32,8 @@ fn in_three_processes(timeout: u64, finishing: usize, body: impl FnOnce(&Transpo
     if transport.processes().is_some() {
         body(&transport);
         println!("{DONE}");
-// After a timeout, the first process to exit has the others killed.
-return std::thread::sleep(Duration::from_secs(if finishing < 3 { 2 } else { 0 }));
+        // After a timeout, the first process to exit has the others killed.
+        return std::thread::sleep(Duration::from_secs(if finishing < 3 { 2 } else { 0 }));
     }
     let test = std::thread::current().name().unwrap().to_owned();
     let mut mpirun = Command::new("mpirun");
@@ -53,7 +66,8 @@ fn every_rank_gets_the_bits_of_a_sum_in_their_order() {
         let (mut rank, own) = (connect(transport), tensors_of(transport.process()));
         assert_eq!(rank.gather(vec![9; transport.process()]).unwrap(), [&[][..], &[9], &[9, 9]]);
         assert_eq!(bits(rank.broadcast(own.clone()).unwrap()), bits(tensors_of(0)));
-        let expected = tensors_of(0).into_iter().zip(tensors_of(1)).zip(tensors_of(2)).map(|((a, b), c)| a + b + c);
+        let expected =
+            tensors_of(0).into_iter().zip(tensors_of(1)).zip(tensors_of(2)).map(|((a, b), c)| a + b + c);
         assert_eq!(bits(rank.sum(own).unwrap()), bits(expected));
     });
 }
@@ -64,7 +78,12 @@ struct Slope;
 impl Objective<Param<Tensor<1>>> for Slope {
     type Batch = (f64, f64);
 
-    fn loss(&self, weight: &Param<Tensor<1>>, batch: &(f64, f64), _: &mut Rng) -> Result<Tensor<1>, LossError> {
+    fn loss(
+        &self,
+        weight: &Param<Tensor<1>>,
+        batch: &(f64, f64),
+        _: &mut Rng,
+    ) -> Result<Tensor<1>, LossError> {
         Ok(weight.val() * batch.0)
     }
 
@@ -78,7 +97,8 @@ fn uneven_shares_give_the_mean_over_all_samples() {
     in_three_processes(120, 3, |transport| {
         let device = Device::flex().autodiff();
         let start = Param::from_data([10.0 + transport.process() as f32], &device);
-        let config = StepConfig::new().optimizer(Optimizer::from_burn(SgdConfig::new().build())).learning_rate(1.0);
+        let config =
+            StepConfig::new().optimizer(Optimizer::from_burn(SgdConfig::new().build())).learning_rate(1.0);
         let mut trainer = Trainer::distributed(&start, &device, config, connect(transport)).unwrap();
         let batches: [&[_]; 3] = [&[(8.0, 1.0)], &[], &[(4.0, 2.0), (16.0, 5.0)]];
         trainer.step(&Slope, batches[transport.process()]).unwrap();
@@ -116,6 +136,5 @@ fn a_rank_that_hangs_is_named_after_the_timeout() {
             assert_eq!(rank.gather(Vec::new()), Err(CollectiveError::Timeout(1, transport.timeout())));
         }
         assert!(start.elapsed() < 2 * transport.timeout());
-        
     });
 }

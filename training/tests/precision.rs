@@ -8,7 +8,9 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use gradzoo_ops::files::{TensorFile, write_tensors};
 use gradzoo_ops::{Rng, devices, params, widened};
-use gradzoo_training::{LossError, Objective, Optimizer, Precision, StepConfig, ThreadRank, TrainError, Trainer};
+use gradzoo_training::{
+    LossError, Objective, Optimizer, Precision, StepConfig, ThreadRank, TrainError, Trainer,
+};
 use rstest::rstest;
 use tempfile::NamedTempFile;
 
@@ -32,9 +34,15 @@ fn device() -> Device {
 }
 
 fn on_rank(rank: ThreadRank, precision: Precision, learning_rate: f64) -> Result<Trainer<Model>, TrainError> {
-    let model = params::set_trainable([(); 2].map(|()| Param::from_data([1.0], &device())), |name| name == "0");
+    let model =
+        params::set_trainable([(); 2].map(|()| Param::from_data([1.0], &device())), |name| name == "0");
     let config = StepConfig::new().optimizer(Optimizer::from_burn(SgdConfig::new().build()));
-    Trainer::distributed(&model, &device(), config.precision(precision).learning_rate(learning_rate), Box::new(rank))
+    Trainer::distributed(
+        &model,
+        &device(),
+        config.precision(precision).learning_rate(learning_rate),
+        Box::new(rank),
+    )
 }
 
 fn alone(precision: Precision, learning_rate: f64) -> Trainer<Model> {
@@ -46,7 +54,9 @@ fn state(trainer: &Trainer<Model>) -> (f32, u64, u64, f64) {
 }
 
 #[rstest]
-fn steps_below_the_spacing_of_half_precision_add_up(#[values(Precision::Bf16, Precision::F16)] precision: Precision) {
+fn steps_below_the_spacing_of_half_precision_add_up(
+    #[values(Precision::Bf16, Precision::F16)] precision: Precision,
+) {
     if !device().supports_dtype(precision.dtype()) {
         let error = on_rank(ThreadRank::group(1).remove(0), precision, 1.0).unwrap_err();
         return assert!(error.to_string().contains("one that the device computes in"));
@@ -100,7 +110,8 @@ fn skipping_ends_where_no_scale_would_help(#[case] slope: f64, #[case] skips: u6
 fn ranks_of_different_precisions_are_refused() {
     let errors = std::thread::scope(|scope| {
         let ranks = ThreadRank::group(2).into_iter().zip([Precision::F32, Precision::F16]);
-        let threads = Vec::from_iter(ranks.map(|(rank, precision)| scope.spawn(move || on_rank(rank, precision, 1.0))));
+        let threads =
+            Vec::from_iter(ranks.map(|(rank, precision)| scope.spawn(move || on_rank(rank, precision, 1.0))));
         Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap().unwrap_err().to_string()))
     });
     assert_eq!(errors, ["rank 1 has the precision f16 where rank 0 has the precision f32"; 2]);
@@ -125,7 +136,9 @@ fn the_loss_scale_is_saved_and_a_state_of_version_2_opens() {
 }
 
 #[rstest]
-fn a_loss_scale_that_no_run_reaches_is_refused(#[values(&[33, 0, 0][..], &[1, 2000, 0], &[1, 0], &[-1, 0, 0])] scale: &[i64]) {
+fn a_loss_scale_that_no_run_reaches_is_refused(
+    #[values(&[33, 0, 0][..], &[1, 2000, 0], &[1, 0], &[-1, 0, 0])] scale: &[i64],
+) {
     let scratch = NamedTempFile::new().unwrap();
     after_overflows().save_state(scratch.path()).unwrap();
     let file = TensorFile::open(scratch.path()).unwrap();

@@ -11,12 +11,22 @@ use crate::{assert_refused, gradzoo};
 #[case("sdxl", "unet", "block", "f16")]
 #[case("tune-a-video", "off", "block", "f16")]
 #[case("hallo", "unet", "block", "f32")]
-fn it_prints_one_line_of_json(#[case] family: &str, #[case] lora: &str, #[case] ckpt: &str, #[case] precision: &str) {
-    let options = format!("bench --tiny --latent 9 --steps 1 --family {family} --lora {lora} --ckpt {ckpt} --precision {precision}");
+fn it_prints_one_line_of_json(
+    #[case] family: &str,
+    #[case] lora: &str,
+    #[case] ckpt: &str,
+    #[case] precision: &str,
+) {
+    let options = format!(
+        "bench --tiny --latent 9 --steps 1 --family {family} --lora {lora} --ckpt {ckpt} --precision {precision}"
+    );
     let run = gradzoo(&Vec::from_iter(options.split(' ')));
     assert_eq!((run.code, run.stdout.lines().count(), run.stderr.as_str()), (0, 1, ""));
     let line: Value = serde_json::from_str(&run.stdout).unwrap();
-    assert_eq!([&line["family"], &line["lora"], &line["ckpt"], &line["precision"]], [family, lora, ckpt, precision]);
+    assert_eq!(
+        [&line["family"], &line["lora"], &line["ckpt"], &line["precision"]],
+        [family, lora, ckpt, precision]
+    );
     assert!(["step_s", "warm_up_s", "loss"].iter().all(|key| line[key].as_f64().unwrap() > 0.0), "{line}");
 }
 

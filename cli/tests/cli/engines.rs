@@ -17,7 +17,10 @@ fn every_command_refuses_a_device_that_is_not_there(
     #[values("list", "check", "parity sd15", "audit sd15/unet", "bench")] command: &str,
     #[values("cuda:9999", "vulkan:9999", "tpu")] device: &str,
 ) {
-    assert_refused(&line(&format!("{command} --device {device}")), &[&format!("device `{device}`: expected")]);
+    assert_refused(
+        &line(&format!("{command} --device {device}")),
+        &[&format!("device `{device}`: expected")],
+    );
 }
 
 #[test]
@@ -42,13 +45,17 @@ fn a_bad_choice_is_named(#[case] options: &str, #[case] word: &str) {
 #[cfg(not(feature = "mpi"))]
 #[test]
 fn processes_without_mpi_do_not_each_pass_alone() {
-    assert_refused(&run(Command::new(BINARY).env("OMPI_COMM_WORLD_SIZE", "2").arg("check")), &["feature `mpi`"]);
+    assert_refused(
+        &run(Command::new(BINARY).env("OMPI_COMM_WORLD_SIZE", "2").arg("check")),
+        &["feature `mpi`"],
+    );
 }
 
 #[test]
 fn the_report_has_the_precision_the_device_and_the_transport() {
     let scratch = Scratch::new();
-    let options = "check --device cpu --ranks 3 --precision bf16,f16 --cell sd15/ckpt-block/lora-unet/ddp-3 --json";
+    let options =
+        "check --device cpu --ranks 3 --precision bf16,f16 --cell sd15/ckpt-block/lora-unet/ddp-3 --json";
     let run = gradzoo(&Vec::from_iter(options.split(' ').chain([&*scratch.path("r.json")])));
     assert!(run.code == 0 && run.stdout.contains("device: cpu\ntransport: threads\n"), "{}", run.stdout);
     assert!(run.stdout.contains("not checked: 214 of the 216 cells"), "{}", run.stdout);

@@ -7,11 +7,23 @@ use rstest::rstest;
 
 use crate::{BINARY, Run, Scratch, gradzoo, run};
 
-const OPTIONS: [&str; 10] = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"];
+const OPTIONS: [&str; 10] = [
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "btl",
+    "self,vader",
+    "--mca",
+    "oob_tcp_if_include",
+    "lo",
+];
 
 /// Starts a process for each of these command lines.
 fn mpirun(lines: &[&str]) -> Run {
-    let program = |line: &&str| ["-np", "1", BINARY].into_iter().chain(line.split(' ')).map(String::from).collect();
+    let program =
+        |line: &&str| ["-np", "1", BINARY].into_iter().chain(line.split(' ')).map(String::from).collect();
     let programs: Vec<Vec<_>> = lines.iter().map(program).collect();
     run(Command::new("mpirun").args(OPTIONS).args(programs.join(&":".to_owned())))
 }
@@ -48,7 +60,9 @@ fn assert_equals_threads(cell: &str, ranks: usize) {
 fn a_fault_is_caught_and_can_be_rerun() {
     let run = mpirun(&["check --inject ddp-same-data"; 2]);
     assert_eq!((run.code, run.stdout.matches("  same-data\n").count()), (1, 1), "{}", run.stdout);
-    assert!(run.stdout.contains("transport: mpi") && run.stdout.contains("rerun: mpirun -np 2 gradzoo check"));
+    assert!(
+        run.stdout.contains("transport: mpi") && run.stdout.contains("rerun: mpirun -np 2 gradzoo check")
+    );
 }
 
 #[test]
@@ -69,14 +83,30 @@ fn processes_that_disagree_stop_and_say_how(#[case] second: &str, #[case] messag
 
 /// The whole matrix would take a minute. `mpirun` is told to leave the survivors to themselves.
 #[rstest]
-fn a_process_that_is_killed_or_stopped_ends_the_others(#[values("KILL", "STOP")] signal: &str, #[values(0, 1)] victim: usize) {
+fn a_process_that_is_killed_or_stopped_ends_the_others(
+    #[values("KILL", "STOP")] signal: &str,
+    #[values(0, 1)] victim: usize,
+) {
     let script = format!(
         r#"if [ "$OMPI_COMM_WORLD_RANK" = {victim} ]; then (sleep 8; kill -{signal} $$; sleep 15; kill -KILL $$) >&- 2>&- & fi
         exec "$0" check --timeout 6"#
     );
     let start = Instant::now();
-    let run = run(Command::new("mpirun").args(OPTIONS).args(["--enable-recovery", "-np", "3", "sh", "-c", &script, BINARY]));
+    let run = run(Command::new("mpirun").args(OPTIONS).args([
+        "--enable-recovery",
+        "-np",
+        "3",
+        "sh",
+        "-c",
+        &script,
+        BINARY,
+    ]));
     let message = format!("error: rank {victim} did not answer within 6s");
-    assert_eq!((run.stderr.matches(&message).count(), run.stdout.contains("passed")), (2, false), "{}", run.stderr);
+    assert_eq!(
+        (run.stderr.matches(&message).count(), run.stdout.contains("passed")),
+        (2, false),
+        "{}",
+        run.stderr
+    );
     assert!(start.elapsed() < Duration::from_secs(40));
 }

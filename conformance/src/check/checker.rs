@@ -17,8 +17,8 @@ pub(super) type Wrapper = fn(ThreadRank) -> Box<dyn Collective>;
 #[derive(Clone)]
 pub struct Checker {
     /// Empty until they are set or [looked up](Self::on_devices).
-pub(super) devices: Vec<Device>,
-pub(super) transport: Transport,
+    pub(super) devices: Vec<Device>,
+    pub(super) transport: Transport,
     pub(super) seed: u64,
     pub(super) step: StepConfig,
     pub(super) first_rate: f64,
@@ -26,9 +26,9 @@ pub(super) transport: Transport,
     pub(crate) dtype: Option<DType>,
     pub(super) checkpoint: Arc<dyn Checkpoint>,
     pub(super) wrapper: Option<Wrapper>,
-pub(super) uneven_shares: bool,
-/// Why this process cannot run the cell, if it cannot.
-pub(crate) obstacle: Option<String>,
+    pub(super) uneven_shares: bool,
+    /// Why this process cannot run the cell, if it cannot.
+    pub(crate) obstacle: Option<String>,
     pub(super) finite_differences: bool,
     pub(super) samples: Option<usize>,
     pub(super) resume: bool,
@@ -38,7 +38,7 @@ impl Default for Checker {
     fn default() -> Self {
         Self {
             devices: Vec::new(),
-transport: Transport::threads(Transport::TIMEOUT),
+            transport: Transport::threads(Transport::TIMEOUT),
             seed: 0,
             step: StepConfig::new().clip_norm(1.0),
             first_rate: USUAL_LEARNING_RATE,
@@ -46,8 +46,8 @@ transport: Transport::threads(Transport::TIMEOUT),
             dtype: None,
             checkpoint: Arc::new(Recompute),
             wrapper: None,
-uneven_shares: false,
-obstacle: None,
+            uneven_shares: false,
+            obstacle: None,
             finite_differences: false,
             samples: None,
             resume: false,
@@ -177,7 +177,8 @@ impl Checker {
 impl std::fmt::Debug for Checker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Checker")
-            .field("devices", &self.devices).field("transport", &self.transport)
+            .field("devices", &self.devices)
+            .field("transport", &self.transport)
             .field("step", &self.step)
             .finish_non_exhaustive()
     }

@@ -19,9 +19,9 @@ pub(super) struct Context<'a, S> {
     pub(super) recipe: &'a Recipe,
     pub(super) declaration: &'a Declaration,
     /// That of the forward pass, and so of the batches.
-pub(super) dtype: DType,
-/// To the other processes, if the ranks are processes.
-pub(super) link: Option<&'a Link>,
+    pub(super) dtype: DType,
+    /// To the other processes, if the ranks are processes.
+    pub(super) link: Option<&'a Link>,
 }
 
 /// The data of one step, and what is asked of it.
@@ -66,7 +66,8 @@ impl<S: Subject> Context<'_, S> {
 
     /// Whether two results are as close as those of the very same operations are. On the CPU that is bit for bit.
     pub(super) fn is_repeat(&self, a: &AnyTensor, b: &AnyTensor) -> bool {
-        stats::fingerprint(a) == stats::fingerprint(b) || stats::relative_error(a, b) < self.tolerances().repeat
+        stats::fingerprint(a) == stats::fingerprint(b)
+            || stats::relative_error(a, b) < self.tolerances().repeat
     }
 
     pub(super) fn step_config(&self) -> StepConfig {
@@ -108,13 +109,7 @@ impl<S: Subject> Context<'_, S> {
     }
 
     /// The micro-batches of one rank in one step, for the rank and the reference alike.
-    pub(super) fn draws(
-        &self,
-        step: u64,
-        rank: usize,
-        plan: &Plan,
-        device: &Device,
-    ) -> Vec<Draw<S::Batch>> {
+    pub(super) fn draws(&self, step: u64, rank: usize, plan: &Plan, device: &Device) -> Vec<Draw<S::Batch>> {
         let condition = plan.condition.as_deref().filter(|_| rank + 1 == self.cell.ranks);
         let draw = |index| {
             let rng = self.checker.step.rng(step, rank, index);

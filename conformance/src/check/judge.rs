@@ -8,10 +8,8 @@ use super::ranks::RankView;
 use super::reference::Reference;
 use crate::{Cell, Checkpointing, Verdict};
 
-
 /// For the whole gradient in half precision, where sound runs have errors of up to 0.8 in single tensors.
 const COARSE_TOLERANCE: f64 = 0.1;
-
 
 /// How a parameter fared in a step in which it broke no rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -213,7 +211,10 @@ pub(super) fn judge_cell(cell: &Cell, reference: &Reference, views: &[RankView],
     }
     let scaling = |view: &RankView| (view.loss_scale, view.skipped_steps);
     if let Some(rank) = views.iter().position(|view| scaling(view) != scaling(&views[0])) {
-        ledger.fail_cell(Verdict::ReplicaDrift, format!("ranks 0 and {rank} differ in the steps that they skipped"));
+        ledger.fail_cell(
+            Verdict::ReplicaDrift,
+            format!("ranks 0 and {rank} differ in the steps that they skipped"),
+        );
     }
     if cell.checkpointing == Checkpointing::Ops && views.iter().any(|view| view.loss_without_strategy) {
         ledger.fail_cell(Verdict::NoRecomputation, "the loss does not carry Burn's checkpointing strategy");
@@ -221,7 +222,9 @@ pub(super) fn judge_cell(cell: &Cell, reference: &Reference, views: &[RankView],
     for (rank, view) in
         views.iter().enumerate().filter(|(_, view)| view.local.values().any(|local| local.norm > 0.0))
     {
-        if let Some(twin) = views[..rank].iter().position(|other| are_twins(other, view, reference.tolerances.repeat)) {
+        if let Some(twin) =
+            views[..rank].iter().position(|other| are_twins(other, view, reference.tolerances.repeat))
+        {
             ledger.fail_cell(
                 Verdict::SameData,
                 format!("ranks {twin} and {rank} have the same gradients before reduction"),

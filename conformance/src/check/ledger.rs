@@ -14,8 +14,8 @@ pub(super) struct Ledger {
     of_cell: Vec<Finding>,
     causes: Vec<(Verdict, Cause)>,
     unchecked: Vec<String>,
-/// Only in f16.
-pub(super) skipped_steps: Option<u64>,
+    /// Only in f16.
+    pub(super) skipped_steps: Option<u64>,
 }
 
 struct Entry {

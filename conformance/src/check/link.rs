@@ -55,7 +55,10 @@ impl Link {
         let purposes = ranks.gather(format!("{cell} with seed {}", checker.seed).into_bytes())?;
         if let Some(other) = purposes.iter().position(|purpose| *purpose != purposes[0]) {
             let [first, second] = [0, other].map(|rank| String::from_utf8_lossy(&purposes[rank]));
-            return Err(CollectiveError::OutOfStep(format!("rank 0 checks {first}, and rank {other} {second}")).into());
+            return Err(CollectiveError::OutOfStep(format!(
+                "rank 0 checks {first}, and rank {other} {second}"
+            ))
+            .into());
         }
         Ok(Some(Self { rank: ranks.rank(), state: Mutex::new(State { ranks, ending: None }) }))
     }
@@ -71,11 +74,15 @@ impl Link {
         let mut own = Some(own);
         let heard = messages.into_iter().enumerate().map(|(rank, message)| {
             own.take_if(|_| rank == self.rank).unwrap_or_else(|| match message {
-                Message::Says(text) => parse(text.as_bytes(), rank).map_err(|error| Stop::Error(error.into())),
+                Message::Says(text) => {
+                    parse(text.as_bytes(), rank).map_err(|error| Stop::Error(error.into()))
+                }
                 Message::Skips(reason) => Err(Stop::Skip(format!("on rank {rank}: {reason}"))),
                 Message::Finds(finding) => Err(Stop::Fail(finding)),
                 Message::Fails(error) => Err(Stop::Error(CollectiveError::Failed(rank, error).into())),
-                Message::Ends(_) => Err(Stop::Fail(Finding::of_cell(Verdict::LostRank, "rank 0 has ended the cell"))),
+                Message::Ends(_) => {
+                    Err(Stop::Fail(Finding::of_cell(Verdict::LostRank, "rank 0 has ended the cell")))
+                }
             })
         });
         Stop::first_cause(heard.collect())
@@ -89,10 +96,12 @@ impl Link {
     ) -> Result<CellReport, TrainError> {
         if self.leads() {
             let report = report(outcome);
-            let heard = self.round(&Message::Ends(Box::new(report.as_ref().cloned().map_err(ToString::to_string))));
+            let heard =
+                self.round(&Message::Ends(Box::new(report.as_ref().cloned().map_err(ToString::to_string))));
             return report.and_then(|report| Ok(heard.map(|_| report)?));
         }
-        let stopped = outcome.as_ref().map_or_else(Message::of, |_| Message::Skips("nothing trains".to_owned()));
+        let stopped =
+            outcome.as_ref().map_or_else(Message::of, |_| Message::Skips("nothing trains".to_owned()));
         loop {
             if let Some(ending) = self.state.lock().unwrap_or_else(PoisonError::into_inner).ending.take() {
                 return ending.map_err(|error| CollectiveError::Failed(0, error).into());
@@ -104,7 +113,8 @@ impl Link {
     fn round(&self, own: &Message) -> Result<Vec<Message>, CollectiveError> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let heard = state.ranks.gather(json(own).into_bytes())?;
-        let messages: Vec<_> = (0..).zip(heard).map(|(rank, bytes)| parse(&bytes, rank)).collect::<Result<_, _>>()?;
+        let messages: Vec<_> =
+            (0..).zip(heard).map(|(rank, bytes)| parse(&bytes, rank)).collect::<Result<_, _>>()?;
         if let Some(Message::Ends(ending)) = messages.first() {
             state.ending = Some((**ending).clone());
         }
@@ -117,8 +127,9 @@ fn json(value: &impl Serialize) -> String {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8], rank: usize) -> Result<T, CollectiveError> {
-    serde_json::from_slice(bytes)
-        .map_err(|error| CollectiveError::OutOfStep(format!("rank {rank} sent something unexpected: {error}")))
+    serde_json::from_slice(bytes).map_err(|error| {
+        CollectiveError::OutOfStep(format!("rank {rank} sent something unexpected: {error}"))
+    })
 }
 
 /// An f64 that travels as its bits, since JSON has no NaN and its decimals are not read back exactly.

@@ -65,7 +65,6 @@ impl Stop {
         others.into_iter().chain(echoes).collect()
     }
 
-
     fn from_panic(payload: Box<dyn std::any::Any + Send>) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
@@ -140,8 +139,15 @@ impl Checker {
             .find(|(name, _)| is_open(name))
             .map(|(_, value)| mixed.unwrap_or(value.dtype()));
         if let Some(dtype) = dtype {
-            let context =
-                Context { checker: self, subject, cell, recipe: &recipe, declaration: &declaration, dtype, link };
+            let context = Context {
+                checker: self,
+                subject,
+                cell,
+                recipe: &recipe,
+                declaration: &declaration,
+                dtype,
+                link,
+            };
             if let Some(link) = link.filter(|link| !link.leads()) {
                 return Err(team::follow(&context, link, &model));
             }

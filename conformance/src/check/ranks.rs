@@ -75,14 +75,14 @@ pub(super) struct RankView {
 /// A gradient before reduction.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(super) struct Local {
-#[serde(with = "bits")]
-pub(super) norm: f64,
+    #[serde(with = "bits")]
+    pub(super) norm: f64,
     fingerprint: u128,
 }
 
 impl RankView {
     /// A step that is skipped is taken again, at the lower loss scale.
-pub(super) fn of_step<S: Subject>(
+    pub(super) fn of_step<S: Subject>(
         trainer: &mut Trainer<S::Model>,
         subject: &S,
         batches: &[S::Batch],

@@ -50,7 +50,7 @@ impl Counts {
     /// Every run with a graph must be the replay of one without. It returns whether any block had a graph.
     pub(super) fn judge(&self, ledger: &mut Ledger) -> bool {
         let counts = &self.0;
-let kept: Vec<_> = counts.iter().filter(|(_, runs)| runs.with_graph > runs.without_graph).collect();
+        let kept: Vec<_> = counts.iter().filter(|(_, runs)| runs.with_graph > runs.without_graph).collect();
         if let Some((first, _)) = kept.first() {
             let detail = format!("{} of {} blocks ran only once, first `{first}`", kept.len(), counts.len());
             ledger.fail_cell(Verdict::NoRecomputation, detail);

@@ -22,7 +22,7 @@ pub(super) struct Reference {
     global_norm: f64,
     /// Whether it is in half precision, where a single tensor's values prove nothing.
     pub(super) is_coarse: bool,
-pub(super) tolerances: Tolerances,
+    pub(super) tolerances: Tolerances,
 }
 
 /// What is already known to get only noise.
@@ -51,8 +51,9 @@ impl Reference {
         let finite = gradients.values().map(|(_, norm)| norm).filter(|norm| norm.is_finite());
         let global_norm = finite.map(|norm| norm * norm).sum::<f64>().sqrt();
 
-        let small =
-            gradients.iter().filter(|(_, (_, norm))| *norm > 0.0 && *norm < tolerances.noise_share * global_norm);
+        let small = gradients
+            .iter()
+            .filter(|(_, (_, norm))| *norm > 0.0 && *norm < tolerances.noise_share * global_norm);
         let (mut noise, doubtful): (BTreeSet<_>, BTreeSet<_>) = match inert {
             Inert::AtLeast(is_inert) => small.map(|(name, _)| name.clone()).partition(|name| is_inert(name)),
             Inert::Exactly(names) => (names.clone(), BTreeSet::new()),
@@ -60,14 +61,22 @@ impl Reference {
         if !doubtful.is_empty() {
             let tripled = Pass::run(context, model, batches, Scale::Plain(3.0))?.gradients;
             let changes = |name: &String| {
-                tripled
-                    .get(name)
-                    .is_some_and(|again| stats::relative_error(again, &gradients[name].0) > tolerances.noise_change)
+                tripled.get(name).is_some_and(|again| {
+                    stats::relative_error(again, &gradients[name].0) > tolerances.noise_change
+                })
             };
             noise.extend(doubtful.into_iter().filter(changes));
         }
         let is_coarse = matches!(inert, Inert::Exactly(_));
-        Ok(Self { loss: pass.loss, loss_size: pass.loss_size, gradients, noise, global_norm, is_coarse, tolerances })
+        Ok(Self {
+            loss: pass.loss,
+            loss_size: pass.loss_size,
+            gradients,
+            noise,
+            global_norm,
+            is_coarse,
+            tolerances,
+        })
     }
 
     pub(super) fn gradient(&self, name: &str) -> Option<&AnyTensor> {
@@ -133,8 +142,7 @@ impl Pass {
                         Scale::Mixed(scale) => gradient.cast(DType::F32) * scale.recip(),
                     };
                     let terms = pass.gradients.remove(&name).into_iter();
-                    pass.gradients
-                        .insert(name, terms.fold(gradient, |sum, term| sum + term));
+                    pass.gradients.insert(name, terms.fold(gradient, |sum, term| sum + term));
                 }
             }
         }

@@ -72,7 +72,8 @@ impl<'a, S: Subject> Run<'a, S> {
         let (mut outcomes, mut lost) = (Vec::new(), vec![Vec::new(); cell.ranks]);
         for (param, coasting) in open.into_iter().zip(coasting) {
             let name = param.name.as_str();
-            let is_excused = plan.condition.as_deref().is_some_and(|condition| declaration.excuses(name, condition));
+            let is_excused =
+                plan.condition.as_deref().is_some_and(|condition| declaration.excuses(name, condition));
             let evidence = Evidence {
                 name,
                 views: &views,
@@ -96,8 +97,11 @@ impl<'a, S: Subject> Run<'a, S> {
                 ledger.measure(name, || {
                     let gradient = views[0].averaged.get(name);
                     let pair = gradient.zip(reference.gradient(name));
-                    Measures::new(gradient.map(stats::norm), stats::relative_error(&after[name], &before[name]))
-                        .with_error(pair.map(|(found, expected)| stats::relative_error(found, expected)))
+                    Measures::new(
+                        gradient.map(stats::norm),
+                        stats::relative_error(&after[name], &before[name]),
+                    )
+                    .with_error(pair.map(|(found, expected)| stats::relative_error(found, expected)))
                 });
             }
         }
@@ -169,12 +173,10 @@ impl<'a, S: Subject> Run<'a, S> {
         let is_inert = |name: &str| ledger.verdict(name) == Some(Verdict::Inert);
         let inert = self.inert.map_or(Inert::AtLeast(&is_inert), Inert::Exactly);
         let loss_scale = self.context.is_mixed().then_some(loss_scale);
-let reference = Reference::compute(self.context, &model, &batches, inert, loss_scale)?;
+        let reference = Reference::compute(self.context, &model, &batches, inert, loss_scale)?;
         for name in unreachable.into_iter().filter(|name| reference.gradient(name).is_some()) {
             ledger.fail(name, Verdict::StaleExemption, "declared unreachable, but the loss reaches it");
         }
         Ok(reference)
     }
-
-    
 }

@@ -47,7 +47,7 @@ pub(super) fn run_both<S: Subject>(
     run.set_learning_rate(checker.highest_rate);
     judge_primed(context, &mut run, ledger)?;
     let recomputed = run.finish(&frozen, ledger)?;
-check_adapters(context, &primed, ledger)?;
+    check_adapters(context, &primed, ledger)?;
     optional::run(context, &primed, ledger)?;
     drop(primed);
 
@@ -59,7 +59,8 @@ check_adapters(context, &primed, ledger)?;
         let mut run = Run::start(context, &model, None)?;
         run.set_learning_rate(checker.highest_rate.max(USUAL_LEARNING_RATE));
         judge_as_initialised(context, &mut run, ledger)?;
-        run.finish(&frozen, ledger)?; }
+        run.finish(&frozen, ledger)?;
+    }
     if !recomputed && ledger.is_clean() {
         return Err(Stop::Skip("no marked block lies between a trainable parameter and the loss".to_owned()));
     }
@@ -74,7 +75,8 @@ fn inert_in_f32<S: Subject>(context: &Context<'_, S>, primed: &S::Model) -> Resu
     }
     let (wide, device) = (context.in_dtype(DType::F32), context.plain_device());
     let draws = wide.draws(0, 0, &Plan::PATIENT, &device);
-    let reference = Reference::compute(&wide, &cast(primed, DType::F32), &draws, Inert::AtLeast(&|_| false), None)?;
+    let reference =
+        Reference::compute(&wide, &cast(primed, DType::F32), &draws, Inert::AtLeast(&|_| false), None)?;
     Ok(expected.filter(|name| reference.is_noise(name)).collect())
 }
 
@@ -86,7 +88,8 @@ fn fill_zeros<M: Module>(model: M, rng: &Rng, selected: impl Fn(&str) -> bool) -
 }
 
 /// One step with accumulation, then one with uneven shares if that is asked for, and one for each declared condition.
-fn judge_primed<'a, S: Subject>( context: &Context<'a, S>,
+fn judge_primed<'a, S: Subject>(
+    context: &Context<'a, S>,
     run: &mut Run<'_, S>,
     ledger: &mut Ledger,
 ) -> Result<(), Stop> {
@@ -112,7 +115,9 @@ fn judge_primed<'a, S: Subject>( context: &Context<'a, S>,
         declaration.exempted(Verdict::Conditional).map(|exempt| exempt.reason.as_str()).collect();
     let uneven = (context.checker.uneven_shares && context.cell.ranks > 1)
         .then(|| (Plan::strict((2, 1)), "the ranks have uneven shares"));
-    let under = |condition: &'a str| (Plan { condition: Some(condition.to_owned()), ..Plan::strict((1, 1)) }, condition);
+    let under = |condition: &'a str| {
+        (Plan { condition: Some(condition.to_owned()), ..Plan::strict((1, 1)) }, condition)
+    };
     for (plan, condition) in uneven.into_iter().chain(conditions.into_iter().map(under)) {
         // What is not exempt must train on these batches too.
         for (param, outcome) in run.step(&plan, ledger)? {

@@ -116,7 +116,8 @@ fn connect<S: Subject>(context: &Context<'_, S>) -> Result<Vec<Connection>, Trai
     let Some(wrap) = checker.wrapper else {
         return checker.transport.connect(size, &checker.devices);
     };
-    let ranks = ThreadRank::group(size).into_iter().map(|rank| wrap(rank.timeout(checker.transport.timeout())));
+    let ranks =
+        ThreadRank::group(size).into_iter().map(|rank| wrap(rank.timeout(checker.transport.timeout())));
     Ok(checker.devices.iter().cycle().cloned().zip(ranks).collect())
 }
 

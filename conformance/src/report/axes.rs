@@ -29,8 +29,7 @@ fn only_with(cells: &[(Axes, &CellReport)], kind: Verdict) -> Vec<String> {
         cells.iter().partition(|(_, cell)| cell.findings.iter().any(|finding| finding.kind == kind));
     let of_axis = |axis: usize| {
         let values: BTreeSet<_> = ill.iter().map(|(axes, _): &&(Axes, _)| axes[axis]).collect();
-        let is_twin =
-            |a: &Axes, b: &Axes| (1..5).all(|other| other == axis || a[other] == b[other]);
+        let is_twin = |a: &Axes, b: &Axes| (1..5).all(|other| other == axis || a[other] == b[other]);
         let cures = |(cured, _): &&(Axes, _)| {
             !values.contains(cured[axis]) && ill.iter().any(|(axes, _)| is_twin(axes, cured))
         };

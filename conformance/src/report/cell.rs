@@ -68,7 +68,11 @@ pub(crate) struct Measures {
 
 impl Measures {
     pub(crate) fn new(gradient_norm: Option<f64>, update_size: f64) -> Self {
-        Self { gradient_norm: gradient_norm.and_then(finite), update_size: finite(update_size), gradient_error: None }
+        Self {
+            gradient_norm: gradient_norm.and_then(finite),
+            update_size: finite(update_size),
+            gradient_error: None,
+        }
     }
 
     pub(crate) fn with_error(self, gradient_error: Option<f64>) -> Self {
@@ -77,7 +81,7 @@ impl Measures {
 }
 
 fn finite(value: f64) -> Option<f32> {
-Some(value as f32).filter(|value| value.is_finite())
+    Some(value as f32).filter(|value| value.is_finite())
 }
 
 impl CellReport {
@@ -98,9 +102,9 @@ impl CellReport {
             findings,
             reason: None,
             rerun: None,
-device: None,
-transport: None,
-skipped_steps: None,
+            device: None,
+            transport: None,
+            skipped_steps: None,
             exemptions: Vec::new(),
             unchecked: Vec::new(),
             params,

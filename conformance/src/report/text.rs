@@ -28,7 +28,7 @@ impl fmt::Display for Report {
             writeln!(f)?;
         }
         self.settings().iter().try_for_each(|setting| line_of_text!(f, "{setting}"))?;
-self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
+        self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
         self.unchecked().iter().try_for_each(|what| line_of_text!(f, "not checked: {what}"))?;
         writeln!(f, "cells: {}", self.totals())
     }

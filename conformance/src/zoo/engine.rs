@@ -25,7 +25,11 @@ impl Engine {
         if let Some(ranks) = self.ranks {
             match self.processes() {
                 Some(processes) if processes != ranks => {
-                    return Err(ZooError::option("ranks", format!("the {processes} processes of the MPI job"), ranks));
+                    return Err(ZooError::option(
+                        "ranks",
+                        format!("the {processes} processes of the MPI job"),
+                        ranks,
+                    ));
                 }
                 None if !(1..=MOST_RANKS).contains(&ranks) => {
                     return Err(ZooError::option("ranks", format!("1 to {MOST_RANKS}"), ranks));
@@ -43,7 +47,8 @@ impl Engine {
         let checker = Checker::new().seed(seed).devices(devices);
         let checker = self.transport.iter().cloned().fold(checker, Checker::transport);
         let checker = self.learning_rate.into_iter().fold(checker, Checker::learning_rate);
-        let checker = self.dtype.into_iter().fold(checker, |checker, dtype| checker.dtype(dtype.dtype().into()));
+        let checker =
+            self.dtype.into_iter().fold(checker, |checker, dtype| checker.dtype(dtype.dtype().into()));
         Ok(checker.on_devices()?)
     }
 
@@ -55,7 +60,9 @@ impl Engine {
     pub(super) fn options(&self) -> String {
         let is_nccl = self.transport.as_ref().is_some_and(|transport| transport.name() == "nccl");
         let options = [
-            self.devices.as_ref().map(|names| format!(" --device {}", names.replace(char::is_whitespace, ""))),
+            self.devices
+                .as_ref()
+                .map(|names| format!(" --device {}", names.replace(char::is_whitespace, ""))),
             is_nccl.then(|| " --transport nccl".to_owned()),
             self.ranks.map(|ranks| format!(" --ranks {ranks}")),
             self.dtype.map(|dtype| format!(" --dtype {dtype}")),

@@ -21,9 +21,9 @@ pub enum ZooError {
     #[error(transparent)]
     Input(#[from] InputError),
     /// A device cannot be used.
-#[error(transparent)]
-Device(#[from] DeviceError),
-/// A filter does not parse.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    /// A filter does not parse.
     #[error(transparent)]
     Pattern(#[from] PatternError),
     /// A step could not be set up.

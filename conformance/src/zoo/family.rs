@@ -60,7 +60,8 @@ impl Family {
             None => (None, None),
             Some(Setup::Zoo { reentrant, prepare, .. }) => (reentrant, Some(prepare)),
             Some(Setup::Toy { sound, spoil }) => {
-                let check = move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision);
+                let check =
+                    move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision);
                 return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
             }
         };

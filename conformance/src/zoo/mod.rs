@@ -10,8 +10,8 @@
 //! ```
 
 mod case;
-mod error;
 mod engine;
+mod error;
 mod family;
 mod faults;
 mod hallo;

@@ -24,7 +24,7 @@ pub struct Plan {
     /// How many cells there were to choose from.
     all: usize,
     has_random_weights: bool,
-takes_turns: bool,
+    takes_turns: bool,
 }
 
 impl Plan {
@@ -32,8 +32,8 @@ impl Plan {
         cells: Vec<Cell>,
         all: usize,
         source: &Source,
-checker: Checker,
-setup: Option<Setup>,
+        checker: Checker,
+        setup: Option<Setup>,
         command: String,
     ) -> Result<Self, ZooError> {
         let mut members = HashMap::new();
@@ -90,7 +90,8 @@ setup: Option<Setup>,
 
     fn check(&self, cell: &Cell) -> Result<CellReport, ZooError> {
         let mut checker = self.checker.clone();
-        checker.obstacle = shortage(self.footprint(cell), self.memory).map(|shortage| format!("it needs {shortage}"));
+        checker.obstacle =
+            shortage(self.footprint(cell), self.memory).map(|shortage| format!("it needs {shortage}"));
         let mut report = (self.members[&cell.family].check)(&checker, cell)?;
         report.rerun = Some(format!("{} --cell {cell}", self.command));
         Ok(report)

@@ -32,7 +32,7 @@ pub(super) struct Source {
     latent: Option<usize>,
     pub(super) seed: u64,
     pub(super) device: Device,
-/// The bytes of its memory that were free at the start.
+    /// The bytes of its memory that were free at the start.
     pub(super) memory: f64,
     adapters: BTreeMap<String, Lora>,
 }
@@ -52,8 +52,8 @@ impl Source {
         fresh: &[String],
         latent: Option<usize>,
         seed: u64,
-device: &Device,
-) -> Result<Self, ZooError> {
+        device: &Device,
+    ) -> Result<Self, ZooError> {
         let (folder, adapters) = match path {
             None => (None, BTreeMap::new()),
             Some(path) if path.join(CASE_FILE).exists() => {
@@ -65,7 +65,16 @@ device: &Device,
         };
         let random_weights = random_weights || folder.is_none();
         let fresh = fresh.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
-        Ok(Self { folder, random_weights, fresh, latent, seed, device: device.clone(), memory: memory::available(device), adapters })
+        Ok(Self {
+            folder,
+            random_weights,
+            fresh,
+            latent,
+            seed,
+            device: device.clone(),
+            memory: memory::available(device),
+            adapters,
+        })
     }
 
     /// The family that the folder's configs describe, then any that can be made of it. Without a folder, none.

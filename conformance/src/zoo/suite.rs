@@ -24,7 +24,7 @@ pub struct Suite {
     is_repaired: bool,
     shard: Option<(usize, usize)>,
     seed: u64,
-engine: Engine,
+    engine: Engine,
 }
 
 impl Suite {
@@ -130,7 +130,8 @@ impl Suite {
         let fault = self.fault.as_deref().map(Fault::named).transpose()?;
         let checker = self.engine.checker(self.seed)?;
         let (model, ranks) = (self.model.as_deref(), checker.rank_counts(self.engine.ranks));
-        let source = Source::open(model, self.random_weights, &self.fresh, self.latent, self.seed, checker.device())?;
+        let source =
+            Source::open(model, self.random_weights, &self.fresh, self.latent, self.seed, checker.device())?;
         let mut cells = Vec::new();
         for family in self.choose_families(&source, fault)? {
             cells.extend(fault.map_or_else(|| family.cells(&ranks), |fault| vec![fault.cell(family)]));
@@ -144,7 +145,8 @@ impl Suite {
         let (cells, precisions) = self.filter(&cells)?;
         // Processes must take the cells in one order, and a GPU has one thread that compiles its kernels.
         let takes_turns = self.engine.processes().is_some() || !devices::is_cpu(checker.device());
-        Ok(Plan::new(cells, all * precisions, &source, checker, setup, self.command())?.one_at_a_time(takes_turns))
+        Ok(Plan::new(cells, all * precisions, &source, checker, setup, self.command())?
+            .one_at_a_time(takes_turns))
     }
 
     fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
@@ -185,7 +187,7 @@ impl Suite {
     }
 
     /// It also returns how many precisions were on offer.
-fn filter(&self, cells: &[Cell]) -> Result<(Vec<Cell>, usize), ZooError> {
+    fn filter(&self, cells: &[Cell]) -> Result<(Vec<Cell>, usize), ZooError> {
         let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
         let example = cells.last().map(Cell::to_string).unwrap_or_default();
         let (cells, precisions) = Cell::select(cells, &self.engine.precisions, &globs).map_err(|idle| {
@@ -222,7 +224,8 @@ fn filter(&self, cells: &[Cell]) -> Result<(Vec<Cell>, usize), ZooError> {
             (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
             Some(self.engine.options()),
         ];
-        let launcher = self.engine.processes().map(|count| format!("mpirun -np {count} ")).unwrap_or_default();
+        let launcher =
+            self.engine.processes().map(|count| format!("mpirun -np {count} ")).unwrap_or_default();
         options.into_iter().flatten().fold(launcher + "gradzoo check", |command, option| command + &option)
     }
 }

@@ -2,12 +2,13 @@
 
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
-use gradzoo_conformance::{Adapters, Cell, Checker, Checkpointing, Gate, Precision, Recipe, Report, Status, Subject, Verdict};
+use gradzoo_conformance::{
+    Adapters, Cell, Checker, Checkpointing, Gate, Precision, Recipe, Report, Status, Subject, Verdict,
+};
 use gradzoo_ops::AnyTensor;
 use gradzoo_training::{Collective, CollectiveError, ThreadRank};
 
 use crate::toy::{Net, Toy};
-
 
 fn gate<'a>(loss: fn(&Net, &Tensor<2>) -> Tensor<1>) -> Gate<'a, Net, Tensor<2>> {
     Gate::new("net", |device| Toy::default().model(device), |data| data.normal([5, 4]), loss)
@@ -18,7 +19,9 @@ fn gate<'a>(loss: fn(&Net, &Tensor<2>) -> Tensor<1>) -> Gate<'a, Net, Tensor<2>>
 fn burns_own_layers_pass_in_mixed_precision_with_every_optional_check() {
     let report = Gate::new(
         "norm",
-        |device| (LinearConfig::new(4, 4).with_bias(false).init(device), BatchNormConfig::new(4).init(device)),
+        |device| {
+            (LinearConfig::new(4, 4).with_bias(false).init(device), BatchNormConfig::new(4).init(device))
+        },
         |data| data.normal([16, 4]),
         |(linear, norm), x| (norm.forward(linear.forward(x.clone())) - x.clone().sin()).square().mean(),
     )
@@ -37,7 +40,8 @@ fn burns_own_layers_pass_in_mixed_precision_with_every_optional_check() {
 #[test]
 fn a_failure_that_only_f16_brings_on_is_put_down_to_it() {
     let gate = gate(|net, x| (net.forward(x.clone()) * 1e4).square().mean() / 1e8);
-    let report = gate.precision(Precision::F32).precision(Precision::F16).cell("*/ckpt-off/*/ddp-1").run().unwrap();
+    let report =
+        gate.precision(Precision::F32).precision(Precision::F16).cell("*/ckpt-off/*/ddp-1").run().unwrap();
     let [wide, half] = report.cells() else { panic!("{report}") };
     assert_eq!((wide.status(), half.id()), (Status::Pass, "net/ckpt-off/lora-off/ddp-1/f16"));
     assert_eq!(half.findings()[0].kind(), Verdict::NonFinite);
@@ -81,5 +85,10 @@ fn a_mean_of_the_ranks_means_shows_only_with_uneven_shares() {
     let checker = Checker::new().collective(|rank| Box::new(RankByRank(rank, 1.0)));
     assert_eq!(checker.check(&Toy::default(), &cell).unwrap().status(), Status::Pass);
     let uneven = checker.uneven_shares().check(&Toy::default(), &cell).unwrap();
-    assert_eq!(uneven.params_with(Verdict::WrongGradient), crate::toy::ALL, "{}", Report::new(vec![uneven.clone()]));
+    assert_eq!(
+        uneven.params_with(Verdict::WrongGradient),
+        crate::toy::ALL,
+        "{}",
+        Report::new(vec![uneven.clone()])
+    );
 }

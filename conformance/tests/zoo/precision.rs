@@ -26,7 +26,8 @@ fn the_lora_cell_and_the_full_cell_pass_at_a_tiny_rate(
 
 #[rstest]
 fn plain_bf16_rounds_that_rate_away(#[values("sd15", "sd21", "sdxl", "tune-a-video", "hallo")] family: &str) {
-    let suite = Suite::new().device("cpu").cell(format!("{family}/ckpt-block/lora-off/ddp-1")).learning_rate(1e-6);
+    let suite =
+        Suite::new().device("cpu").cell(format!("{family}/ckpt-block/lora-off/ddp-1")).learning_rate(1e-6);
     let cell = run_one(suite.dtype(Precision::Bf16));
     assert_eq!(Vec::from_iter(cell.findings().iter().map(|finding| finding.kind())), [Verdict::RoundedAway]);
 }
@@ -34,7 +35,11 @@ fn plain_bf16_rounds_that_rate_away(#[values("sd15", "sd21", "sdxl", "tune-a-vid
 /// Hallo's faults are left out for their time, and the other models' are there to stand for them.
 #[rstest]
 fn faults_are_caught_in_mixed_precision_too(#[values(Precision::Bf16, Precision::F16)] precision: Precision) {
-    for name in faults().iter().map(|fault| fault.name()).filter(|name| !name.starts_with("hallo") && *name != "batch-mixing") {
+    for name in faults()
+        .iter()
+        .map(|fault| fault.name())
+        .filter(|name| !name.starts_with("hallo") && *name != "batch-mixing")
+    {
         let suite = Suite::new().device("cpu").inject(name);
         let kinds = |suite| Vec::from_iter(run_one(suite).findings().iter().map(|finding| finding.kind()));
         assert_eq!(kinds(suite.clone().precision(precision)), kinds(suite.clone()), "{name}");

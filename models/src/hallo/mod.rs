@@ -134,13 +134,15 @@ impl Hallo {
         let noise = rng.normal(&shape, 1.0, &device).into_ranked::<5>()
             + rng.normal(&[clips, channels, 1, 1, 1], NOISE_OFFSET, &device).into_ranked::<5>();
         let latents = widened(latents);
-let (dtype, noise) = (latents.dtype(), cast(noise, latents.dtype()));
-let noisy = schedule.add_noise(latents.clone(), noise.clone(), timesteps)?;
+        let (dtype, noise) = (latents.dtype(), cast(noise, latents.dtype()));
+        let noisy = schedule.add_noise(latents.clone(), noise.clone(), timesteps)?;
         let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
-        let error = cast(self.forward(noisy, &times, conditions)?, dtype) - schedule.target(latents, noise, timesteps)?;
+        let error = cast(self.forward(noisy, &times, conditions)?, dtype)
+            - schedule.target(latents, noise, timesteps)?;
 
         let weights = timesteps.iter().map(|&timestep| schedule.min_snr_weight(timestep, SNR_CAP)).collect();
-        let weights = Tensor::from_data(TensorData::new::<f64, _>(weights, [clips, 1, 1, 1, 1]), (&device, dtype));
+        let weights =
+            Tensor::from_data(TensorData::new::<f64, _>(weights, [clips, 1, 1, 1, 1]), (&device, dtype));
         Ok((error.square() * weights).mean())
     }
 }

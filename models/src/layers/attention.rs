@@ -29,7 +29,10 @@ pub(crate) fn attend(
         let shape = scores.shape();
         scores = scores.mask_fill(future.unsqueeze::<4>().expand(shape), f32::NEG_INFINITY);
     }
-    cast(softmax(scores, 3), values.dtype()).matmul(split(values)).swap_dims(1, 2).reshape([batch, length, width])
+    cast(softmax(scores, 3), values.dtype())
+        .matmul(split(values))
+        .swap_dims(1, 2)
+        .reshape([batch, length, width])
 }
 
 #[derive(Module, Debug)]

@@ -33,7 +33,11 @@ impl Dense {
 
     /// `[…, in]` to `[…, out]`.
     pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        gradzoo_lora::linear(cast(x, self.weight.base().dtype()), &self.weight, self.bias.as_ref().map(Param::val))
+        gradzoo_lora::linear(
+            cast(x, self.weight.base().dtype()),
+            &self.weight,
+            self.bias.as_ref().map(Param::val),
+        )
     }
 }
 
@@ -64,7 +68,12 @@ impl Conv {
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
     pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let options = ConvOptions::new([self.stride; 2], [self.padding; 2], [1; 2], 1);
-        gradzoo_lora::conv2d(cast(x, self.weight.base().dtype()), &self.weight, Some(self.bias.val()), options)
+        gradzoo_lora::conv2d(
+            cast(x, self.weight.base().dtype()),
+            &self.weight,
+            Some(self.bias.val()),
+            options,
+        )
     }
 }
 

@@ -22,8 +22,12 @@ impl GroupNorm {
     /// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
     pub(crate) fn forward(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
         let ([batch, channels, height, width], dtype) = (x.dims(), x.dtype());
-        let grouped =
-            widened(x).reshape([batch / frames, frames, self.groups, channels / self.groups * height * width]);
+        let grouped = widened(x).reshape([
+            batch / frames,
+            frames,
+            self.groups,
+            channels / self.groups * height * width,
+        ]);
         let mean = |x: Tensor<4>| if frames == 1 { x.mean_dim(3) } else { x.mean_dim(3).mean_dim(1) };
         let centred = grouped.clone() - mean(grouped);
         let deviation = (mean(centred.clone().square()) + self.epsilon).sqrt();

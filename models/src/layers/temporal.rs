@@ -92,5 +92,7 @@ fn position_encoding(frames: usize, channels: usize, device: &Device, dtype: DTy
         if channel % 2 == 0 { angle.sin() } else { angle.cos() }
     };
     Tensor::from_data(
-        TensorData::new((0..frames * channels).map(value).collect(), [1, frames, channels]), (device, dtype))
+        TensorData::new((0..frames * channels).map(value).collect(), [1, frames, channels]),
+        (device, dtype),
+    )
 }

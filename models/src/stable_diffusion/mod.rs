@@ -164,7 +164,7 @@ impl StableDiffusion {
             return Err(InputError::new("latents", expected, channels));
         }
         let latents = widened(latents);
-let clean = latents.clone().narrow(1, 0, predicted);
+        let clean = latents.clone().narrow(1, 0, predicted);
         let timesteps = self.schedule.draw(clean.dims()[0], rng);
         let noise = cast(rng.normal(&clean.dims(), 1.0, &clean.device()).into_ranked::<D>(), clean.dtype());
         let mut noisy = self.schedule.add_noise(clean.clone(), noise.clone(), &timesteps)?;
@@ -173,6 +173,6 @@ let clean = latents.clone().narrow(1, 0, predicted);
         }
         let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
         let prediction = cast(predict(noisy, &times)?, clean.dtype());
-Ok((prediction - self.schedule.target(clean, noise, &timesteps)?).square().mean())
+        Ok((prediction - self.schedule.target(clean, noise, &timesteps)?).square().mean())
     }
 }

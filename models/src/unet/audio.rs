@@ -78,7 +78,7 @@ impl AudioBlock {
         for (((attention, conv), mask), &scale) in branches.into_iter().zip(masks).zip(scales) {
             // The convolution comes after the mask, so its bias reaches every pixel.
             let mask = cast(mask.clone(), x.dtype()).unsqueeze_dim(2);
-let masked = attention.forward(normed.clone(), audio.clone()) * mask;
+            let masked = attention.forward(normed.clone(), audio.clone()) * mask;
             x = x + tokens(conv.forward(pixels(masked, height, width))) * scale;
         }
         x.clone() + self.ff.forward(self.norm3.forward(x))

@@ -65,7 +65,9 @@ pub(super) fn with_motion_frames(
     let earlier = match entry.map(|entry| (entry.dims()[0] / clips - 1, entry)) {
         Some((0, _)) => return (x, 0),
         Some((count, entry)) => unfold(pixels(entry, height, width), 1 + count).narrow(2, 1, count),
-        None => Tensor::zeros([clips, channels, BLANK_MOTION_FRAMES, height, width], (&x.device(), x.dtype())),
+        None => {
+            Tensor::zeros([clips, channels, BLANK_MOTION_FRAMES, height, width], (&x.device(), x.dtype()))
+        }
     };
     let count = earlier.dims()[2];
     (fold(Tensor::cat(vec![earlier, unfold(x, frames)], 2)), count)

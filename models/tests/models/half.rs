@@ -38,7 +38,9 @@ fn the_gradient_is_that_of_f32_within_the_rounding(#[case] dtype: DType, #[case]
     let latents = || Rng::new(1).normal(&shape, 1.0, &device).into_ranked::<5>();
     let prompt = Tokens::new([[1, 7, 21], [1, 9, 21]]).unwrap().into();
     let model = StableDiffusionConfig::tune_a_video_tiny().init(&Rng::new(0), &device);
-    assert_follows_f32(&model, dtype, tolerance, |model| model.video_loss(latents(), &prompt, &mut Rng::new(2)).unwrap());
+    assert_follows_f32(&model, dtype, tolerance, |model| {
+        model.video_loss(latents(), &prompt, &mut Rng::new(2)).unwrap()
+    });
 
     let (config, mut rng) = (HalloConfig::tiny(), Rng::new(3));
     let conditions = HalloConditions::random(&config, shape, |shape| rng.normal(shape, 1.0, &device));

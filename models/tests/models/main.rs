@@ -1,9 +1,9 @@
 //! The models' files, inputs and losses. Their parity with PyTorch is tested in `gradzoo-conformance`.
 
 mod files;
+mod half;
 mod hallo;
 mod hallo_files;
-mod half;
 mod objective;
 mod sdxl;
 mod video;
@@ -18,7 +18,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 fn device() -> Device {
-gradzoo_ops::devices::from_env().unwrap().remove(0)
+    gradzoo_ops::devices::from_env().unwrap().remove(0)
 }
 
 fn fixture(name: &str) -> PathBuf {

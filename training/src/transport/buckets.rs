@@ -41,7 +41,8 @@ fn through_buckets_of<E>(
         let flat = join(packed.into_iter().map(AnyTensor::flatten).collect());
         // Only a single tensor can be larger than a bucket. It goes in pieces.
         let piece = |start: usize| flat.clone().narrow(0, start, room.min(filled - start));
-        let carried = join((0..filled).step_by(room).map(|start| carry(piece(start))).collect::<Result<_, _>>()?);
+        let carried =
+            join((0..filled).step_by(room).map(|start| carry(piece(start))).collect::<Result<_, _>>()?);
         let mut start = 0;
         for shape in shapes {
             let length = shape.iter().product();
@@ -76,7 +77,11 @@ mod tests {
             Ok::<_, ()>(bucket * 2.0)
         });
         assert_eq!(lengths, [10, 1, 10, 10, 5, 3, 2]);
-        let errors = doubled.unwrap().into_iter().zip(tensors).map(|(found, own)| stats::relative_error(&found, &(own * 2.0)));
+        let errors = doubled
+            .unwrap()
+            .into_iter()
+            .zip(tensors)
+            .map(|(found, own)| stats::relative_error(&found, &(own * 2.0)));
         assert_eq!(Vec::from_iter(errors), [0.0; 6]);
     }
 }

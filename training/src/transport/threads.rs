@@ -31,12 +31,8 @@ struct Message {
 impl ThreadRank {
     /// Connects `size` ranks, one for each thread. Each waits up to ten minutes for the others.
     pub fn group(size: usize) -> Vec<Self> {
-        let new = |rank| Self {
-            rank,
-            outboxes: Vec::new(),
-            inboxes: Vec::new(),
-            timeout: Transport::TIMEOUT,
-        };
+        let new =
+            |rank| Self { rank, outboxes: Vec::new(), inboxes: Vec::new(), timeout: Transport::TIMEOUT };
         let mut ranks: Vec<_> = (0..size).map(new).collect();
         for from in 0..size {
             for to in 0..size {
@@ -56,7 +52,11 @@ impl ThreadRank {
 
     /// Waits until all ranks have come to this `call` with tensors of these shapes, and says whether those are all
     /// on one device.
-    pub(super) fn meet(&mut self, call: &'static str, tensors: &[AnyTensor]) -> Result<bool, CollectiveError> {
+    pub(super) fn meet(
+        &mut self,
+        call: &'static str,
+        tensors: &[AnyTensor],
+    ) -> Result<bool, CollectiveError> {
         let messages = self.exchange(Message { call, bytes: Vec::new(), tensors: tensors.to_vec() })?;
         let device = |message: &Message| message.tensors.first().map(AnyTensor::device);
         Ok(messages.iter().all(|message| device(message) == device(&messages[0])))
@@ -135,6 +135,8 @@ impl Collective for ThreadRank {
         if self.meet("sum", &tensors)? {
             return self.combine("sum", tensors, add);
         }
-        buckets::through(tensors, |bucket| Ok(self.combine("sum", vec![bucket.into()], add)?.remove(0).into_ranked()))
+        buckets::through(tensors, |bucket| {
+            Ok(self.combine("sum", vec![bucket.into()], add)?.remove(0).into_ranked())
+        })
     }
 }

@@ -4,7 +4,7 @@ mod watch;
 mod watching;
 
 use burn::module::Module;
-use gradzoo_ops::AnyTensor;
+use gradzoo_ops::{AnyTensor, stats};
 use gradzoo_training::{Gradients, Objective, Step, StepObserver, TrainError, Trainer};
 
 use super::Stop;
@@ -97,7 +97,7 @@ impl Monitor {
         Some(Report::new(vec![cell]))
     }
 
-    /// Takes a step of `trainer` and watches it, in the place of the two calls above.
+    /// Takes a step of `trainer` and watches it, in the place of the two calls above. A skipped step does not count.
     pub fn step<M: Module, O: Objective<M>>(
         &mut self,
         trainer: &mut Trainer<M>,
@@ -105,8 +105,15 @@ impl Monitor {
         micro_batches: &[O::Batch],
     ) -> Result<(Step, Option<Report>), TrainError> {
         let model = (!matches!(self.state, State::Done)).then(|| trainer.model().clone());
-        let step = trainer.step_observed(objective, micro_batches, &mut Observer { monitor: self, model })?;
-        Ok((step, self.after_update(trainer.model(), trainer.learning_rate())))
+        let may_skip = trainer.loss_scale() > 1.0;
+        let step = trainer.step_observed(
+            objective,
+            micro_batches,
+            &mut Observer { monitor: self, model, may_skip },
+        )?;
+        let report =
+            (!step.is_skipped()).then(|| self.after_update(trainer.model(), trainer.learning_rate()));
+        Ok((step, report.flatten()))
     }
 
     /// The model is first read here, after a forward pass. Reading a lazy one earlier would change what it draws.
@@ -129,11 +136,14 @@ impl Monitor {
 struct Observer<'a, M> {
     monitor: &'a mut Monitor,
     model: Option<M>,
+    /// Whether gradients that are not finite only lower the loss scale.
+    may_skip: bool,
 }
 
 impl<M: Module> StepObserver for Observer<'_, M> {
     fn averaged(&mut self, _: f64, gradients: &Gradients) {
-        if let Some(model) = self.model.take() {
+        let overflowed = || gradients.iter().any(|(_, gradient)| !stats::norm(gradient).is_finite());
+        if let Some(model) = self.model.take().filter(|_| !(self.may_skip && overflowed())) {
             self.monitor.see(&model, |name, _| gradients.get(name).cloned());
         }
     }

@@ -9,8 +9,6 @@ use crate::check::ledger::Ledger;
 use crate::request::Redraw;
 use crate::{Subject, Verdict};
 
-
-
 pub(super) fn check<S: Subject>(
     context: &Context<'_, S>,
     primed: &S::Model,
@@ -42,7 +40,7 @@ pub(super) fn check<S: Subject>(
         Vec::from_iter(output.flatten().chunk(samples, 0).into_iter().map(AnyTensor::from))
     };
     // It is not bit for bit, since a kernel may scale by the whole batch's maximum.
-let (plain, tolerance) = (split(plain), context.tolerances().forward);
+    let (plain, tolerance) = (split(plain), context.tolerances().forward);
     for redrawn in 0..samples {
         let changes = split(output(Some(redrawn))?)
             .into_iter()

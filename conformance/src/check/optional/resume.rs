@@ -92,12 +92,15 @@ fn first_difference<S: Subject>(
         for (((name, saved), (_, straight)), (_, resumed)) in saved.iter().zip(straight).zip(resumed) {
             // Adam makes full steps of the noise in an inert gradient.
             if ledger.verdict(name) != Some(Verdict::Inert) {
-                let distance = |other: &AnyTensor| stats::norm(&(straight.without_autodiff() + other.without_autodiff() * -1.0));
+                let distance = |other: &AnyTensor| {
+                    stats::norm(&(straight.without_autodiff() + other.without_autodiff() * -1.0))
+                };
                 (apart, come) = (distance(&resumed).hypot(apart), distance(saved).hypot(come));
             }
         }
         let is_close = apart <= DEPARTURE * come;
-        return Ok((!is_close).then(|| format!("the weights depart by {:.1e} of their way after resuming", apart / come)));
+        return Ok((!is_close)
+            .then(|| format!("the weights depart by {:.1e} of their way after resuming", apart / come)));
     }
     Ok(differing(straight.model(), resumed.model())
         .map(|name| format!("`{name}` differs {STEPS} steps after resuming")))

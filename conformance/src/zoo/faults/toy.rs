@@ -72,7 +72,11 @@ impl Toy {
     }
 
     /// A set-up with a loop or a float type of its own ignores `precision`.
-    pub(in crate::zoo) fn check(&self, checker: &Checker, precision: Precision) -> Result<CellReport, TrainError> {
+    pub(in crate::zoo) fn check(
+        &self,
+        checker: &Checker,
+        precision: Precision,
+    ) -> Result<CellReport, TrainError> {
         let checker = (self.checker)(checker.clone());
         match self.collect {
             Some(collect) => Ok(self.watch(collect, checker.device()).with_id(&self.cell)),

@@ -97,7 +97,7 @@ pub(super) struct Expected(TensorFile, Tolerances);
 
 impl Expected {
     pub(super) fn open(path: &Path, device: &Device) -> Result<Self, FileError> {
-Ok(Self(TensorFile::open(path)?, if devices::uses_tf32(device) { TF32 } else { F32 }))
+        Ok(Self(TensorFile::open(path)?, if devices::uses_tf32(device) { TF32 } else { F32 }))
     }
 
     fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
@@ -199,7 +199,8 @@ Ok(Self(TensorFile::open(path)?, if devices::uses_tf32(device) { TF32 } else { F
     ) -> Result<Vec<Comparison>, FileError> {
         let mut open: BTreeSet<_> = self.0.names().filter(|&name| name != "losses").collect();
         let expected_losses = self.0.floats("losses", &Device::flex())?;
-        let mut comparisons = vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, self.1.value)];
+        let mut comparisons =
+            vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, self.1.value)];
         let start: BTreeMap<_, _> =
             start.iter().map(|(name, value)| (name, value.constant_on(&Device::flex()))).collect();
         for (step, weights) in (1..).zip(after) {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use burn::module::Module;
-use burn::tensor::Tensor;
 use burn::tensor::Device;
+use burn::tensor::Tensor;
 use gradzoo_models::{AudioProjection, Hallo, HalloConditions};
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{AnyTensor, Rng, params};
@@ -43,7 +43,9 @@ pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, Z
     // A case has each of these parts in both `case.json` and a file, or in neither.
     let part = |name: &str| {
         let path = case.root.join(format!("expected.{name}.safetensors"));
-        (path.exists() || case.json.keys().contains_key(name)).then(|| Expected::open(&path, device)).transpose()
+        (path.exists() || case.json.keys().contains_key(name))
+            .then(|| Expected::open(&path, device))
+            .transpose()
     };
     if let Some(expected) = part("uncond_audio")? {
         let Dropped { no_grad } = case.json.require("uncond_audio", "`no_grad`, a list of tensor names")?;

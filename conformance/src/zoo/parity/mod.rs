@@ -30,7 +30,8 @@ pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
     let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio";
     let comparisons = match case.json.require::<String>("family", expected)?.as_str() {
-        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?, "hallo" => hallo::compare(&case, device)?,
+        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?,
+        "hallo" => hallo::compare(&case, device)?,
         "hallo-audio" => hallo::compare_audio(&case, device)?,
         _ => return Err(case.json.refuse("family", expected).into()),
     };

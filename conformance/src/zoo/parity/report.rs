@@ -12,7 +12,7 @@ const SHOWN: usize = 12;
 #[derive(Clone, Debug)]
 pub struct Parity {
     folder: PathBuf,
-device: String,
+    device: String,
     comparisons: Vec<Comparison>,
 }
 
@@ -90,7 +90,7 @@ impl fmt::Display for Parity {
         writeln!(f, "{:16} {:4}  on both sides", "no gradient", in_group(Group::AbsentGradients).count())?;
         in_group(Group::LeftOut).try_for_each(|left_out| writeln!(f, "not compared: {}", left_out.name))?;
         writeln!(f, "device: {}", self.device)?;
-match failed.len() {
+        match failed.len() {
             0 => writeln!(f, "pass  {}: all {} tensors agree", self.folder.display(), self.compared()),
             count => {
                 writeln!(f, "FAIL  {}: {count} of {} tensors depart", self.folder.display(), self.compared())

@@ -64,7 +64,9 @@ impl Job {
         }
         let (inbox, (outgoing, to_send), (started, ended)) = (Arc::<Inbox>::default(), channel(), channel());
         let deliveries = inbox.clone();
-        std::thread::spawn(move || post::run(&started, &to_send, |from, letter| deliveries.deliver(from, letter)));
+        std::thread::spawn(move || {
+            post::run(&started, &to_send, |from, letter| deliveries.deliver(from, letter))
+        });
         let place = ended.recv_timeout(timeout).map_err(|error| match error {
             std::sync::mpsc::RecvTimeoutError::Timeout => {
                 TrainError::setting("MPI", "all processes to start", format!("one missing after {timeout:?}"))
@@ -117,7 +119,12 @@ impl Job {
             }
             match timeout.checked_sub(start.elapsed()) {
                 Some(left) => {
-                    state = self.inbox.arrived.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+                    state = self
+                        .inbox
+                        .arrived
+                        .wait_timeout(state, left)
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .0;
                 }
                 None => state.broken = Some(CollectiveError::Timeout(from, timeout)),
             }

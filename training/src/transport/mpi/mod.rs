@@ -67,10 +67,12 @@ impl MpiRank {
         tensors: Vec<AnyTensor>,
         carry: impl Fn(&[u8], DType) -> Result<Vec<u8>, CollectiveError>,
     ) -> Result<Vec<AnyTensor>, CollectiveError> {
-        let own = format!("{:?}", Vec::from_iter(tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()))));
+        let own =
+            format!("{:?}", Vec::from_iter(tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()))));
         let lists = self.round(call, |_| own.clone().into_bytes())?;
         if let Some(other) = lists.iter().position(|list| *list != lists[0]) {
-            let difference = format!("ranks 0 and {other} called {call:?} on tensors of different shapes or types");
+            let difference =
+                format!("ranks 0 and {other} called {call:?} on tensors of different shapes or types");
             return Err(CollectiveError::OutOfStep(difference));
         }
         buckets::through(tensors, |bucket| {

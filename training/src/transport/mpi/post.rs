@@ -34,7 +34,8 @@ impl Letter {
     }
 
     fn open(tag: i32, mut bytes: Vec<u8>) -> Self {
-        let Some(line) = bytes.last_chunk().map(|line| u64::from_le_bytes(*line)).filter(|_| tag != LEAVING) else {
+        let Some(line) = bytes.last_chunk().map(|line| u64::from_le_bytes(*line)).filter(|_| tag != LEAVING)
+        else {
             return Self::Leaving;
         };
         bytes.truncate(bytes.len() - size_of::<u64>());
@@ -43,7 +44,11 @@ impl Letter {
 }
 
 /// Starts MPI and carries letters, until `outgoing` has disconnected and all other processes have left.
-pub(super) fn run(started: &Sender<Place>, outgoing: &Receiver<(usize, Letter)>, deliver: impl Fn(usize, Letter)) {
+pub(super) fn run(
+    started: &Sender<Place>,
+    outgoing: &Receiver<(usize, Letter)>,
+    deliver: impl Fn(usize, Letter),
+) {
     let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
         return;
     };
