@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use gradzoo_benches::StepBenchmark;
 use gradzoo_conformance::zoo::Suite;
 use gradzoo_conformance::{Precision, TrainError, Transport};
+
+use crate::pipelines::{Demo, Sample, Train};
 
 /// Proves that every trainable parameter really trains under checkpointing, LoRA and DDP.
 #[derive(Parser)]
@@ -41,6 +43,27 @@ pub(crate) enum Command {
     Audit(Audit),
     /// Time the training step of a denoiser with random weights, and print a line of JSON
     Bench(Bench),
+/// Fine-tune a model on pictures or on a clip, and stop if it is not training
+Train(Box<Train>),
+/// Draw a picture, or a clip with Tune-A-Video
+Sample(Box<Sample>),
+/// Train a tiny model on pictures that it draws, without any download
+Demo(Demo),
+}
+
+impl Cli {
+    /// Parses the command line, on which `_` and `-` in an option's name are the same.
+    pub(crate) fn read() -> Self {
+        let with_twins = |option: clap::Arg| {
+            let names = option.get_long_and_visible_aliases().unwrap_or_default();
+            let twins = Vec::from_iter(names.iter().filter(|name| name.contains(['_', '-'])).map(|name| {
+                &*if name.contains('_') { name.replace('_', "-") } else { name.replace('-', "_") }.leak()
+            }));
+            option.aliases(twins)
+        };
+        let matches = Self::command().mut_subcommands(|command| command.mut_args(with_twins)).get_matches();
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
 }
 
 #[derive(Args)]
@@ -148,12 +171,8 @@ pub(crate) struct Check {
     /// The ranks of the cells that have several [default: one for each process or device, and at least 2]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
-    /// How the ranks reach each other [default: mpi under mpirun, and otherwise threads]
-    #[arg(long, value_name = "NAME")]
-    transport: Option<Engine>,
-    /// How long a rank waits for another
-    #[arg(long, value_name = "SECONDS", default_value_t = Transport::TIMEOUT.as_secs(), value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
-    timeout: u64,
+#[command(flatten)]
+pub(crate) link: Link,
     /// List every tensor that fails
     #[arg(long, short)]
     pub(crate) verbose: bool,
@@ -174,7 +193,17 @@ fn shard(text: &str) -> Result<(usize, usize), &'static str> {
     numbers.ok_or("expected two whole numbers, such as 1/4")
 }
 
-impl Check {
+#[derive(Args)]
+pub(crate) struct Link {
+    /// How the ranks reach each other [default: mpi under mpirun, and otherwise threads]
+    #[arg(long, value_name = "NAME")]
+    transport: Option<Engine>,
+    /// How long a rank waits for another
+    #[arg(long, value_name = "SECONDS", default_value_t = Transport::TIMEOUT.as_secs(), value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
+    timeout: u64,
+}
+
+impl Link {
     pub(crate) fn transport(&self) -> Result<Transport, TrainError> {
         let timeout = Duration::from_secs(self.timeout);
         match self.transport {
@@ -185,6 +214,9 @@ impl Check {
         }
     }
 
+}
+
+impl Check {
     pub(crate) fn suite(&self) -> Suite {
         let suite = Suite::new().random_weights(self.random_weights).repaired(self.repaired).seed(self.seed);
         let suite = self.shard.into_iter().fold(suite, |suite, (number, count)| suite.shard(number, count));

@@ -1,6 +1,7 @@
 //! The `gradzoo` binary: arguments in, text out.
 
 mod args;
+mod pipelines;
 
 use std::error::Error;
 use std::fmt::Display;
@@ -8,7 +9,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::Parser;
+
 use gradzoo_conformance::{Report, Status, Transport, audit, devices, zoo};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -20,32 +21,36 @@ type Outcome = Result<bool, Box<dyn Error>>;
 fn main() -> ExitCode {
     // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
     let mut transport = None;
-    match run(Cli::parse(), &mut transport) {
+    match run(Cli::read(), &mut transport) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        }
+    let (prefix, status) = if error.is::<pipelines::Interrupted>() { ("", pipelines::INTERRUPTED) } else { ("error: ", 2) };
+    writeln!(std::io::stderr(), "{prefix}{error}").ok();
+    ExitCode::from(status)
+}
     }
 }
 
 fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {
     let names = device.as_deref();
-    let first_device =
-        || names.map_or_else(devices::from_env, devices::open_all).map(|mut all| all.remove(0));
+    let all_devices = || names.map_or_else(devices::from_env, devices::open_all);
+let first_device = || all_devices().map(|mut all| all.remove(0));
     // These compute nothing on a device, but they refuse one that the other commands would refuse.
     let named_devices = || names.map(devices::open_all).transpose();
     match command {
         Command::List { faults } => named_devices().map(|_| list(faults))?,
         Command::Audit(options) => named_devices().map(|_| run_audit(&options))?,
-        Command::Check(options) => check(&options, names, transport.insert(options.transport()?)),
+        Command::Check(options) => check(&options, names, transport.insert(options.link.transport()?)),
         Command::Parity { case_dir } => {
             let parity = zoo::parity_on(&case_dir, &first_device()?)?;
             print(&parity)?;
             Ok(parity.passed())
         }
-        Command::Bench(options) => {
+        Command::Train(options) => pipelines::train(*options, all_devices()?, transport),
+Command::Sample(options) => pipelines::sample(*options, &first_device()?),
+Command::Demo(options) => pipelines::demo(&options, &first_device()?),
+Command::Bench(options) => {
             print(format_args!("{}\n", options.benchmark().run(&first_device()?)?))?;
             Ok(true)
         }

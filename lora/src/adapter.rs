@@ -7,6 +7,8 @@ use burn::tensor::Tensor;
 use gradzoo_ops::AnyTensor;
 use gradzoo_ops::params::{self, BESIDE_WEIGHT, ParamInfo};
 
+use crate::attach::Factors;
+
 pub(crate) const DOWN: &str = "lora_A.weight";
 pub(crate) const UP: &str = "lora_B.weight";
 
@@ -36,7 +38,11 @@ impl<const D: usize> Adapter<D> {
         weight.reparameterization::<Self>().filter(|adapter| !adapter.transposed)
     }
 
-    pub(crate) fn down(&self) -> Tensor<D> {
+    pub(crate) fn factors(&self) -> Factors {
+    Factors { down: self.down().into(), up: self.lora_B.weight.val().into(), scale: self.scale }
+}
+
+pub(crate) fn down(&self) -> Tensor<D> {
         self.lora_A.weight.val()
     }
 

@@ -11,7 +11,7 @@ use gradzoo_ops::{AnyTensor, Pattern, Rng};
 
 use crate::LoraError;
 use crate::adapter::{Adapter, adapter_names};
-use crate::peft::PeftFolder;
+use crate::files::Stored;
 
 /// The adapters of one component of a model, new or from a file.
 #[derive(Clone, Debug)]
@@ -19,12 +19,13 @@ pub struct Lora {
     component: String,
     targets: Vec<String>,
     source: Source,
+strength: f64,
 }
 
 #[derive(Clone, Debug)]
 enum Source {
     New { rank: usize, alpha: f64 },
-    Stored(Arc<PeftFolder>),
+    Stored(Arc<Stored>),
 }
 
 /// How many layers each target selected.
@@ -93,21 +94,47 @@ pub(crate) struct Factors {
     pub(crate) scale: f64,
 }
 
+impl Factors {
+    pub(crate) fn rank(&self) -> usize {
+        self.down.shape()[0]
+    }
+
+    /// Rounded to f32, so that a whole number comes back whole.
+    pub(crate) fn alpha(&self) -> f64 {
+        f64::from((self.scale * self.rank() as f64) as f32)
+    }
+}
+
 impl Lora {
     const MAX_RANK: usize = 1 << 14;
 
     /// New adapters, started as PEFT starts them: a random down matrix and a zero up matrix.
     pub fn new(rank: usize, alpha: f64) -> Self {
-        Self { component: String::new(), targets: Vec::new(), source: Source::New { rank, alpha } }
+        Self::of(Source::New { rank, alpha })
     }
 
     /// The adapters in a PEFT folder, which has `adapter_config.json` and `adapter_model.safetensors`.
     ///
     /// Every tensor in it must find its layer. [Targets](Self::targets), if given, narrow the layers on offer.
     pub fn from_peft(folder: &Path) -> Result<Self, LoraError> {
-        let source = Source::Stored(Arc::new(PeftFolder::open(folder)?));
-        Ok(Self { component: String::new(), targets: Vec::new(), source })
-    }
+        Ok(Self::of(Source::Stored(Arc::new(Stored::open_peft(folder)?))))
+}
+
+/// The adapters in a file or folder of any [dialect](crate::Dialect), old or new, for one component or several.
+///
+/// Every tensor must find its layer. Other methods, such as LoHa and DoRA, are refused by name.
+pub fn from_path(path: &Path) -> Result<Self, LoraError> {
+    Ok(Self::of(Source::Stored(Arc::new(Stored::open(path)?))))
+}
+
+fn of(source: Source) -> Self {
+    Self { component: String::new(), targets: Vec::new(), source, strength: 1.0 }
+}
+
+/// Multiplies the adapters' effect.
+pub fn strength(self, strength: f64) -> Self {
+    Self { strength, ..self }
+}
 
     /// Confines the adapters to the part of the model at `path`, such as `unet`.
     pub fn within(mut self, path: impl Into<String>) -> Self {
@@ -129,8 +156,11 @@ impl Lora {
         let layers = layout.iter().filter_map(|param| Layer::new(param, &self.component)).collect();
         let (layers, counts) = self.select(layers)?;
         let device = model.devices().into_iter().next().unwrap_or_default().without_autodiff();
-        let adapters = match &self.source {
-            Source::Stored(folder) => folder.read(layers, &device)?,
+        if !self.strength.is_finite() {
+    let (expected, found) = ("a finite number".to_owned(), self.strength.to_string());
+    return Err(LoraError::Setting { setting: "strength", expected, found });
+}
+let mut adapters = match &self.source { Source::Stored(stored) => stored.read(layers, &self.component, &device)?,
             &Source::New { rank, alpha } => {
                 self.validate(rank, alpha)?;
                 let start = |layer: Layer| {
@@ -145,7 +175,8 @@ impl Lora {
             }
         };
 
-        let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
+        adapters.iter_mut().for_each(|(_, factors)| factors.scale *= self.strength);
+let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
         if let Some((layer, _)) = adapters.iter().find(|(layer, _)| occupied.contains(&layer.weight)) {
             return Err(LoraError::Occupied(layer.weight.clone()));
         }

@@ -22,11 +22,12 @@ mod adapter;
 mod attach;
 mod detach;
 mod error;
+mod files;
 mod layers;
-mod peft;
 
 pub use adapter::{adapter_names, is_up_matrix};
 pub use attach::{Lora, Matches};
 pub use detach::{merge, remove};
 pub use error::LoraError;
+pub use files::{Dialect, save};
 pub use layers::{conv2d, linear};

@@ -1,7 +1,8 @@
 //! Diffusion models for Burn, with their files and training objectives.
 //!
 //! [`StableDiffusion`] serves SD 1.5, SD 2.1, SDXL and Tune-A-Video, and [`Hallo`] is Hallo's second stage.
-//! [`DualClip`], [`TemporalAttention`] and [`AudioProjection`] also work alone.
+//! [`DualClip`], [`TemporalAttention`] and [`AudioProjection`] also work alone. A [`Vae`] turns pictures into latents
+//! and back, and a [`Sampler`] makes latents of noise.
 //!
 //! Parameters have their published names and layouts, so `to_q.weight` is `[out, in]` here too. Every model is
 //! built from a config, and each architecture has a tiny preset beside the real one.
@@ -28,10 +29,13 @@ mod folder;
 mod hallo;
 mod input;
 mod layers;
+mod sampler;
 mod schedule;
+mod single_file;
 mod settings;
 mod stable_diffusion;
 mod unet;
+mod vae;
 mod weights;
 
 pub use clip::{ClipText, ClipTextConfig, DualClip};
@@ -41,6 +45,8 @@ pub use gradzoo_ops::Precision;
 pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, HalloConfig};
 pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
+pub use sampler::Sampler;
+pub use vae::{Vae, VaeConfig};
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, Unet, UnetConfig};

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use burn::tensor::{Tensor, TensorData};
 use gradzoo_ops::Rng;
-use gradzoo_ops::files::{FileError, JsonFile};
+use gradzoo_ops::files::{FileError, JsonFile, write_json};
 use serde_json::{Value, json};
 
 use crate::input::check_shape;
 use crate::settings::{MAX_WIDTH, count, flag, fraction, preset};
-use crate::weights::write_json;
+
 use crate::{InputError, ModelFolder};
 
 const FILE: &str = "scheduler_config.json";
@@ -17,9 +17,9 @@ const FILE: &str = "scheduler_config.json";
 /// How much noise each timestep has, and whether the model predicts that noise or the velocity.
 #[derive(Clone, Debug)]
 pub struct NoiseSchedule {
-    json: JsonFile,
-    /// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
-    signal: std::sync::Arc<[f64]>,
+    pub(crate) json: JsonFile,
+/// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
+    pub(crate) signal: std::sync::Arc<[f64]>,
     predicts_velocity: bool,
 }
 
@@ -51,10 +51,23 @@ impl NoiseSchedule {
 
     /// Writes the component `scheduler` of a model folder.
     pub(crate) fn save(&self, folder: &Path) -> Result<(), FileError> {
-        write_json(&folder.join("scheduler").join(FILE), self.json.keys().clone().into())
+        write_json(&folder.join("scheduler").join(FILE), &self.json.keys().clone().into())
     }
 
-    /// The number of timesteps.
+    /// The same steps, predicting the velocity or else the noise.
+pub fn predicting_velocity(&self, predicts_velocity: bool) -> Self {
+    let mut keys = Value::from(self.json.keys().clone());
+    keys["prediction_type"] = json!(if predicts_velocity { "v_prediction" } else { "epsilon" });
+    let json = JsonFile::from_value(self.json.path(), keys).expect("it is still an object");
+    Self { json, predicts_velocity, signal: self.signal.clone() }
+}
+
+/// Whether the model predicts the velocity and not the noise.
+pub fn predicts_velocity(&self) -> bool {
+    self.predicts_velocity
+}
+
+/// The number of timesteps.
     pub fn timesteps(&self) -> usize {
         self.signal.len()
     }
@@ -120,6 +133,7 @@ impl NoiseSchedule {
         let base = json!({
             "_class_name": "DDPMScheduler", "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
             "beta_schedule": "scaled_linear", "prediction_type": "epsilon", "clip_sample": false,
+            "steps_offset": 1, "set_alpha_to_one": false,
         });
         preset(base, changes, Self::parse)
     }

@@ -4,29 +4,33 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use burn::module::Module;
-use burn::store::{FloatCastAdapter, ModuleSnapshot, SafetensorsStore};
 use burn::tensor::DType;
-use gradzoo_ops::files::{FileError, JsonFile, TensorFile, write_atomically};
+use gradzoo_ops::files::{FileError, JsonFile, TensorFile, TensorWriter, write_json};
 use gradzoo_ops::{Precision, params};
-use serde_json::Value;
 
 pub(crate) const CONFIG: &str = "config.json";
 
 /// How one kind of component is stored.
 pub(crate) struct Format {
-    /// The weights file's name without `.safetensors`.
-    pub(crate) stem: &'static str,
+    /// The weights file's name without its ending, as safetensors and as a PyTorch file.
+    pub(crate) stems: [&'static str; 2],
     /// The model's name for a tensor of the file, or none for a buffer that the model computes itself.
     pub(crate) rename: fn(&str) -> Option<String>,
 }
 
 impl Format {
-    pub(crate) const DIFFUSERS: Self =
-        Self { stem: "diffusion_pytorch_model", rename: |name| Some(name.to_owned()) };
+    pub(crate) const DIFFUSERS: Self = Self { stems: ["diffusion_pytorch_model"; 2], rename: |name| Some(name.to_owned()) };
 
     /// Fills a lazy `module` from the folder. Nothing is read until every name, shape and type fits.
     pub(crate) fn load<M: Module>(&self, module: M, folder: &Path) -> Result<M, FileError> {
-        self.fill(module, TensorFile::open(&self.find(folder))?)
+        self.fill(module, self.open(folder, None)?)
+    }
+
+    /// Opens the weights of this `variant`, or by default the plain ones and failing those a half-precision variant.
+    pub(crate) fn open(&self, folder: &Path, variant: Option<&str>) -> Result<TensorFile, FileError> {
+        let variants = variant.map_or(vec![None, Some("fp16"), Some("bf16")], |variant| vec![Some(variant)]);
+        let candidates = Vec::from_iter(variants.into_iter().flat_map(|variant| self.files(folder, variant)));
+        TensorFile::open_any(candidates.iter().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&candidates[0]))
     }
 
     /// Like [`load`](Self::load), from a file that is open.
@@ -49,7 +53,7 @@ impl Format {
         folder: &Path,
         precision: Precision,
     ) -> Result<(), FileError> {
-        let path = self.file(folder, "");
+        let path = self.files(folder, None).swap_remove(0);
         refuse_adapters(module, &path)?;
         let dtype = precision.dtype();
         let torch_name = match dtype {
@@ -58,26 +62,31 @@ impl Format {
             _ => "float32",
         };
         std::fs::create_dir_all(folder).map_err(|source| FileError::write(folder, source))?;
-        let store =
-            SafetensorsStore::from_file(&path).overwrite(true).clear_metadata().metadata("format", "pt");
-        module
-            .save_into(&mut store.with_to_adapter(FloatCastAdapter::to(dtype)))
-            .map_err(|error| FileError::write(&path, std::io::Error::other(error.to_string())))?;
+        let mut writer = TensorWriter::default();
+        writer.note("format", "pt");
+        for (name, value) in params::values(module) {
+            writer.add(&name, dtype, &value.shape(), move || value.to_data().convert_dtype(dtype));
+        }
+        writer.write(&path)?;
 
         let mut keys = config.keys().clone();
         for key in ["torch_dtype", "dtype"] {
             keys.entry(key).and_modify(|name| *name = torch_name.into());
         }
-        write_json(&folder.join(CONFIG), keys.into())
+        write_json(&folder.join(CONFIG), &keys.into())
     }
 
-    fn find(&self, folder: &Path) -> PathBuf {
-        let (plain, half) = (self.file(folder, ""), self.file(folder, ".fp16"));
-        if !plain.exists() && half.exists() { half } else { plain }
-    }
-
-    fn file(&self, folder: &Path, variant: &str) -> PathBuf {
-        folder.join(format!("{}{variant}.safetensors", self.stem))
+    /// The names that the weights may have, the preferred first.
+    fn files(&self, folder: &Path, variant: Option<&str>) -> Vec<PathBuf> {
+        let variant = variant.map(|name| format!(".{name}")).unwrap_or_default();
+        let names = self.stems.iter().zip(["safetensors", "bin"]).flat_map(|(stem, ending)| {
+            [
+                format!("{stem}{variant}.{ending}"),
+                format!("{stem}.{ending}.index{variant}.json"),
+                format!("{stem}{variant}.{ending}.index.json"),
+            ]
+        });
+        names.map(|name| folder.join(name)).collect()
     }
 }
 
@@ -89,11 +98,4 @@ pub(crate) fn refuse_adapters<M: Module>(module: &M, path: &Path) -> Result<(), 
         }
         None => Ok(()),
     }
-}
-
-pub(crate) fn write_json(path: &Path, value: Value) -> Result<(), FileError> {
-    if let Some(folder) = path.parent() {
-        std::fs::create_dir_all(folder).map_err(|source| FileError::write(folder, source))?;
-    }
-    write_atomically(path, format!("{value:#}\n").as_bytes())
 }

@@ -30,7 +30,12 @@ impl AdamW {
         Self::default()
     }
 
-    /// Sets the decay rates of the two moments.
+    /// The betas, the epsilon and the weight decay.
+pub fn settings(&self) -> ([f32; 2], f32, f32) {
+    (self.betas.into(), self.epsilon, self.weight_decay)
+}
+
+/// Sets the decay rates of the two moments.
     pub fn betas(self, first: f32, second: f32) -> Self {
         Self { betas: (first, second), ..self }
     }

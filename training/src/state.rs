@@ -7,7 +7,7 @@ use burn::module::Module;
 use burn::optim::StateSource;
 use burn::store::burn_pack::Scalar;
 use burn::tensor::{DType, TensorData};
-use gradzoo_ops::files::{FileError, TensorFile, write_tensors};
+use gradzoo_ops::files::{FileError, TensorFile, TensorWriter};
 use gradzoo_ops::{AnyTensor, params};
 
 use crate::Trainer;
@@ -21,16 +21,22 @@ impl<M: Module> Trainer<M> {
     /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state, the
     /// loss scale and the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
     pub fn save_state(&self, path: &Path) -> Result<(), FileError> {
-        let mut tensors = vec![
-            ("version".to_owned(), TensorData::from([1 + i64::from(self.scale.is_some())])),
-            ("steps".to_owned(), TensorData::from([self.steps as i64])),
-        ];
-        tensors.extend(self.scale.map(|scale| (SCALE.to_owned(), TensorData::from(scale.numbers()))));
-        for (name, value) in self.changing() {
-            tensors.push((format!("weight/{name}"), value.to_data()));
-            tensors.extend(self.states.get(&name).into_iter().flat_map(|state| self.parts(&name, state)));
-        }
-        write_tensors(path, &tensors)
+        let mut numbers = vec![("version", vec![1 + i64::from(self.scale.is_some())]), ("steps", vec![self.steps as i64])];
+numbers.extend(self.scale.map(|scale| (SCALE, scale.numbers().to_vec())));
+let (changing, mut writer) = (self.changing(), TensorWriter::default());
+for (name, values) in numbers {
+    let shape = [values.len()];
+    writer.add(name, DType::I64, &shape, move || TensorData::new(values, shape));
+}
+for (name, value) in &changing {
+    writer.add(&format!("weight/{name}"), value.dtype(), &value.shape(), || value.to_data());
+    let Some(state) = self.states.get(name) else { continue };
+    // They are copied again when their turn comes. All at once would double the memory of a full fine-tune.
+    for (index, (part, data)) in self.parts(name, state).into_iter().enumerate() {
+        writer.add(&part, data.dtype(), data.shape().as_slice(), move || self.parts(name, state).swap_remove(index).1);
+    }
+}
+writer.write(path)
     }
 
     /// Goes on from a [saved state](Self::save_state). The frozen weights and the settings stay as they are.
@@ -47,7 +53,7 @@ impl<M: Module> Trainer<M> {
         };
         let (steps, changing) = (number("steps")? as u64, self.changing());
         let shapes: Vec<_> = changing.iter().map(|(name, value)| (name.as_str(), value.shape())).collect();
-        let weights = TensorFile::open(path)?.renamed(|name| name.strip_prefix("weight/").map(Into::into))?;
+        let weights = file.clone().renamed(|name| name.strip_prefix("weight/").map(Into::into))?;
         weights.check(shapes.iter().map(|(name, shape)| (*name, shape.as_slice())))?;
 
         let mut stored: BTreeMap<&str, Vec<&str>> = BTreeMap::new();

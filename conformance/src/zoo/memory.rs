@@ -1,7 +1,6 @@
 //! Whether a cell fits in memory. One that does not is skipped, which is better than being killed.
 
-use burn::tensor::Device;
-use gradzoo_ops::{Precision, devices};
+use gradzoo_ops::Precision;
 
 use crate::{Adapters, Cell};
 
@@ -35,16 +34,3 @@ pub(super) fn shortage(needed: f64, limit: f64) -> Option<String> {
         .then(|| format!("about {:.1} GB of memory, of {:.1} GB that are free", needed / GB, limit / GB))
 }
 
-/// The bytes that this process can still take, or all that a GPU has. Where the system does not say, a terabyte.
-pub(super) fn available(device: &Device) -> f64 {
-    if let Some(bytes) = devices::memory(device) {
-        return bytes as f64;
-    }
-    let read = |path: &str| std::fs::read_to_string(path).ok();
-    let machine = read("/proc/meminfo").and_then(|text| {
-        let kilobytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-        Some(1024.0 * kilobytes.trim().trim_end_matches("kB").trim().parse::<f64>().ok()?)
-    });
-    let container = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
-    [machine, container].into_iter().flatten().fold(1000.0 * GB, f64::min)
-}

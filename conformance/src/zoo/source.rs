@@ -8,7 +8,7 @@ use burn::tensor::Device;
 use gradzoo_lora::Lora;
 use gradzoo_models::{HalloConfig, ModelFolder, StableDiffusionConfig, UnetConfig};
 use gradzoo_ops::files::FileError;
-use gradzoo_ops::{Pattern, params};
+use gradzoo_ops::{Pattern, devices, params};
 
 use super::ZooError;
 use super::case::{CASE_FILE, Case};
@@ -72,7 +72,7 @@ impl Source {
             latent,
             seed,
             device: device.clone(),
-            memory: memory::available(device),
+            memory: devices::memory(device),
             adapters,
         })
     }

@@ -61,9 +61,11 @@ impl Conv {
         Self { stride, ..self }
     }
 
-    pub(crate) fn zeroed(self) -> Self {
-        Self { weight: Init::zeros_like(self.weight), bias: Init::zeros_like(self.bias), ..self }
-    }
+    pub(crate) fn unpadded(self) -> Self {
+    Self { padding: 0, ..self }
+}
+
+pub(crate) fn zeroed(self) -> Self { Self { weight: Init::zeros_like(self.weight), bias: Init::zeros_like(self.bias), ..self } }
 
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
     pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
@@ -87,7 +89,15 @@ impl Embedding {
         Self { weight: init.normal([rows, width], 0.02) }
     }
 
-    pub(crate) fn device(&self) -> Device {
+    pub(crate) fn of(table: Tensor<2>) -> Self {
+    Self { weight: Param::from_tensor(table) }
+}
+
+pub(crate) fn table(&self) -> Tensor<2> {
+    self.weight.val()
+}
+
+pub(crate) fn device(&self) -> Device {
         self.weight.lazy_device()
     }
 

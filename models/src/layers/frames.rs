@@ -2,7 +2,8 @@
 //!
 //! A video runs *folded*: frame `f` of clip `b` is row `b * F + f` of a batch of images.
 
-use burn::tensor::{Int, Tensor, TensorData};
+use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
+use burn::tensor::{Int, Tensor, TensorData, module};
 
 /// `[B, C, F, H, W]` to `[B * F, C, H, W]`.
 pub(crate) fn fold(x: Tensor<5>) -> Tensor<4> {
@@ -44,4 +45,12 @@ pub(crate) fn take_rows<const D: usize>(x: Tensor<D>, rows: impl Iterator<Item =
 pub(crate) fn repeat_rows<const D: usize>(x: Tensor<D>, times: usize) -> Tensor<D> {
     let rows = x.dims()[0] * times;
     if times == 1 { x } else { take_rows(x, (0..rows).map(|row| row / times)) }
+}
+
+/// Doubles every pixel, then drops the last row or column where the wanted size is odd.
+pub(crate) fn enlarge(x: Tensor<4>, height: usize, width: usize) -> Tensor<4> {
+    let doubled = [x.dims()[2] * 2, x.dims()[3] * 2];
+    let x =
+        module::interpolate(x, InterpolateOptions::new(InterpolateMode::Nearest).with_output_size(doubled));
+    if doubled == [height, width] { x } else { x.narrow(2, 0, height).narrow(3, 0, width) }
 }

@@ -10,7 +10,7 @@ mod temporal;
 
 pub(crate) use attention::{Attention, FeedForward, attend};
 pub(crate) use basic::{Conv, Dense, Embedding};
-pub(crate) use frames::{fold, pixels, regroup, repeat_rows, take_rows, tokens, unfold};
+pub(crate) use frames::{enlarge, fold, pixels, regroup, repeat_rows, take_rows, tokens, unfold};
 pub(crate) use init::Init;
 pub(crate) use norm::{GroupNorm, LayerNorm};
 pub(crate) use projection::Projection;

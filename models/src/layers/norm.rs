@@ -19,7 +19,12 @@ impl GroupNorm {
         Self { weight: init.constant([channels], 1.0), bias: init.constant([channels], 0.0), groups, epsilon }
     }
 
-    /// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
+    /// [`forward`](Self::forward), then SiLU.
+pub(crate) fn then_silu(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
+burn::tensor::activation::silu(self.forward(x, frames))
+}
+
+/// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
     pub(crate) fn forward(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
         let ([batch, channels, height, width], dtype) = (x.dims(), x.dtype());
         let grouped = widened(x).reshape([

@@ -5,8 +5,8 @@ use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
 
 use super::StableDiffusion;
-use crate::weights::CONFIG;
-use crate::{ClipTextConfig, DualClip, ModelFolder, NoiseSchedule, UnetConfig};
+use crate::weights::{CONFIG, Format};
+use crate::{ClipTextConfig, DualClip, ModelFolder, NoiseSchedule, UnetConfig, clip};
 
 /// The architecture of Stable Diffusion 1.5 or 2.1, of SDXL, or of Tune-A-Video.
 #[derive(Clone, Debug)]
@@ -14,13 +14,16 @@ pub struct StableDiffusionConfig {
     /// None, one, or SDXL's two.
     encoders: Vec<ClipTextConfig>,
     unet: UnetConfig,
-    pub(super) schedule: NoiseSchedule,
+    schedule: NoiseSchedule,
 }
 
 impl StableDiffusionConfig {
     /// Reads the configs of a folder. It may lack its text encoders. Without a scheduler it predicts the noise.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
-        let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
+        if let Some(file) = folder.bare_file("unet") {
+return file.config();
+}
+let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
         let names = ["text_encoder", "text_encoder_2"];
         let count = match names.map(|name| folder.component(name).is_some()) {
             [false, false] => 0,
@@ -34,7 +37,8 @@ impl StableDiffusionConfig {
         };
         let encoder = |name: &&str| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
         let encoders = names[..count].iter().map(encoder).collect::<Result<_, _>>()?;
-        let schedule = NoiseSchedule::from_folder(folder)?.unwrap_or_else(NoiseSchedule::epsilon);
+        let marked = folder.single_file.as_ref().and_then(|file| file.marked_schedule());
+let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
         let config = Self { encoders, unet, schedule };
         config.check_encoders()?;
         Ok(config)
@@ -118,7 +122,29 @@ impl StableDiffusionConfig {
         Ok(Self { unet: self.unet.inflated()?, ..self })
     }
 
-    /// The UNet's architecture.
+    /// The same with another schedule.
+pub fn with_schedule(self, schedule: NoiseSchedule) -> Self {
+    Self { schedule, ..self }
+}
+
+/// How it is noised, and what it predicts.
+pub fn schedule(&self) -> &NoiseSchedule {
+    &self.schedule
+}
+
+/// Builds the model with the weights of a folder. Every tensor must fit.
+pub fn load(&self, folder: &ModelFolder, device: &Device) -> Result<StableDiffusion, FileError> {
+    let lazy = self.init(&Rng::new(0), device);
+    let fill = |name, encoder: Option<_>| encoder.map(|encoder| folder.fill(name, &clip::FORMAT, encoder)).transpose();
+    Ok(StableDiffusion {
+        text_encoder: fill("text_encoder", lazy.text_encoder)?,
+        text_encoder_2: fill("text_encoder_2", lazy.text_encoder_2)?,
+        unet: folder.fill("unet", &Format::DIFFUSERS, lazy.unet)?,
+        ..lazy
+    })
+}
+
+/// The UNet's architecture.
     pub fn unet(&self) -> &UnetConfig {
         &self.unet
     }

@@ -38,15 +38,7 @@ impl StableDiffusion {
 
     /// Loads the configs and weights of a folder. Every tensor must fit.
     pub fn load(folder: &ModelFolder, device: &Device) -> Result<Self, FileError> {
-        let schedule = StableDiffusionConfig::from_folder(folder)?.schedule;
-        let encoder = |name| folder.component(name).map(|path| ClipText::load(&path, device)).transpose();
-        Ok(Self {
-            text_encoder: encoder("text_encoder")?,
-            text_encoder_2: encoder("text_encoder_2")?,
-            unet: Unet::load(&folder.required("unet")?, device)?,
-            skipped_layers: DualClip::SKIPPED_LAYERS,
-            schedule,
-        })
+        StableDiffusionConfig::from_folder(folder)?.load(folder, device)
     }
 
     /// Writes a subfolder for each component and for the `scheduler`. Merge any adapters first.
@@ -87,7 +79,25 @@ impl StableDiffusion {
         Ok(Self { skipped_layers: clip.skip_layers(layers)?.skipped_layers, ..self })
     }
 
-    /// The denoiser.
+    /// [Adds](ClipText::add_tokens) these `rows` to the first text encoder, or with `index` 1 to the second.
+pub fn add_tokens(mut self, index: usize, rows: Tensor<2>) -> Result<Self, InputError> {
+    let place = [&mut self.text_encoder, &mut self.text_encoder_2].into_iter().nth(index).filter(|place| place.is_some());
+    let place = place.ok_or_else(|| InputError::new("index", "that of a text encoder", index))?;
+    *place = place.take().map(|encoder| encoder.add_tokens(rows)).transpose()?;
+    Ok(self)
+}
+
+/// How it is noised, and what it predicts.
+pub fn schedule(&self) -> &NoiseSchedule {
+    &self.schedule
+}
+
+/// Its text encoders: none, one, or SDXL's two.
+pub fn text_encoders(&self) -> Vec<&ClipText> {
+    self.text_encoder.iter().chain(&self.text_encoder_2).collect()
+}
+
+/// The denoiser.
     pub fn unet(&self) -> &Unet {
         &self.unet
     }

@@ -1,8 +1,7 @@
 //! The down, mid and up blocks, which are one kind of thing.
 
 use burn::module::Module;
-use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
-use burn::tensor::{Tensor, module};
+use burn::tensor::Tensor;
 use gradzoo_checkpointing::Block;
 
 use super::UnetConfig;
@@ -12,7 +11,7 @@ use super::motion::Motion;
 use super::resnet::Resnet;
 use super::spatial::Spatial;
 use super::transformer::Sizes;
-use crate::layers::{Conv, Init, fold, unfold};
+use crate::layers::{Conv, Init, enlarge, fold, unfold};
 
 /// Layers of a resnet and perhaps transformers, then perhaps a change of resolution.
 #[derive(Module, Debug)]
@@ -118,7 +117,7 @@ impl Stage {
             flow = self.layer(index, flow, &conditioning);
         }
         if let (Some(sampler), Some(next)) = (self.upsamplers.first(), flow.skips.last()) {
-            flow.x = sampler.conv.forward(enlarge(flow.x, next.dims()));
+            flow.x = sampler.conv.forward(enlarge(flow.x, next.dims()[2], next.dims()[3]));
         }
         flow
     }
@@ -147,10 +146,3 @@ impl Stage {
     }
 }
 
-/// Doubles every pixel, then drops the last row or column where the wanted size is odd.
-fn enlarge(x: Tensor<4>, [.., height, width]: [usize; 4]) -> Tensor<4> {
-    let doubled = [x.dims()[2] * 2, x.dims()[3] * 2];
-    let x =
-        module::interpolate(x, InterpolateOptions::new(InterpolateMode::Nearest).with_output_size(doubled));
-    if doubled == [height, width] { x } else { x.narrow(2, 0, height).narrow(3, 0, width) }
-}

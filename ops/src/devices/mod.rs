@@ -9,7 +9,8 @@ mod cuda;
 mod gpu;
 
 use burn::backend::{DispatchDevice, StreamId};
-use burn::tensor::Device;
+#[doc(no_inline)]
+pub use burn::tensor::Device;
 
 /// The environment variable that names the default devices.
 const VARIABLE: &str = "GRADZOO_DEVICE";
@@ -94,14 +95,22 @@ pub fn uses_tf32(device: &Device) -> bool {
     !is_cpu(device)
 }
 
-/// The bytes of memory that a GPU has, if it says.
+/// The bytes that this process can still take, or all that a GPU has. Where the system does not say, a terabyte.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-pub fn memory(device: &Device) -> Option<u64> {
+pub fn memory(device: &Device) -> f64 {
     #[cfg(feature = "gpu")]
-    return gpu::memory(device);
-    #[cfg(not(feature = "gpu"))]
-    None
+    if let Some(bytes) = gpu::memory(device) {
+        return bytes as f64;
+    }
+    let read = |path: &str| std::fs::read_to_string(path).ok();
+    let machine = read("/proc/meminfo").and_then(|text| {
+        let kilobytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        Some(1024.0 * kilobytes.trim().trim_end_matches("kB").trim().parse::<f64>().ok()?)
+    });
+    let container = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
+    [machine, container].into_iter().flatten().fold(1e12, f64::min)
 }
+
 
 /// Whether these are CUDA devices, all different, and the NCCL library is there to connect them.
 pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{FileError, size_of_file};
+use super::{FileError, read_text};
 
 /// A JSON object, and the file that it came from.
 #[derive(Clone, Debug)]
@@ -23,19 +23,7 @@ impl JsonFile {
 
     /// Like [`open`](Self::open), with another limit on the size in bytes.
     pub fn open_up_to(path: &Path, limit: u64) -> Result<Self, FileError> {
-        let size = size_of_file(path)?;
-        if size > limit {
-            return Err(FileError::malformed(
-                path,
-                format!("at most {limit} bytes of JSON"),
-                format!("{size}"),
-            ));
-        }
-        let bytes = std::fs::read(path).map_err(|source| FileError::read(path, source))?;
-        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-            return Err(FileError::malformed(path, "JSON in UTF-8", "UTF-16"));
-        }
-        let value = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))
+        let value = serde_json::from_str(&read_text(path, "JSON", limit)?)
             .map_err(|error| FileError::malformed(path, "JSON", format!("a syntax error: {error}")))?;
         Self::from_value(path, value)
     }

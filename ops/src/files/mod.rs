@@ -2,16 +2,21 @@
 
 mod error;
 mod json;
+mod original;
 mod raw;
+mod shards;
 mod tensors;
+mod text;
 mod write;
 
 use std::path::Path;
 
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
+pub use original::OriginalNames;
 pub use tensors::TensorFile;
-pub use write::{write_atomically, write_tensors};
+pub use text::read_text;
+pub use write::{TensorWriter, write_atomically, write_json, write_tensors};
 
 /// The size of a plain file. Anything else is refused, since reading a pipe could wait for ever.
 fn size_of_file(path: &Path) -> Result<u64, FileError> {

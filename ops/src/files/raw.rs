@@ -18,12 +18,16 @@ const MAX_HEADER: u64 = 100_000_000;
 pub(super) struct Contents {
     file: Mutex<File>,
     places: BTreeMap<String, [u64; 2]>,
+pub(super) metadata: BTreeMap<String, String>,
 }
 
 impl Contents {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (file, start) = first_bytes(path)?;
-        Ok(Self { places: places(&file, header_size(&start).unwrap_or(0))?, file: Mutex::new(file) })
+        let size = header_size(&start).unwrap_or(0);
+let mut entries = entries(&file, size)?;
+let metadata = entries.remove("__metadata__").and_then(|notes| serde_json::from_value(notes).ok());
+Ok(Self { places: places(entries, size), metadata: metadata.unwrap_or_default(), file: Mutex::new(file) })
     }
 
     /// Some of the bytes of the tensor that the file calls `name`.
@@ -55,8 +59,9 @@ pub(super) fn diagnose(path: &Path, size: u64) -> Result<Option<String>> {
     let (file, start) = first_bytes(path)?;
     let needed = match header_size(&start) {
         None if size < 9 => 10,
-        None => return Ok(Some("a file of another format".to_owned())),
-        Some(header) => places(&file, header)?.values().fold(8 + header, |needed, &[_, end]| needed.max(end)),
+        None if start[8] == b'{' => return Ok(Some(format!("a header of more than the {MAX_HEADER} bytes that it may have"))),
+None => return Ok(Some("a file of another format".to_owned())),
+        Some(header) => places(entries(&file, header)?, header).values().fold(8 + header, |needed, &[_, end]| needed.max(end)),
     };
     Ok((size < needed).then(|| format!("a truncated one: {size} bytes of at least {needed}")))
 }
@@ -74,16 +79,20 @@ fn header_size(start: &[u8]) -> Option<u64> {
     Some(u64::from_le_bytes(*length)).filter(|&length| opens_json && length <= MAX_HEADER)
 }
 
-/// Where in the file each tensor starts and ends. A header that does not parse has none.
-fn places(mut file: &File, header_size: u64) -> Result<BTreeMap<String, [u64; 2]>> {
+/// A header that does not parse has none.
+fn entries(mut file: &File, header_size: u64) -> Result<BTreeMap<String, Value>> {
     let mut header = Vec::new();
     file.seek(SeekFrom::Start(8))?;
     file.take(header_size).read_to_end(&mut header)?;
-    let entries: BTreeMap<String, Value> = serde_json::from_slice(&header).unwrap_or_default();
+    Ok(serde_json::from_slice(&header).unwrap_or_default())
+}
+
+/// Where in the file each tensor starts and ends.
+fn places(entries: BTreeMap<String, Value>, header_size: u64) -> BTreeMap<String, [u64; 2]> {
     let place = |(name, entry): (String, Value)| {
         let offset =
             |index: usize| Some(entry["data_offsets"][index].as_u64()?.saturating_add(8 + header_size));
         Some((name, [offset(0)?, offset(1)?]))
     };
-    Ok(entries.into_iter().filter_map(place).collect())
+    entries.into_iter().filter_map(place).collect()
 }

@@ -3,21 +3,34 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use burn::store::burn_pack::Tensor as Stored;
 use burn::store::{ModuleStore, PytorchStore, SafetensorsStore};
 use burn::tensor::{Bytes, DType, Device, Shape, TensorData};
 
 use super::raw::{Contents, diagnose, placeholder};
-use super::{FileError, Mismatch, size_of_file};
+use super::{FileError, Mismatch, shards, size_of_file};
 use crate::AnyTensor;
 
 /// An open file of named tensors. Tensors are read when asked for.
+#[derive(Clone)]
 pub struct TensorFile {
     path: PathBuf,
-    tensors: BTreeMap<String, Stored>,
+    tensors: BTreeMap<String, Entry>,
+    metadata: BTreeMap<String, String>,
+}
+
+/// A stored tensor, or a stretch of one under another shape.
+#[derive(Clone)]
+struct Entry {
+    stored: Stored,
     /// A PyTorch file has none: its tensors read themselves.
-    contents: Option<Contents>,
+    contents: Option<Arc<Contents>>,
+    dtype: DType,
+    shape: Shape,
+    /// The stored element at which it begins.
+    start: usize,
 }
 
 impl TensorFile {
@@ -25,10 +38,7 @@ impl TensorFile {
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let (size, unreadable) = (size_of_file(path)?, |source| FileError::read(path, source));
         match SafetensorsStore::from_file(path).get_all_tensors() {
-            Ok(tensors) => {
-                let contents = Some(Contents::open(path).map_err(unreadable)?);
-                Ok(Self { path: path.to_owned(), tensors: tensors.clone(), contents })
-            }
+            Ok(tensors) => Ok(Self::new(path, tensors, Some(Contents::open(path).map_err(unreadable)?))),
             Err(error) => Err(broken(
                 path,
                 "a whole safetensors file",
@@ -43,7 +53,7 @@ impl TensorFile {
         size_of_file(path)?;
         // By default the store closes gaps in indices, and would turn `net.2` into `net.1`.
         match PytorchStore::from_file(path).map_indices_contiguous(false).get_all_tensors() {
-            Ok(tensors) => Ok(Self { path: path.to_owned(), tensors: tensors.clone(), contents: None }),
+            Ok(tensors) => Ok(Self::new(path, tensors, None)),
             Err(error) => {
                 let found = placeholder(path).map_err(|source| FileError::read(path, source))?;
                 Err(broken(path, "a whole file from `torch.save`", found, error))
@@ -51,7 +61,60 @@ impl TensorFile {
         }
     }
 
-    /// Where the file is.
+    /// Opens what the name's ending says: a PyTorch file, all the shards of a JSON index, or a safetensors file.
+pub fn open_any(path: &Path) -> Result<Self, FileError> {
+    match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
+        Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
+        Some("json") => {
+            let tensors = shards::open(path)?.into_iter().flat_map(|shard| shard.tensors).collect();
+            Ok(Self { path: path.to_owned(), tensors, metadata: BTreeMap::new() })
+        }
+        _ => Self::open(path),
+    }
+}
+
+fn new(path: &Path, tensors: &BTreeMap<String, Stored>, contents: Option<Contents>) -> Self {
+    let metadata = contents.as_ref().map(|contents| contents.metadata.clone()).unwrap_or_default();
+    let contents = contents.map(Arc::new);
+    let entry = |(name, stored): (&String, &Stored)| {
+        let (contents, dtype, shape) = (contents.clone(), stored.dtype, stored.shape.clone());
+        (name.clone(), Entry { stored: stored.clone(), contents, dtype, shape, start: 0 })
+    };
+    Self { path: path.to_owned(), tensors: tensors.iter().map(entry).collect(), metadata }
+}
+
+/// An entry of the metadata in a safetensors header.
+pub fn metadata(&self, key: &str) -> Option<&str> {
+    self.metadata.get(key).map(String::as_str)
+}
+
+/// Replaces the tensor `name` by `parts`, which share its first dimension out evenly and keep only `rank`
+/// dimensions. Nothing happens unless it has such a tensor, and those that are dropped are of size 1.
+pub fn split(&mut self, name: &str, parts: &[String], rank: usize) {
+    let fits = |entry: &&Entry| {
+        let shape = entry.shape.as_slice();
+        shape.first().is_some_and(|rows| rows.is_multiple_of(parts.len())) && shape.iter().skip(rank).all(|&size| size == 1)
+    };
+    let Some(whole) = self.tensors.get(name).filter(fits).cloned() else {
+        return;
+    };
+    self.tensors.remove(name);
+    for (index, part) in parts.iter().enumerate() {
+        let mut shape = Vec::from_iter(whole.shape.iter().copied().take(rank.max(1)));
+        shape[0] /= parts.len();
+        let start = whole.start + index * shape.iter().product::<usize>();
+        self.tensors.insert(part.clone(), Entry { shape: shape.into(), start, ..whole.clone() });
+    }
+}
+
+/// Gives the tensor `name` another shape, if that has as many elements.
+pub fn reshape(&mut self, name: &str, shape: &[usize]) {
+    if let Some(entry) = self.tensors.get_mut(name).filter(|entry| entry.shape.num_elements() == shape.iter().product::<usize>()) {
+        entry.shape = shape.to_vec().into();
+    }
+}
+
+/// Where the file is.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -147,7 +210,7 @@ impl TensorFile {
     ) -> Result<impl Iterator<Item = Result<TensorData, FileError>> + use<'_>, FileError> {
         let (tensor, length) = (self.stored(name)?, length.max(1));
         let (count, size) = (tensor.shape.num_elements(), tensor.dtype.size());
-        let whole = self.contents.is_none().then(|| self.bytes(tensor, 0..count)).transpose()?;
+        let whole = tensor.contents.is_none().then(|| self.bytes(tensor, 0..count)).transpose()?;
         Ok((0..count).step_by(length).map(move |start| {
             let end = count.min(start.saturating_add(length));
             let bytes = match &whole {
@@ -170,25 +233,27 @@ impl TensorFile {
         }
     }
 
-    fn stored(&self, name: &str) -> Result<&Stored, FileError> {
+    fn stored(&self, name: &str) -> Result<&Entry, FileError> {
         self.tensors.get(name).ok_or_else(|| FileError::value(&self.path, name, "a tensor", "no such tensor"))
     }
 
-    /// The bytes of some `elements`. Of a PyTorch file these must be all.
-    fn bytes(&self, tensor: &Stored, elements: Range<usize>) -> Result<Bytes, FileError> {
-        let size = tensor.dtype.size();
-        let bytes = match &self.contents {
-            Some(contents) => contents
-                .read(&tensor.name, elements.start * size..elements.end * size)
-                .map(Bytes::from_bytes_vec),
-            None => tensor.to_bytes().map_err(|error| std::io::Error::other(error.to_string())),
-        };
-        bytes.map_err(|source| FileError::read(&self.path, source))
+    /// The bytes of some `elements`.
+fn bytes(&self, tensor: &Entry, elements: Range<usize>) -> Result<Bytes, FileError> {
+    let place = |element: usize| (tensor.start + element) * tensor.dtype.size();
+    let range = place(elements.start)..place(elements.end);
+    let bytes = match &tensor.contents {
+        Some(contents) => contents.read(&tensor.stored.name, range).map(Bytes::from_bytes_vec),
+        None => match tensor.stored.to_bytes() {
+            Ok(whole) if whole.len() > range.len() => Ok(Bytes::from_bytes_vec(whole.get(range).unwrap_or_default().to_vec())),
+            other => other.map_err(|error| std::io::Error::other(error.to_string())),
+        },
+    };
+    bytes.map_err(|source| FileError::read(&self.path, source))
     }
 
-    fn decode(&self, tensor: &Stored, bytes: Bytes, shape: Shape) -> Result<TensorData, FileError> {
+    fn decode(&self, tensor: &Entry, bytes: Bytes, shape: Shape) -> Result<TensorData, FileError> {
         TensorData::try_from_bytes(bytes, shape, tensor.dtype)
-            .map_err(|error| FileError::value(&self.path, &tensor.name, "the bytes of its shape", error))
+            .map_err(|error| FileError::value(&self.path, &tensor.stored.name, "the bytes of its shape", error))
     }
 }
 

@@ -1,57 +1,125 @@
 //! Writing so that a reader, or a crash, finds either the old file or the whole new one.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use burn::tensor::{DType, TensorData};
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
 
 use super::FileError;
 
 /// Writes `bytes` to `path`, atomically.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
-    replace(path, |scratch| std::fs::write(scratch, bytes))
+    replace(path, |file| file.write_all(bytes))
+}
+
+/// Writes JSON for people to read, atomically, and makes its folder if that is missing.
+pub fn write_json(path: &Path, value: &Value) -> Result<(), FileError> {
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder).map_err(|source| FileError::write(folder, source))?;
+    }
+    write_atomically(path, format!("{value:#}\n").as_bytes())
 }
 
 /// Writes a safetensors file of floats and 64-bit integers, atomically.
 pub fn write_tensors(path: &Path, tensors: &[(String, TensorData)]) -> Result<(), FileError> {
-    let mut views = Vec::new();
+    let mut writer = TensorWriter::default();
     for (name, data) in tensors {
-        let dtype = match data.dtype() {
-            DType::F64 => Dtype::F64,
-            DType::F32 => Dtype::F32,
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-            DType::I64 => Dtype::I64,
-            DType::U64 => Dtype::U64,
-            other => {
-                return Err(FileError::value(path, name, "floats or 64-bit integers", format!("{other:?}")));
-            }
-        };
-        let view = TensorView::new(dtype, data.shape().as_slice().to_vec(), data.as_bytes());
-        views.push((name, view.map_err(|error| FileError::write(path, io::Error::other(error)))?));
+        writer.add(name, data.dtype(), data.shape().as_slice(), || data.clone());
     }
-    replace(path, |scratch| safetensors::serialize_to_file(views, None, scratch).map_err(io::Error::other))
+    writer.write(path)
+}
+
+/// A safetensors file whose tensors are fetched one at a time, as they are written.
+///
+/// The same contents give the same bytes, which the `safetensors` crate does not promise for metadata.
+#[derive(Default)]
+pub struct TensorWriter<'a> {
+    tensors: Vec<Pending<'a>>,
+    metadata: BTreeMap<String, String>,
+}
+
+struct Pending<'a> {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    fetch: Box<dyn FnOnce() -> TensorData + 'a>,
+}
+
+impl<'a> TensorWriter<'a> {
+    /// Adds a tensor of floats or 64-bit integers. `fetch` must return as many elements as `shape` has.
+    pub fn add(&mut self, name: &str, dtype: DType, shape: &[usize], fetch: impl FnOnce() -> TensorData + 'a) {
+        self.tensors.push(Pending { name: name.to_owned(), dtype, shape: shape.to_vec(), fetch: Box::new(fetch) });
+    }
+
+    /// Adds an entry to the header's metadata.
+    pub fn note(&mut self, key: &str, value: impl ToString) {
+        self.metadata.insert(key.to_owned(), value.to_string());
+    }
+
+    /// Writes the file, atomically.
+    pub fn write(mut self, path: &Path) -> Result<(), FileError> {
+        // The widest first, so that every tensor is aligned.
+        self.tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.size()));
+        let size = |tensor: &Pending| tensor.shape.iter().product::<usize>() * tensor.dtype.size();
+        let (mut header, mut end) = (json!({}), 0);
+        for tensor in &self.tensors {
+            let dtype = format!("{:?}", tensor.dtype);
+            if !["F64", "F32", "F16", "BF16", "I64", "U64"].contains(&dtype.as_str()) {
+                return Err(FileError::value(path, &tensor.name, "floats or 64-bit integers", dtype));
+            }
+            let entry = json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + size(tensor)]});
+            if !std::mem::replace(&mut header[&tensor.name], entry).is_null() {
+                return Err(FileError::value(path, &tensor.name, "one tensor of this name", "two"));
+            }
+            end += size(tensor);
+        }
+        if !self.metadata.is_empty() {
+            header["__metadata__"] = json!(self.metadata);
+        }
+        let mut header = header.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        replace(path, |file| {
+            file.write_all(&(header.len() as u64).to_le_bytes())?;
+            file.write_all(&header)?;
+            for tensor in self.tensors {
+                let (expected, data) = (size(&tensor), (tensor.fetch)());
+                if (data.dtype(), data.as_bytes().len()) != (tensor.dtype, expected) {
+                    return Err(io::Error::other(format!("`{}` is not what was announced", tensor.name)));
+                }
+                file.write_all(data.as_bytes())?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl std::fmt::Debug for TensorWriter<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TensorWriter").field("metadata", &self.metadata).finish_non_exhaustive()
+    }
 }
 
 /// Lets `write` fill a scratch file, which then takes the place of `path`.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), FileError> {
+fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), FileError> {
+    let fill = |file: &File| {
+        let mut buffered = BufWriter::new(file);
+        write(&mut buffered)?;
+        buffered.flush()
+    };
     let replace = || {
         // A rename would put a plain file in the place of a pipe or of /dev/stdout.
         if std::fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-            let scratch = tempfile::NamedTempFile::new()?;
-            write(scratch.path())?;
-            return io::copy(&mut File::open(scratch.path())?, &mut File::create(path)?).map(drop);
+            return fill(&File::create(path)?);
         }
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let scratch =
-            tempfile::Builder::new().make_in(folder, |scratch| File::create_new(scratch))?.into_temp_path();
-        write(&scratch)?;
-        File::options().write(true).open(&scratch)?.sync_all()?;
-        scratch.persist(&path).map_err(|failure| failure.error)
+        let scratch = tempfile::Builder::new().make_in(folder, |scratch| File::create_new(scratch))?;
+        fill(scratch.as_file())?;
+        scratch.as_file().sync_all()?;
+        scratch.persist(&path).map(drop).map_err(|failure| failure.error)
     };
     replace().map_err(|source| FileError::write(path, source))
 }

@@ -34,7 +34,7 @@ impl Watching {
         declaration.check_leaves(model, &mut ledger);
         let open = declaration.expected().filter(|param| !ledger.has_failed(&param.name));
         let watches = open.map(|param| (param.name.clone(), Watch::default())).collect();
-        let frozen = frozen_hashes(model, &ledger);
+        let frozen = frozen_hashes(model, &declaration, &ledger);
         Self {
             declaration,
             ledger,
@@ -120,7 +120,7 @@ impl Watching {
                 self.ledger.fail(name, verdict, format!("in {} steps {detail}", self.steps));
             }
         }
-        for (name, hash) in frozen_hashes(model, &self.ledger) {
+        for (name, hash) in frozen_hashes(model, &self.declaration, &self.ledger) {
             if self.frozen.get(&name) != Some(&hash) {
                 self.ledger.fail(&name, Verdict::FrozenMoved, "not expected to train, but changed");
             }
@@ -137,13 +137,15 @@ impl Watching {
     }
 }
 
-fn frozen_hashes<M: Module>(model: &M, ledger: &Ledger) -> HashMap<String, u128> {
+fn frozen_hashes<M: Module>(model: &M, declaration: &Declaration, ledger: &Ledger) -> HashMap<String, u128> {
     let hash = |value: AnyTensor| {
         let flat = value.without_autodiff().flatten();
         let length = if value.is_trainable() { flat.dims()[0] } else { flat.dims()[0].min(FROZEN_SAMPLE) };
         stats::fingerprint(&flat.narrow(0, 0, length).into())
     };
-    let frozen =
-        params::values(model).into_iter().filter(|(name, _)| ledger.verdict(name) == Some(Verdict::Frozen));
-    frozen.map(|(name, value)| (name, hash(value))).collect()
+    let frozen_part = |(name, value): (String, AnyTensor)| match ledger.verdict(&name) {
+    Some(Verdict::Frozen) => Some((name, hash(value))),
+    _ => declaration.frozen_rows(&name, &value).map(|rows| (name, rows)),
+};
+params::values(model).into_iter().filter_map(frozen_part).collect()
 }

@@ -79,8 +79,7 @@ fn first_difference<S: Subject>(
         ledger.leave_unchecked("resuming, since Burn reads an optimizer's state back only in f32");
         return Ok(None);
     }
-    let state = folder.path().join("gradzoo-state.safetensors");
-    if let Err(error) = straight.save_state(&state).and_then(|()| resumed.load_state(&state)) {
+    if let Err(error) = subject.resume(&straight, &mut resumed, folder.path()) {
         return Ok(Some(format!("the trainer's state could not be saved and loaded: {error}")));
     }
     let saved = params::values(straight.model());

@@ -18,7 +18,7 @@ const fn toy(name: &'static str, summary: &'static str, sound: fn() -> Toy, spoi
     Fault { name, summary, setup: Setup::Toy { sound, spoil } }
 }
 
-pub(super) const FAULTS: [Fault; 20] = [
+pub(super) const FAULTS: [Fault; 23] = [
     toy("detached-op", "a round trip through the host has no backward pass", plain, |toy| Toy {
         forward: |net, x| net.after_stem(through_host(net.stem.forward(x))),
         ..toy
@@ -151,9 +151,24 @@ pub(super) const FAULTS: [Fault; 20] = [
         step: |toy, trainer, batches, observer| {
             trainer.step_observed(&Summed(toy, batches.len()), batches, observer)
         },
-        ..toy
-    }),
+        ..toy }),
+toy("frozen-rows-decay", "one row of a table trains, and weight decay shrinks all the others",
+  || Toy { recipe: only("stem.weight").only_rows("stem.weight", [0]), forward: with_one_live_row, checker: |checker| checker.optimizer(AdamW::new().weight_decay(0.0)), ..plain() },
+  |toy| Toy { checker: |checker| checker, ..toy }),
+toy("saved-adapter-incomplete", "the adapter file lacks alpha", resuming, |toy| Toy { saved: |key| !key.ends_with(".alpha"), ..toy }),
+toy("resume-loses-moments", "the optimizer's state is kept by ids, which the weights file lacks", resuming, |toy| Toy { state_key: |param| param.id.to_string(), ..toy }),
 ];
+
+fn resuming() -> Toy {
+    Toy { checker: Checker::resume, ..adapted(&["stem", "head"], 1) }
+}
+
+/// Only the first row of the stem's weight gets a gradient.
+fn with_one_live_row(net: &Net, x: Tensor<2>) -> Tensor<2> {
+    let weight = net.stem.weight.val();
+    let rows = vec![weight.clone().narrow(0, 0, 1), weight.detach().narrow(0, 1, WIDTH - 1)];
+    net.after_stem(x.matmul(Tensor::cat(rows, 0)))
+}
 
 fn plain() -> Toy {
     Toy::new(Checkpointing::Off, Adapters::Off, 1)

@@ -3,6 +3,7 @@
 mod catalogue;
 mod originals;
 mod parts;
+mod saving;
 mod toy;
 
 use std::sync::LazyLock;

@@ -6,6 +6,7 @@ mod inputs;
 mod report;
 mod run;
 mod stable_diffusion;
+mod vae;
 
 use std::path::Path;
 
@@ -28,11 +29,12 @@ pub fn parity(folder: &Path) -> Result<Parity, ZooError> {
 /// Like [`parity`], on this device.
 pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
-    let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio";
+    let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio, vae";
     let comparisons = match case.json.require::<String>("family", expected)?.as_str() {
         "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?,
         "hallo" => hallo::compare(&case, device)?,
-        "hallo-audio" => hallo::compare_audio(&case, device)?,
+        "vae" => vae::compare(&case, device)?,
+"hallo-audio" => hallo::compare_audio(&case, device)?,
         _ => return Err(case.json.refuse("family", expected).into()),
     };
     Ok(Parity::new(folder, devices::describe(device), comparisons))

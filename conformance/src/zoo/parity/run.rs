@@ -88,6 +88,17 @@ pub(super) fn compare_step<M: Module>(
     )
 }
 
+/// The model with all of its blocks observed, and a function that takes what they have returned.
+pub(super) fn traced<M: Module>(model: M, prefix: &'static str) -> (M, impl FnOnce() -> Vec<Named>) {
+    let traces = Arc::new(Mutex::new(Vec::new()));
+    let sink = traces.clone();
+    let model = observe(model, move |path, outputs| {
+        let trace = outputs.first().map(|output| (format!("trace.{prefix}{path}"), output.without_autodiff()));
+        sink.lock().unwrap_or_else(PoisonError::into_inner).extend(trace);
+    });
+    (model, move || std::mem::take(&mut *traces.lock().unwrap_or_else(PoisonError::into_inner)))
+}
+
 /// Compares the traces, the outputs, the loss and the gradients of one step. `values` has further outputs.
 fn first_step<M: Module>(
     model: &M,
@@ -96,19 +107,14 @@ fn first_step<M: Module>(
     expected: &Expected,
     no_grad: &BTreeSet<String>,
 ) -> Result<Vec<Comparison>, ZooError> {
-    let traces = Arc::new(Mutex::new(Vec::new()));
-    let sink = traces.clone();
-    let model = observe(model.clone(), move |path, outputs| {
-        let trace = outputs.first().map(|output| (format!("trace.{path}"), output.without_autodiff()));
-        sink.lock().unwrap_or_else(PoisonError::into_inner).extend(trace);
-    });
+    let (model, traces) = traced(model.clone(), "");
     let mut seen = Seen::default();
     objective.step(&mut Trainer::new(&model, &objective.inputs.device, StepConfig::new())?, &mut seen)?;
 
-    let traces = std::mem::take(&mut *traces.lock().unwrap_or_else(PoisonError::into_inner));
+    
     let loss = ("loss".to_owned(), objective.row(&seen.losses));
     let values: Vec<_> =
-        traces.into_iter().chain(objective.outputs.take()).chain(values).chain([loss]).collect();
+        traces().into_iter().chain(objective.outputs.take()).chain(values).chain([loss]).collect();
     let trainable = params::values(&model).into_iter().filter(|(_, value)| value.is_trainable());
     let trainable = trainable.map(|(name, _)| name).collect();
     Ok([

@@ -1,0 +1,158 @@
+//! Reading adapters. Every tensor must find its layer, or none is used.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use burn::tensor::Device;
+use gradzoo_ops::files::{FileError, JsonFile, TensorFile};
+use gradzoo_ops::stats;
+use serde_json::{Map, Value};
+
+use super::keys::{self, Directory, Part};
+use super::settings::Settings;
+use super::{COMPONENTS, DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, VERSION, split_component};
+use crate::attach::{Factors, Layer};
+
+/// One file, or one for each component.
+#[derive(Debug)]
+pub(crate) struct Stored(Vec<Source>);
+
+#[derive(Debug)]
+struct Source {
+    tensors: TensorFile,
+    /// What its keys lack in front: a component and a dot, or nothing.
+    prefix: String,
+    /// By component, or under the empty name for all.
+    settings: BTreeMap<String, Settings>,
+}
+
+/// A layer's keys, in the order of [`Part`].
+type Keys<'a> = [Option<&'a str>; 3];
+
+impl Stored {
+    pub(crate) fn open(path: &Path) -> Result<Self, FileError> {
+        if !path.is_dir() {
+            return match path.file_stem().is_some_and(|stem| stem == "adapter_model") {
+                true => Self::open_peft(path.parent().unwrap_or(Path::new(""))),
+                false => Ok(Self(vec![Source::of_file(path)?])),
+            };
+        }
+        if path.join(PEFT_CONFIG).exists() {
+            return Self::open_peft(path);
+        }
+        let components = COMPONENTS.iter().filter(|component| path.join(component).join(PEFT_CONFIG).exists());
+        let sources: Vec<_> = components.map(|name| Source::of_peft(&path.join(name), format!("{name}."))).collect::<Result<_, _>>()?;
+        if !sources.is_empty() {
+            return Ok(Self(sources));
+        }
+        let usual = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft].map(Dialect::file_name);
+        match usual.iter().chain(&["pytorch_lora_weights.bin", "lora.safetensors"]).map(|name| path.join(name)).find(|path| path.exists()) {
+            Some(found) => Self::open(&found),
+            None => Err(FileError::malformed(path, format!("a folder with `{}` or `{PEFT_CONFIG}`", usual[0]), "neither; name the file itself")),
+        }
+    }
+
+    pub(crate) fn open_peft(folder: &Path) -> Result<Self, FileError> {
+        Ok(Self(vec![Source::of_peft(folder, String::new())?]))
+    }
+
+    /// The factors of those `layers` of `component` that have some.
+    pub(crate) fn read(&self, layers: Vec<Layer>, component: &str, device: &Device) -> Result<Vec<(Layer, Factors)>, FileError> {
+        let directory = Directory::new(&Vec::from_iter(layers.iter().map(|layer| layer.path.as_str())));
+        let mut found = BTreeMap::new();
+        for source in &self.0 {
+            for (index, keys) in source.assign(&directory, component)? {
+                found.insert(index, source.factors(&layers[index], keys, component, device)?);
+            }
+        }
+        Ok(layers.into_iter().enumerate().filter_map(|(index, layer)| Some((layer, found.remove(&index)?))).collect())
+    }
+}
+
+impl Source {
+    fn of_peft(folder: &Path, prefix: String) -> Result<Self, FileError> {
+        let settings = Settings::parse(&JsonFile::open(&folder.join(PEFT_CONFIG))?)?;
+        let [new, old] = ["adapter_model.safetensors", "adapter_model.bin"].map(|name| folder.join(name));
+        let source = Self::of_file(if !new.exists() && old.exists() { &old } else { &new })?;
+        Ok(Self { prefix, settings: BTreeMap::from([(String::new(), settings)]), ..source })
+    }
+
+    fn of_file(path: &Path) -> Result<Self, FileError> {
+        let tensors = TensorFile::open_any(path)?;
+        if let Some(version) = tensors.metadata(VERSION).filter(|version| *version != "1") {
+            return Err(FileError::value(path, VERSION, "1", version));
+        }
+        if let Some((key, method)) = tensors.names().find_map(|key| Some((key, keys::foreign(key)?))) {
+            return Err(FileError::value(path, key, "plain LoRA", format!("{method}, which is not supported")));
+        }
+        if tensors.names().next().is_none() {
+            return Err(FileError::malformed(path, "adapter tensors", "no tensors"));
+        }
+        let entries: Map<String, Value> = serde_json::from_str(tensors.metadata(DIFFUSERS_CONFIG).unwrap_or("{}"))
+            .map_err(|error| FileError::value(path, DIFFUSERS_CONFIG, "a JSON object", error))?;
+        let mut by_component: BTreeMap<&str, Map<String, Value>> = BTreeMap::new();
+        for (key, value) in &entries {
+            let (component, key) = split_component(key);
+            by_component.entry(component.unwrap_or("")).or_default().insert(key.to_owned(), value.clone());
+        }
+        let parse = |(component, keys): (&str, Map<_, _>)| Ok((component.to_owned(), Settings::parse(&JsonFile::from_value(path, keys.into())?)?));
+        let settings = by_component.into_iter().map(parse).collect::<Result<_, FileError>>()?;
+        Ok(Self { tensors, prefix: String::new(), settings })
+    }
+
+    /// The keys of each layer that has some, by its index.
+    fn assign(&self, directory: &Directory, component: &str) -> Result<BTreeMap<usize, Keys<'_>>, FileError> {
+        let (mut assigned, mut unused) = (BTreeMap::<_, Keys>::new(), Vec::new());
+        for key in self.tensors.names() {
+            let place = keys::parse(key).and_then(|(stem, part)| Some((directory.find(&format!("{}{stem}", self.prefix), component)?, part)));
+            let Some((index, part)) = place else {
+                unused.push(key);
+                continue;
+            };
+            if let Some(other) = assigned.entry(index).or_default()[part as usize].replace(key) {
+                return Err(FileError::value(self.tensors.path(), key, "one tensor for this place", format!("`{other}` too")));
+            }
+        }
+        // No tensor is expected under these names, so it lists them all.
+        self.tensors.clone().renamed(|key| unused.binary_search(&key).ok().map(|_| key.to_owned()))?.check([])?;
+        Ok(assigned)
+    }
+
+    fn factors(&self, layer: &Layer, keys: Keys<'_>, component: &str, device: &Device) -> Result<Factors, FileError> {
+        let (file, path) = (&self.tensors, self.tensors.path());
+        let [Some(down), Some(up), _] = keys else {
+            let key = keys.into_iter().flatten().next().unwrap_or_default();
+            let missing = if keys[Part::Down as usize].is_none() { "down" } else { "up" };
+            return Err(FileError::value(path, key, "both matrices of its layer", format!("the {missing} matrix missing")));
+        };
+        let (own_component, within) = split_component(&layer.path);
+        let settings = self.settings.get(own_component.unwrap_or(component)).or_else(|| self.settings.get(""));
+        let stored_rank = file.shape(down).and_then(|shape| shape.first().copied()).unwrap_or(1).max(1);
+        let (rank, scale) = settings.map_or((stored_rank, 1.0), |settings| settings.of(within));
+
+        let read = |key: &str, shape: &[usize]| {
+            // A linear layer and a 1×1 convolution take each other's adapters.
+            let bare = |shape: &[usize]| shape[..if shape.iter().skip(2).all(|&size| size == 1) { shape.len().min(2) } else { shape.len() }].to_vec();
+            let found = file.shape(key).unwrap_or_default();
+            if bare(&found) != bare(shape) {
+                return Err(FileError::value(path, key, format!("the shape {shape:?}"), format!("{found:?}")));
+            }
+            let factor = file.floats(key, device)?.reshape(shape);
+            match stats::norm(&factor).is_finite() {
+                true => Ok(factor),
+                false => Err(FileError::value(path, key, "finite numbers", "a NaN or an infinity")),
+            }
+        };
+        let shapes = layer.factor_shapes(rank);
+        let (down, up) = (read(down, &shapes[0])?, read(up, &shapes[1])?);
+        let Some(key) = keys[Part::Alpha as usize] else {
+            return Ok(Factors { down, up, scale });
+        };
+        let data = file.data(key)?;
+        let is_number = data.num_elements() == 1 && (data.dtype().is_float() || data.dtype().is_int());
+        match is_number.then(|| data.iter::<f64>().sum::<f64>()).filter(|alpha| alpha.is_finite()) {
+            Some(alpha) => Ok(Factors { down, up, scale: alpha / rank as f64 }),
+            None => Err(FileError::value(path, key, "one finite number", "something else")),
+        }
+    }
+}

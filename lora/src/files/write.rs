@@ -1,0 +1,122 @@
+//! Saving a model's adapters.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{DType, Tensor, TensorData};
+use gradzoo_ops::files::{FileError, TensorWriter, write_json};
+use gradzoo_ops::params::ModulePath;
+use gradzoo_ops::AnyTensor;
+use serde_json::{Map, Value, json};
+
+use super::{DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, PEFT_PREFIX, VERSION, keys, settings, split_component};
+use crate::adapter::{Adapter, DOWN, UP};
+use crate::attach::Factors;
+
+/// Saves all adapters of `model`, in f32. Each file is replaced atomically.
+pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), FileError> {
+    let mut found = Collector::default();
+    model.visit(&mut found);
+    if found.adapters.is_empty() {
+        return Err(FileError::malformed(path, "a model with adapters to save", "none"));
+    }
+    let mut by_component: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (layer, factors) in &found.adapters {
+        let (component, within) = split_component(layer);
+        by_component.entry(component).or_default().push((within, factors));
+    }
+    match dialect {
+        Dialect::Kohya => kohya(&found).write(path),
+        Dialect::Diffusers => diffusers(&by_component).write(path),
+        Dialect::Peft => by_component.iter().try_for_each(|(component, layers)| peft(path, *component, layers)),
+    }
+}
+
+type Layers<'a> = Vec<(&'a str, &'a Factors)>;
+
+fn diffusers(by_component: &BTreeMap<Option<&str>, Layers<'_>>) -> TensorWriter<'static> {
+    let (mut writer, mut header) = (new_writer(), Map::new());
+    for (component, layers) in by_component {
+        let prefix = component.map(|name| format!("{name}.")).unwrap_or_default();
+        for (path, factors) in layers {
+            add(&mut writer, format!("{prefix}{path}.{DOWN}"), &factors.down, 1.0);
+            add(&mut writer, format!("{prefix}{path}.{UP}"), &factors.up, factors.scale);
+        }
+        let described = Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.rank() as f64)));
+        header.extend(settings::describe(&described).into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+    }
+    writer.note(DIFFUSERS_CONFIG, Value::Object(header));
+    writer
+}
+
+fn kohya(found: &Collector) -> TensorWriter<'static> {
+    let is_sdxl = found.layers.iter().any(|layer| layer.starts_with("unet.add_embedding.") || layer.starts_with("text_encoder_2."));
+    let (original, mut writer) = (keys::original_names(found.layers.iter().map(String::as_str)), new_writer());
+    for (layer, factors) in &found.adapters {
+        let stem = match split_component(layer) {
+            (Some("unet"), path) => format!("unet.{}", original.of(path).filter(|_| is_sdxl).as_deref().unwrap_or(path)),
+            (Some("text_encoder"), path) => format!("{}.{path}", if is_sdxl { "te1" } else { "te" }),
+            (Some(_), path) => format!("te2.{path}"),
+            (None, path) => path.to_owned(),
+        };
+        let (stem, alpha) = (format!("lora_{}", stem.replace('.', "_")), factors.alpha() as f32);
+        add(&mut writer, format!("{stem}.lora_down.weight"), &factors.down, 1.0);
+        add(&mut writer, format!("{stem}.lora_up.weight"), &factors.up, 1.0);
+        writer.add(&format!("{stem}.alpha"), DType::F32, &[], move || TensorData::from([alpha]));
+    }
+    writer.note("ss_network_module", "networks.lora");
+    writer
+}
+
+fn peft(root: &Path, component: Option<&str>, layers: &Layers<'_>) -> Result<(), FileError> {
+    let (folder, mut writer) = (root.join(component.unwrap_or("")), new_writer());
+    for (path, factors) in layers {
+        // PEFT matches keys exactly, and transformers 5 has dropped this level from the encoder without a projection.
+        let path = path.strip_prefix("text_model.").filter(|_| component == Some("text_encoder")).unwrap_or(path);
+        add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
+        add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
+    }
+    let described = Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.alpha())));
+    let mut config = settings::describe(&described);
+    config.insert("peft_type".to_owned(), json!("LORA"));
+    write_json(&folder.join(PEFT_CONFIG), &config.into())?;
+    writer.write(&folder.join("adapter_model.safetensors"))
+}
+
+fn new_writer() -> TensorWriter<'static> {
+    let mut writer = TensorWriter::default();
+    writer.note("format", "pt");
+    writer.note(VERSION, 1);
+    writer
+}
+
+fn add(writer: &mut TensorWriter<'static>, key: String, factor: &AnyTensor, scale: f64) {
+    let factor = factor.without_autodiff();
+    writer.add(&key, DType::F32, &factor.shape(), move || (factor.cast(DType::F32) * scale).to_data());
+}
+
+#[derive(Default)]
+struct Collector {
+    path: ModulePath,
+    /// The path of every module that has a `weight`.
+    layers: Vec<String>,
+    adapters: Vec<(String, Factors)>,
+}
+
+impl ModuleVisitor for Collector {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.path.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.exit();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(layer) = self.path.name().strip_suffix("weight").map(|path| path.trim_end_matches('.')) {
+            self.adapters.extend(param.reparameterization::<Adapter<D>>().map(|adapter| (layer.to_owned(), adapter.factors())));
+            self.layers.push(layer.to_owned());
+        }
+    }
+}

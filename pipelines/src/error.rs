@@ -1,0 +1,57 @@
+//! What can go wrong in fine-tuning and sampling.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use gradzoo_hub::HubError;
+use gradzoo_lora::LoraError;
+use gradzoo_models::InputError;
+use gradzoo_ops::files::FileError;
+use gradzoo_training::{CollectiveError, TrainError};
+
+/// Why a run or a sample could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields hold")]
+pub enum PipelineError {
+    /// A file cannot be used.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// A name gives no model.
+    #[error(transparent)]
+    Hub(#[from] HubError),
+    /// Adapters cannot be attached.
+    #[error(transparent)]
+    Lora(#[from] LoraError),
+    /// An input does not fit the model.
+    #[error(transparent)]
+    Input(#[from] InputError),
+    /// A step was not taken.
+    #[error(transparent)]
+    Train(#[from] TrainError),
+    /// A setting makes no sense. It is named as on the command line.
+    #[error("--{option}: expected {expected}, found {found}")]
+    #[non_exhaustive]
+    Option { option: String, expected: String, found: String },
+}
+
+impl From<CollectiveError> for PipelineError {
+    fn from(error: CollectiveError) -> Self {
+        Self::Train(error.into())
+    }
+}
+
+impl PipelineError {
+    /// Whether the input was sound and the model does not train: its gradients are absent or not finite.
+    pub fn is_finding(&self) -> bool {
+        matches!(self, Self::Train(TrainError::NoGradients | TrainError::NonFinite(_)))
+    }
+}
+
+pub(crate) fn refuse<T>(option: &str, expected: impl Display, found: impl Display) -> Result<T, PipelineError> {
+    Err(PipelineError::Option { option: option.to_owned(), expected: expected.to_string(), found: found.to_string() })
+}
+
+pub(crate) fn within<T: PartialOrd + Display>(option: &str, value: T, range: RangeInclusive<T>) -> Result<(), PipelineError> {
+    if range.contains(&value) { Ok(()) } else { refuse(option, format!("{} to {}", range.start(), range.end()), value) }
+}

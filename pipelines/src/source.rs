@@ -1,0 +1,97 @@
+//! Where a model's files are.
+
+use std::path::{Path, PathBuf};
+
+use gradzoo_hub::Repository;
+use gradzoo_models::{ModelFolder, StableDiffusionConfig};
+use gradzoo_ops::files::FileError;
+
+use crate::error::refuse;
+use crate::{ClipTokenizer, PipelineError};
+
+/// Whose tokenizer a single file gets, as in diffusers. All published models have the same vocabulary.
+const USUAL_TOKENIZER: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
+pub(crate) const TOKENIZERS: [&str; 2] = ["tokenizer", "tokenizer_2"];
+
+/// A model to load. Each path may also be a Hugging Face name.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ModelSource {
+    /// A diffusers folder, or a single-file checkpoint.
+    pub model: PathBuf,
+    /// The branch, tag or commit of a Hugging Face name.
+    pub revision: Option<String>,
+    /// The variant of the weights, such as `fp16`.
+    pub variant: Option<String>,
+    /// For a single file, a diffusers folder that has its configs and tokenizers.
+    pub config: Option<PathBuf>,
+    /// Another tokenizer's folder, or a model folder that has one.
+    pub tokenizer: Option<PathBuf>,
+    /// Another VAE's folder, or a model folder that has one.
+    pub vae: Option<PathBuf>,
+    /// Whether the model predicts the velocity, whatever its files say.
+    pub predicts_velocity: Option<bool>,
+    /// Whether only the configs are read, and the weights are drawn. They are the same every time.
+    pub random_weights: bool,
+}
+
+impl ModelSource {
+    /// The model at this path or of this name, as its files describe it.
+    pub fn new(model: impl Into<PathBuf>) -> Self {
+        Self { model: model.into(), ..Self::default() }
+    }
+
+    /// The folder, and the path of what has its configs.
+    pub(crate) fn open(&self) -> Result<(ModelFolder, PathBuf), PipelineError> {
+        let model = locate(&self.model, Some(self), !self.random_weights)?;
+        let root = self.config.as_ref().map(|config| locate(config, None, false)).transpose()?;
+        let mut folder = match &root {
+            Some(_) if model.is_dir() => return refuse("config", "a single-file model beside it", "a folder, which has its own configs"),
+            Some(root) => ModelFolder::open(root)?.with_single_file(&model)?,
+            None => ModelFolder::open(&model)?,
+        };
+        folder = self.variant.iter().fold(folder, |folder, variant| folder.with_variant(variant));
+        if let Some(vae) = &self.vae {
+            let vae = inside(locate(vae, None, !self.random_weights)?, "vae");
+            folder = folder.with_component("vae", std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?);
+        }
+        Ok((folder, root.unwrap_or(model)))
+    }
+
+    /// One for each text encoder.
+    pub(crate) fn tokenizers(&self, folder: &ModelFolder, config: &StableDiffusionConfig) -> Result<Vec<ClipTokenizer>, PipelineError> {
+        let open = |(index, name): (usize, &&str)| {
+            let root = match (&self.tokenizer, folder.component(name)) {
+                (Some(other), _) => locate(other, None, false)?,
+                (None, Some(own)) => return Ok(ClipTokenizer::open(&own)?),
+                (None, None) => match self.model.is_file().then(|| locate(USUAL_TOKENIZER.as_ref(), None, false).ok()).flatten() {
+                    Some(usual) => usual,
+                    None => return refuse("tokenizer_name", "a folder with CLIP's `vocab.json` and `merges.txt`", format!("none, and {} has no `{name}`", self.model.display())),
+                },
+            };
+            // A borrowed tokenizer has the right words, but OpenCLIP's encoders were trained with other padding.
+            let is_open_clip = index == 1 || config.unet().context_width() == 1024;
+            let (is_own, tokenizer) = (index == 1 && root.join(name).exists(), ClipTokenizer::open(&inside(inside(root, name), TOKENIZERS[0]))?);
+            Ok(if is_open_clip && !is_own { tokenizer.padding_with_zero()? } else { tokenizer })
+        };
+        TOKENIZERS[..config.text_encoders().len()].iter().enumerate().map(open).collect()
+    }
+}
+
+fn inside(folder: PathBuf, component: &str) -> PathBuf {
+    Some(folder.join(component)).filter(|own| own.is_dir()).unwrap_or(folder)
+}
+
+/// A path that exists, or else the folder of a Hugging Face name.
+fn locate(path: &Path, source: Option<&ModelSource>, with_weights: bool) -> Result<PathBuf, PipelineError> {
+    let is_file_name = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "ckpt");
+    let repository = path.to_str().filter(|_| !(path.exists() || is_file_name)).and_then(|name| Repository::new(name).ok());
+    let Some(mut repository) = repository else {
+        return Ok(path.metadata().map(|_| path.to_owned()).map_err(|source| FileError::read(path, source))?);
+    };
+    if let Some(ModelSource { revision, variant, .. }) = source {
+        repository = revision.iter().fold(repository, |repository, revision| repository.revision(revision));
+        repository = variant.iter().fold(repository, |repository, variant| repository.variant(variant));
+    }
+    Ok(repository.fetch(with_weights)?)
+}
