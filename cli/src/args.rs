@@ -43,12 +43,12 @@ pub(crate) enum Command {
     Audit(Audit),
     /// Time the training step of a denoiser with random weights, and print a line of JSON
     Bench(Bench),
-/// Fine-tune a model on pictures or on a clip, and stop if it is not training
-Train(Box<Train>),
-/// Draw a picture, or a clip with Tune-A-Video
-Sample(Box<Sample>),
-/// Train a tiny model on pictures that it draws, without any download
-Demo(Demo),
+    /// Fine-tune a model on pictures or on a clip, and stop if it is not training
+    Train(Box<Train>),
+    /// Draw a picture, or a clip with Tune-A-Video
+    Sample(Box<Sample>),
+    /// Train a tiny model on pictures that it draws, without any download
+    Demo(Demo),
 }
 
 impl Cli {
@@ -171,8 +171,8 @@ pub(crate) struct Check {
     /// The ranks of the cells that have several [default: one for each process or device, and at least 2]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
-#[command(flatten)]
-pub(crate) link: Link,
+    #[command(flatten)]
+    pub(crate) link: Link,
     /// List every tensor that fails
     #[arg(long, short)]
     pub(crate) verbose: bool,
@@ -213,7 +213,6 @@ impl Link {
             Some(Engine::Nccl) => Ok(Transport::nccl(timeout)),
         }
     }
-
 }
 
 impl Check {

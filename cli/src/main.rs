@@ -9,7 +9,6 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-
 use gradzoo_conformance::{Report, Status, Transport, audit, devices, zoo};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -25,17 +24,21 @@ fn main() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
-    let (prefix, status) = if error.is::<pipelines::Interrupted>() { ("", pipelines::INTERRUPTED) } else { ("error: ", 2) };
-    writeln!(std::io::stderr(), "{prefix}{error}").ok();
-    ExitCode::from(status)
-}
+            let (prefix, status) = if error.is::<pipelines::Interrupted>() {
+                ("", pipelines::INTERRUPTED)
+            } else {
+                ("error: ", 2)
+            };
+            writeln!(std::io::stderr(), "{prefix}{error}").ok();
+            ExitCode::from(status)
+        }
     }
 }
 
 fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {
     let names = device.as_deref();
     let all_devices = || names.map_or_else(devices::from_env, devices::open_all);
-let first_device = || all_devices().map(|mut all| all.remove(0));
+    let first_device = || all_devices().map(|mut all| all.remove(0));
     // These compute nothing on a device, but they refuse one that the other commands would refuse.
     let named_devices = || names.map(devices::open_all).transpose();
     match command {
@@ -48,9 +51,9 @@ let first_device = || all_devices().map(|mut all| all.remove(0));
             Ok(parity.passed())
         }
         Command::Train(options) => pipelines::train(*options, all_devices()?, transport),
-Command::Sample(options) => pipelines::sample(*options, &first_device()?),
-Command::Demo(options) => pipelines::demo(&options, &first_device()?),
-Command::Bench(options) => {
+        Command::Sample(options) => pipelines::sample(*options, &first_device()?),
+        Command::Demo(options) => pipelines::demo(&options, &first_device()?),
+        Command::Bench(options) => {
             print(format_args!("{}\n", options.benchmark().run(&first_device()?)?))?;
             Ok(true)
         }

@@ -15,8 +15,8 @@ pub struct Recipe {
     pub(crate) techniques: Techniques,
     pub(crate) blocks: Vec<String>,
     pub(crate) random_weights: bool,
-/// Patterns, each with the only rows that may move.
-pub(crate) rows: Vec<(String, Vec<usize>)>,
+    /// Patterns, each with the only rows that may move.
+    pub(crate) rows: Vec<(String, Vec<usize>)>,
     /// Whether an exemption may name parameters that are not expected to train, as it will if only adapters are.
     pub(crate) is_adapted: bool,
 }
@@ -42,7 +42,7 @@ impl Recipe {
             techniques: Techniques::new(),
             blocks: strings(["*"]),
             random_weights: false,
-rows: Vec::new(),
+            rows: Vec::new(),
             is_adapted: false,
         }
     }
@@ -65,13 +65,13 @@ rows: Vec::new(),
     }
 
     /// Declares that only these `rows` of the expected parameters that `pattern` selects train, as when one token
-/// of an embedding does. All other rows must keep their bits. A row is an index into the first dimension.
-pub fn only_rows(mut self, pattern: impl Into<String>, rows: impl IntoIterator<Item = usize>) -> Self {
-    self.rows.push((pattern.into(), rows.into_iter().collect()));
-    self
-}
+    /// of an embedding does. All other rows must keep their bits. A row is an index into the first dimension.
+    pub fn only_rows(mut self, pattern: impl Into<String>, rows: impl IntoIterator<Item = usize>) -> Self {
+        self.rows.push((pattern.into(), rows.into_iter().collect()));
+        self
+    }
 
-/// Exempts expected parameters whose gradient is zero by algebra, such as a key bias under softmax.
+    /// Exempts expected parameters whose gradient is zero by algebra, such as a key bias under softmax.
     pub fn inert(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
         self.exempt(Verdict::Inert, strings(patterns), reason)
     }

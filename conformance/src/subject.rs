@@ -61,14 +61,19 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
         trained.save_into(&mut store())?;
         fresh.load_from(&mut store())?;
         Ok(fresh)
-}
+    }
 
-/// Carries the optimizer's state from `saved` to `resumed`, which has the [reloaded](Self::reload) model.
-///
-/// The default uses the trainer's own file. Replace it to check your own saving.
-fn resume(&self, saved: &Trainer<Self::Model>, resumed: &mut Trainer<Self::Model>, folder: &Path) -> Result<(), LossError> {
-    let state = folder.join("gradzoo-state.safetensors");
-    saved.save_state(&state)?;
-    Ok(resumed.load_state(&state)?)
-}
+    /// Carries the optimizer's state from `saved` to `resumed`, which has the [reloaded](Self::reload) model.
+    ///
+    /// The default uses the trainer's own file. Replace it to check your own saving.
+    fn resume(
+        &self,
+        saved: &Trainer<Self::Model>,
+        resumed: &mut Trainer<Self::Model>,
+        folder: &Path,
+    ) -> Result<(), LossError> {
+        let state = folder.join("gradzoo-state.safetensors");
+        saved.save_state(&state)?;
+        Ok(resumed.load_state(&state)?)
+    }
 }

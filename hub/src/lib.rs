@@ -38,7 +38,8 @@ impl Repository {
         let repository = Self { name: name.to_owned(), revision: "main".to_owned(), variant: None };
         match name.split('/').count() == 2 && is_plain(name) {
             true => Ok(repository),
-            false => Err(repository.refuse("a file, a folder or a Hugging Face name of the form `owner/name`", "none of these")),
+            false => Err(repository
+                .refuse("a file, a folder or a Hugging Face name of the form `owner/name`", "none of these")),
         }
     }
 
@@ -58,9 +59,12 @@ impl Repository {
     #[cfg_attr(not(feature = "download"), allow(unused_variables))]
     pub fn fetch(&self, with_weights: bool) -> Result<PathBuf, HubError> {
         if !is_plain(&self.revision) {
-            return Err(self.refuse("a branch, a tag or a commit as the revision", format!("`{}`", self.revision)));
+            return Err(
+                self.refuse("a branch, a tag or a commit as the revision", format!("`{}`", self.revision))
+            );
         }
-        let is_offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
+        let is_offline = std::env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
         let reason = match is_offline {
             true => "HF_HUB_OFFLINE is set".to_owned(),
             #[cfg(feature = "download")]
@@ -92,8 +96,10 @@ impl Repository {
 
     fn cached(&self, cache: &Path) -> Option<PathBuf> {
         let root = cache.join(format!("models--{}", self.name.replace('/', "--")));
-        let commit = std::fs::read_to_string(root.join("refs").join(&self.revision)).unwrap_or_else(|_| self.revision.clone());
-        Some(root.join("snapshots").join(commit.trim())).filter(|folder| is_plain(commit.trim()) && folder.is_dir())
+        let commit = std::fs::read_to_string(root.join("refs").join(&self.revision))
+            .unwrap_or_else(|_| self.revision.clone());
+        Some(root.join("snapshots").join(commit.trim()))
+            .filter(|folder| is_plain(commit.trim()) && folder.is_dir())
     }
 
     fn refuse(&self, expected: &'static str, found: impl ToString) -> HubError {
@@ -108,8 +114,14 @@ fn is_plain(path: &str) -> bool {
 }
 
 fn cache() -> PathBuf {
-    let places = [("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")];
-    let named = places.iter().find_map(|(variable, below)| Some(Path::new(&std::env::var_os(variable)?).join(below)));
+    let places = [
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+    ];
+    let named =
+        places.iter().find_map(|(variable, below)| Some(Path::new(&std::env::var_os(variable)?).join(below)));
     named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache/huggingface/hub"))
 }
 
@@ -121,7 +133,9 @@ mod tests {
     fn a_branch_or_a_commit_is_found_in_the_cache() {
         let cache = tempfile::tempdir().unwrap();
         let root = cache.path().join("models--owner--name");
-        ["refs", "snapshots/abc"].iter().for_each(|folder| std::fs::create_dir_all(root.join(folder)).unwrap());
+        ["refs", "snapshots/abc"]
+            .iter()
+            .for_each(|folder| std::fs::create_dir_all(root.join(folder)).unwrap());
         std::fs::write(root.join("refs/main"), "abc\n").unwrap();
         let find = |revision| Repository::new("owner/name").unwrap().revision(revision).cached(cache.path());
         let snapshot = Some(root.join("snapshots/abc"));

@@ -17,7 +17,7 @@ pub(crate) const UP: &str = "lora_B.weight";
 pub(crate) struct Adapter<const D: usize> {
     lora_A: Factor<D>,
     lora_B: Factor<D>,
-    scale: f64,
+    pub(crate) scale: f64,
     /// Whether the weight is `[in, out]`, as in Burn's `Linear`.
     transposed: bool,
 }
@@ -39,16 +39,20 @@ impl<const D: usize> Adapter<D> {
     }
 
     pub(crate) fn factors(&self) -> Factors {
-    Factors { down: self.down().into(), up: self.lora_B.weight.val().into(), scale: self.scale }
-}
+        Factors { down: self.down().into(), up: self.up().into(), scale: self.scale }
+    }
 
-pub(crate) fn down(&self) -> Tensor<D> {
+    pub(crate) fn down(&self) -> Tensor<D> {
         self.lora_A.weight.val()
+    }
+
+    pub(crate) fn up(&self) -> Tensor<D> {
+        self.lora_B.weight.val()
     }
 
     /// The up matrix times the scale, which is cheaper than scaling the layer's output.
     pub(crate) fn scaled_up(&self) -> Tensor<D> {
-        self.lora_B.weight.val() * self.scale
+        self.up() * self.scale
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Lora {
     component: String,
     targets: Vec<String>,
     source: Source,
-strength: f64,
+    strength: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -118,23 +118,23 @@ impl Lora {
     /// Every tensor in it must find its layer. [Targets](Self::targets), if given, narrow the layers on offer.
     pub fn from_peft(folder: &Path) -> Result<Self, LoraError> {
         Ok(Self::of(Source::Stored(Arc::new(Stored::open_peft(folder)?))))
-}
+    }
 
-/// The adapters in a file or folder of any [dialect](crate::Dialect), old or new, for one component or several.
-///
-/// Every tensor must find its layer. Other methods, such as LoHa and DoRA, are refused by name.
-pub fn from_path(path: &Path) -> Result<Self, LoraError> {
-    Ok(Self::of(Source::Stored(Arc::new(Stored::open(path)?))))
-}
+    /// The adapters in a file or folder of any [dialect](crate::Dialect), old or new, for one component or several.
+    ///
+    /// Every tensor must find its layer. Other methods, such as LoHa and DoRA, are refused by name.
+    pub fn from_path(path: &Path) -> Result<Self, LoraError> {
+        Ok(Self::of(Source::Stored(Arc::new(Stored::open(path)?))))
+    }
 
-fn of(source: Source) -> Self {
-    Self { component: String::new(), targets: Vec::new(), source, strength: 1.0 }
-}
+    fn of(source: Source) -> Self {
+        Self { component: String::new(), targets: Vec::new(), source, strength: 1.0 }
+    }
 
-/// Multiplies the adapters' effect.
-pub fn strength(self, strength: f64) -> Self {
-    Self { strength, ..self }
-}
+    /// Multiplies the adapters' effect.
+    pub fn strength(self, strength: f64) -> Self {
+        Self { strength, ..self }
+    }
 
     /// Confines the adapters to the part of the model at `path`, such as `unet`.
     pub fn within(mut self, path: impl Into<String>) -> Self {
@@ -157,10 +157,11 @@ pub fn strength(self, strength: f64) -> Self {
         let (layers, counts) = self.select(layers)?;
         let device = model.devices().into_iter().next().unwrap_or_default().without_autodiff();
         if !self.strength.is_finite() {
-    let (expected, found) = ("a finite number".to_owned(), self.strength.to_string());
-    return Err(LoraError::Setting { setting: "strength", expected, found });
-}
-let mut adapters = match &self.source { Source::Stored(stored) => stored.read(layers, &self.component, &device)?,
+            let (expected, found) = ("a finite number".to_owned(), self.strength.to_string());
+            return Err(LoraError::Setting { setting: "strength", expected, found });
+        }
+        let mut adapters = match &self.source {
+            Source::Stored(stored) => stored.read(layers, &self.component, &device)?,
             &Source::New { rank, alpha } => {
                 self.validate(rank, alpha)?;
                 let start = |layer: Layer| {
@@ -176,7 +177,7 @@ let mut adapters = match &self.source { Source::Stored(stored) => stored.read(la
         };
 
         adapters.iter_mut().for_each(|(_, factors)| factors.scale *= self.strength);
-let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
+        let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
         if let Some((layer, _)) = adapters.iter().find(|(layer, _)| occupied.contains(&layer.weight)) {
             return Err(LoraError::Occupied(layer.weight.clone()));
         }

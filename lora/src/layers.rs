@@ -1,8 +1,9 @@
 //! Layer arithmetic that applies an adapter as two thin products.
 
 use burn::module::Param;
+use burn::tensor::Tensor;
 use burn::tensor::ops::ConvOptions;
-use burn::tensor::{Tensor, module};
+use gradzoo_ops::nn;
 
 use crate::adapter::Adapter;
 
@@ -12,19 +13,12 @@ pub fn linear<const D: usize>(
     weight: &Param<Tensor<2>>,
     bias: Option<Tensor<1>>,
 ) -> Tensor<D> {
-    // With more dimensions Burn reshapes the transposed weight, which copies it and keeps the copy for the backward pass.
-    let mut shape = input.dims();
-    let rows = input.reshape([shape[..D - 1].iter().product(), shape[D - 1]]);
-    let product = |rows: Tensor<2>, weight: Tensor<2>, bias| module::linear(rows, weight.transpose(), bias);
-    let output = match Adapter::on(weight) {
-        None => product(rows, weight.val(), bias),
+    match Adapter::on(weight) {
+        None => nn::linear(input, weight.val(), bias, None),
         Some(adapter) => {
-            let thin = product(rows.clone(), adapter.down(), None);
-            product(rows, weight.base(), bias) + product(thin, adapter.scaled_up(), None)
+            nn::linear(input, weight.base(), bias, Some((adapter.down(), adapter.up(), adapter.scale)))
         }
-    };
-    shape[D - 1] = output.dims()[1];
-    output.reshape(shape)
+    }
 }
 
 /// A convolution whose `weight` is `[out, in, height, width]`.
@@ -38,10 +32,9 @@ pub fn conv2d(
     options: ConvOptions<2>,
 ) -> Tensor<4> {
     let Some(adapter) = Adapter::on(weight).filter(|_| options.groups == 1) else {
-        return module::conv2d(input, weight.val(), bias, options);
+        return nn::conv2d(input, weight.val(), bias, options);
     };
-    let thin = module::conv2d(input.clone(), adapter.down(), None, options.clone());
+    let thin = nn::conv2d(input.clone(), adapter.down(), None, options.clone());
     let pointwise = ConvOptions::new([1, 1], [0, 0], [1, 1], 1);
-    module::conv2d(input, weight.base(), bias, options)
-        + module::conv2d(thin, adapter.scaled_up(), None, pointwise)
+    nn::conv2d(input, weight.base(), bias, options) + nn::conv2d(thin, adapter.scaled_up(), None, pointwise)
 }

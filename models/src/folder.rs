@@ -16,24 +16,32 @@ use crate::weights::{CONFIG, Format};
 pub struct ModelFolder {
     root: PathBuf,
     named: BTreeMap<String, PathBuf>,
-variant: Option<String>,
-pub(crate) single_file: Option<SingleFile>,
-/// The components that do not come from the single file.
-replaced: Vec<String>,
+    variant: Option<String>,
+    pub(crate) single_file: Option<SingleFile>,
+    /// The components that do not come from the single file.
+    replaced: Vec<String>,
 }
 
 impl ModelFolder {
     /// Opens a folder. A component that its `model_index.json` lists must be there once it is asked for.
     ///
-/// A `.safetensors` or `.ckpt` file is taken for a checkpoint of SD 1, SD 2 or SDXL in the original naming.
-pub fn open(root: &Path) -> Result<Self, FileError> {
-    let mut folder = Self { root: root.to_owned(), named: BTreeMap::new(), variant: None, single_file: None, replaced: Vec::new() };
-    if !std::fs::metadata(root).map_err(|source| FileError::read(root, source))?.is_dir() {
-        return match root.extension().is_some_and(|ending| ["safetensors", "ckpt"].iter().any(|known| ending.eq_ignore_ascii_case(known))) {
-            true => folder.with_single_file(root),
-            false => Err(FileError::malformed(root, "a model folder", "a file")),
+    /// A `.safetensors` or `.ckpt` file is taken for a checkpoint of SD 1, SD 2 or SDXL in the original naming.
+    pub fn open(root: &Path) -> Result<Self, FileError> {
+        let mut folder = Self {
+            root: root.to_owned(),
+            named: BTreeMap::new(),
+            variant: None,
+            single_file: None,
+            replaced: Vec::new(),
         };
-    }
+        if !std::fs::metadata(root).map_err(|source| FileError::read(root, source))?.is_dir() {
+            return match root.extension().is_some_and(|ending| {
+                ["safetensors", "ckpt"].iter().any(|known| ending.eq_ignore_ascii_case(known))
+            }) {
+                true => folder.with_single_file(root),
+                false => Err(FileError::malformed(root, "a model folder", "a file")),
+            };
+        }
         let index = root.join("model_index.json");
         if index.exists() {
             // A component is a library and a class. One that the pipeline lacks is two nulls.
@@ -47,39 +55,48 @@ pub fn open(root: &Path) -> Result<Self, FileError> {
     /// Takes the component `name` from another folder. A relative path starts at this one.
     pub fn with_component(mut self, name: &str, folder: impl AsRef<Path>) -> Self {
         self.named.insert(name.to_owned(), self.root.join(folder));
-self.replaced.push(name.to_owned());
-self
-}
-
-/// Takes the weights of this variant, such as `fp16`. By default that is done only where there are no others.
-pub fn with_variant(self, variant: &str) -> Self {
-    Self { variant: Some(variant.to_owned()), ..self }
-}
-
-/// Takes the weights from a single-file checkpoint, and only the configs from this folder.
-pub fn with_single_file(self, file: &Path) -> Result<Self, FileError> {
-    Ok(Self { single_file: Some(SingleFile::open(file)?), ..self })
-}
-
-/// Whether the files say what the model predicts. If not, it is taken to be the noise, or for a single file of
-/// Stable Diffusion 2 the velocity.
-pub fn states_prediction(&self) -> bool {
-    self.component("scheduler").is_some() || self.single_file.as_ref().is_some_and(|file| file.marked_schedule().is_some())
-}
-
-/// The single file, if there is no config for this component beside it.
-pub(crate) fn bare_file(&self, component: &str) -> Option<&SingleFile> {
-    self.single_file.as_ref().filter(|_| self.root.is_file() && self.component(component).is_none())
-}
-
-/// Gives the lazy `module` the weights of this `component`.
-pub(crate) fn fill<M: Module>(&self, component: &str, format: &Format, module: M) -> Result<M, FileError> {
-    let is_replaced = self.replaced.iter().any(|name| name == component);
-    match self.single_file.as_ref().filter(|_| !is_replaced) {
-        Some(file) => file.fill(component, format, module),
-        None => format.fill(module, format.open(&self.required(component)?, self.variant.as_deref().filter(|_| !is_replaced))?),
+        self.replaced.push(name.to_owned());
+        self
     }
-}
+
+    /// Takes the weights of this variant, such as `fp16`. By default that is done only where there are no others.
+    pub fn with_variant(self, variant: &str) -> Self {
+        Self { variant: Some(variant.to_owned()), ..self }
+    }
+
+    /// Takes the weights from a single-file checkpoint, and only the configs from this folder.
+    pub fn with_single_file(self, file: &Path) -> Result<Self, FileError> {
+        Ok(Self { single_file: Some(SingleFile::open(file)?), ..self })
+    }
+
+    /// Whether the files say what the model predicts. If not, it is taken to be the noise, or for a single file of
+    /// Stable Diffusion 2 the velocity.
+    pub fn states_prediction(&self) -> bool {
+        self.component("scheduler").is_some()
+            || self.single_file.as_ref().is_some_and(|file| file.marked_schedule().is_some())
+    }
+
+    /// The single file, if there is no config for this component beside it.
+    pub(crate) fn bare_file(&self, component: &str) -> Option<&SingleFile> {
+        self.single_file.as_ref().filter(|_| self.root.is_file() && self.component(component).is_none())
+    }
+
+    /// Gives the lazy `module` the weights of this `component`.
+    pub(crate) fn fill<M: Module>(
+        &self,
+        component: &str,
+        format: &Format,
+        module: M,
+    ) -> Result<M, FileError> {
+        let is_replaced = self.replaced.iter().any(|name| name == component);
+        match self.single_file.as_ref().filter(|_| !is_replaced) {
+            Some(file) => file.fill(component, format, module),
+            None => format.fill(
+                module,
+                format.open(&self.required(component)?, self.variant.as_deref().filter(|_| !is_replaced))?,
+            ),
+        }
+    }
 
     /// The folder of a component, if the model has one of this name.
     pub fn component(&self, name: &str) -> Option<PathBuf> {

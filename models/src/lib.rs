@@ -31,8 +31,8 @@ mod input;
 mod layers;
 mod sampler;
 mod schedule;
-mod single_file;
 mod settings;
+mod single_file;
 mod stable_diffusion;
 mod unet;
 mod vae;
@@ -46,7 +46,7 @@ pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, 
 pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
 pub use sampler::Sampler;
-pub use vae::{Vae, VaeConfig};
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, Unet, UnetConfig};
+pub use vae::{Vae, VaeConfig};

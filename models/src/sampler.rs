@@ -43,14 +43,18 @@ impl Sampler {
             let (signal, noise) = deviations(schedule.signal[index]);
             let (next_signal, next_noise) = deviations(next.map_or(1.0, |next| schedule.signal[next]));
             let (of_state, of_output) = match schedule.predicts_velocity() {
-                true => (next_signal * signal + next_noise * noise, next_noise * signal - next_signal * noise),
+                true => {
+                    (next_signal * signal + next_noise * noise, next_noise * signal - next_signal * noise)
+                }
                 false => (next_signal / signal, next_noise - next_signal * noise / signal),
             };
             Step { timestep: index as f64, input_scale: 1.0, of_state, of_output }
         };
         let steps = Vec::from_iter(timesteps.into_iter().map(step));
         if !steps[0].of_state.is_finite() {
-            return Err(schedule.json.refuse("prediction_type", "\"v_prediction\", since the first step has no signal"));
+            return Err(schedule
+                .json
+                .refuse("prediction_type", "\"v_prediction\", since the first step has no signal"));
         }
         Ok(Self { first_deviation: 1.0, steps })
     }
@@ -105,7 +109,12 @@ fn spaced(schedule: &NoiseSchedule, steps: usize, usual: &str) -> Result<(Vec<f6
         _ => (index * (all - 1)) as f64 / (steps - 1).max(1) as f64,
     };
     if !(1..=all).contains(&steps) || timestep(steps - 1) >= all as f64 {
-        return Err(FileError::value(json.path(), "num_inference_steps", format!("at least 1, and few enough for its {all} timesteps"), steps));
+        return Err(FileError::value(
+            json.path(),
+            "num_inference_steps",
+            format!("at least 1, and few enough for its {all} timesteps"),
+            steps,
+        ));
     }
     Ok(((0..steps).rev().map(timestep).collect(), spacing == "leading"))
 }

@@ -18,7 +18,7 @@ const FILE: &str = "scheduler_config.json";
 #[derive(Clone, Debug)]
 pub struct NoiseSchedule {
     pub(crate) json: JsonFile,
-/// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
+    /// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
     pub(crate) signal: std::sync::Arc<[f64]>,
     predicts_velocity: bool,
 }
@@ -55,19 +55,19 @@ impl NoiseSchedule {
     }
 
     /// The same steps, predicting the velocity or else the noise.
-pub fn predicting_velocity(&self, predicts_velocity: bool) -> Self {
-    let mut keys = Value::from(self.json.keys().clone());
-    keys["prediction_type"] = json!(if predicts_velocity { "v_prediction" } else { "epsilon" });
-    let json = JsonFile::from_value(self.json.path(), keys).expect("it is still an object");
-    Self { json, predicts_velocity, signal: self.signal.clone() }
-}
+    pub fn predicting_velocity(&self, predicts_velocity: bool) -> Self {
+        let mut keys = Value::from(self.json.keys().clone());
+        keys["prediction_type"] = json!(if predicts_velocity { "v_prediction" } else { "epsilon" });
+        let json = JsonFile::from_value(self.json.path(), keys).expect("it is still an object");
+        Self { json, predicts_velocity, signal: self.signal.clone() }
+    }
 
-/// Whether the model predicts the velocity and not the noise.
-pub fn predicts_velocity(&self) -> bool {
-    self.predicts_velocity
-}
+    /// Whether the model predicts the velocity and not the noise.
+    pub fn predicts_velocity(&self) -> bool {
+        self.predicts_velocity
+    }
 
-/// The number of timesteps.
+    /// The number of timesteps.
     pub fn timesteps(&self) -> usize {
         self.signal.len()
     }

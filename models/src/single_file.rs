@@ -60,15 +60,29 @@ impl SingleFile {
     pub(crate) fn open(path: &Path) -> Result<Self, FileError> {
         let file = TensorFile::open_any(path)?;
         // A trainer's checkpoint has its optimizer and more beside the weights.
-        let nesting = if file.names().any(|name| name.starts_with("state_dict.")) { "state_dict." } else { "" };
+        let nesting =
+            if file.names().any(|name| name.starts_with("state_dict.")) { "state_dict." } else { "" };
         let file = file.renamed(|name| name.strip_prefix(nesting).map(Into::into))?;
         if !file.names().any(|name| name.starts_with(UNET)) {
-            return Err(FileError::malformed(path, "a model folder, or a checkpoint of Stable Diffusion", format!("a file with no `{UNET}` tensors")));
+            return Err(FileError::malformed(
+                path,
+                "a model folder, or a checkpoint of Stable Diffusion",
+                format!("a file with no `{UNET}` tensors"),
+            ));
         }
         let known = || [UNET, VAE].into_iter().chain(BESIDE).chain(ENCODERS.map(|(prefix, ..)| prefix));
-        let is_known = |name: &str| !name.contains('.') || name.ends_with(".logit_scale") || known().any(|prefix| name.starts_with(prefix));
+        let is_known = |name: &str| {
+            !name.contains('.')
+                || name.ends_with(".logit_scale")
+                || known().any(|prefix| name.starts_with(prefix))
+        };
         if let Some(name) = file.names().find(|name| !is_known(name)) {
-            return Err(FileError::value(path, name, "a tensor of the UNet, the VAE or a text encoder", "another"));
+            return Err(FileError::value(
+                path,
+                name,
+                "a tensor of the UNet, the VAE or a text encoder",
+                "another",
+            ));
         }
         Ok(Self(file))
     }
@@ -82,7 +96,12 @@ impl SingleFile {
             Some([1280, 2048]) => StableDiffusionConfig::sdxl(),
             other => {
                 let expected = "the shape of SD 1, SD 2 or SDXL, or a folder with this model's configs";
-                return Err(FileError::value(self.0.path(), &key, expected, other.map_or("no such tensor".to_owned(), |shape| format!("{shape:?}"))));
+                return Err(FileError::value(
+                    self.0.path(),
+                    &key,
+                    expected,
+                    other.map_or("no such tensor".to_owned(), |shape| format!("{shape:?}")),
+                ));
             }
         };
         Ok(self.marked_schedule().into_iter().fold(config, StableDiffusionConfig::with_schedule))
@@ -91,11 +110,20 @@ impl SingleFile {
     /// Some trainers mark a model that predicts the velocity with an empty tensor.
     pub(crate) fn marked_schedule(&self) -> Option<NoiseSchedule> {
         self.0.shape("v_pred")?;
-        Some(if self.0.shape("ztsnr").is_some() { NoiseSchedule::zero_snr() } else { NoiseSchedule::velocity() })
+        Some(if self.0.shape("ztsnr").is_some() {
+            NoiseSchedule::zero_snr()
+        } else {
+            NoiseSchedule::velocity()
+        })
     }
 
     /// Fills the lazy `module`, which is this `component`.
-    pub(crate) fn fill<M: Module>(&self, component: &str, format: &Format, module: M) -> Result<M, FileError> {
+    pub(crate) fn fill<M: Module>(
+        &self,
+        component: &str,
+        format: &Format,
+        module: M,
+    ) -> Result<M, FileError> {
         let layout = params::layout(&module);
         let names = || layout.iter().map(|param| param.name.as_str());
         let mut file = match component {
@@ -104,38 +132,66 @@ impl SingleFile {
                 self.translated(UNET, names().filter_map(|name| Some((original.of(name)?, name))).collect())?
             }
             "vae" => {
-                let levels = names().filter(|name| name.starts_with("decoder.up_blocks.") && name.ends_with("resnets.0.conv1.bias")).count();
+                let levels = names()
+                    .filter(|name| {
+                        name.starts_with("decoder.up_blocks.") && name.ends_with("resnets.0.conv1.bias")
+                    })
+                    .count();
                 self.translated(VAE, names().map(|name| (original_in_vae(name, levels), name)).collect())?
             }
             _ => self.encoder(component, &Vec::from_iter(names()))?,
         };
         // The original has 1×1 convolutions for some linear layers.
-        layout.iter().filter(|param| param.shape.len() == 2).for_each(|param| file.split(&param.name, std::slice::from_ref(&param.name), 2));
+        layout
+            .iter()
+            .filter(|param| param.shape.len() == 2)
+            .for_each(|param| file.split(&param.name, std::slice::from_ref(&param.name), 2));
         let Some(turned) = file.shape("text_projection") else {
             return format.fill(module, file);
         };
 
         // OpenCLIP's projection is `[in, out]`.
-        let (name, mut file) = ("text_projection.weight", file.renamed(|name| Some(if name == "text_projection" { "text_projection.weight" } else { name }.to_owned()))?);
-        let own = layout.iter().find(|param| param.name == name).map(|param| param.shape.clone()).unwrap_or_default();
+        let (name, mut file) = (
+            "text_projection.weight",
+            file.renamed(|name| {
+                Some(if name == "text_projection" { "text_projection.weight" } else { name }.to_owned())
+            })?,
+        );
+        let own = layout
+            .iter()
+            .find(|param| param.name == name)
+            .map(|param| param.shape.clone())
+            .unwrap_or_default();
         if turned.iter().rev().ne(&own) {
-            return Err(FileError::value(file.path(), "text_projection", format!("the transpose of {own:?}"), format!("{turned:?}")));
+            return Err(FileError::value(
+                file.path(),
+                "text_projection",
+                format!("the transpose of {own:?}"),
+                format!("{turned:?}"),
+            ));
         }
         file.reshape(name, &own);
         Ok(params::map(format.fill(module, file)?, |found, value| {
-            let transposed = || value.without_autodiff().reshape(&turned).into_ranked::<2>().transpose().flatten::<1>(0, 1);
-            (found == name).then(|| gradzoo_ops::AnyTensor::from(transposed()).reshape(&own).in_place_of(value))
+            let transposed = || {
+                value.without_autodiff().reshape(&turned).into_ranked::<2>().transpose().flatten::<1>(0, 1)
+            };
+            (found == name)
+                .then(|| gradzoo_ops::AnyTensor::from(transposed()).reshape(&own).in_place_of(value))
         }))
     }
 
     /// The tensors under `prefix`, with our names where `ours` has them.
     fn translated(&self, prefix: &str, ours: HashMap<String, &str>) -> Result<TensorFile, FileError> {
-        self.0.clone().renamed(|name| Some(ours.get(name.strip_prefix(prefix)?).map_or(name, |own| *own).to_owned()))
+        self.0
+            .clone()
+            .renamed(|name| Some(ours.get(name.strip_prefix(prefix)?).map_or(name, |own| *own).to_owned()))
     }
 
     fn encoder(&self, component: &str, names: &[&str]) -> Result<TensorFile, FileError> {
         let is_there = |prefix: &str| self.0.names().any(|name| name.starts_with(prefix));
-        let Some((prefix, _, is_open_clip)) = ENCODERS.into_iter().find(|(prefix, own, _)| *own == component && is_there(prefix)) else {
+        let Some((prefix, _, is_open_clip)) =
+            ENCODERS.into_iter().find(|(prefix, own, _)| *own == component && is_there(prefix))
+        else {
             return Err(FileError::malformed(self.0.path(), format!("the tensors of `{component}`"), "none"));
         };
         let projects = names.contains(&"text_projection.weight");
@@ -144,9 +200,12 @@ impl SingleFile {
         let spare = format!("transformer.resblocks.{layers}.");
         let mut file = self.0.clone().renamed(|name| {
             let name = name.strip_prefix(prefix)?;
-            let is_idle = name == "logit_scale" || (!projects && (name.starts_with("text_projection") || name.starts_with(&spare)));
+            let is_idle = name == "logit_scale"
+                || (!projects && (name.starts_with("text_projection") || name.starts_with(&spare)));
             let changes = if is_open_clip { &OPEN_CLIP[..] } else { &[] };
-            (!is_idle).then(|| changes.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replacen(theirs, ours, 1)))
+            (!is_idle).then(|| {
+                changes.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replacen(theirs, ours, 1))
+            })
         })?;
         for name in names.iter().filter(|name| name.contains(".q_proj.")) {
             let named = |letters: &str| name.replace(".q_proj.", &format!(".{letters}_proj."));

@@ -19,7 +19,8 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    pub(crate) const DIFFUSERS: Self = Self { stems: ["diffusion_pytorch_model"; 2], rename: |name| Some(name.to_owned()) };
+    pub(crate) const DIFFUSERS: Self =
+        Self { stems: ["diffusion_pytorch_model"; 2], rename: |name| Some(name.to_owned()) };
 
     /// Fills a lazy `module` from the folder. Nothing is read until every name, shape and type fits.
     pub(crate) fn load<M: Module>(&self, module: M, folder: &Path) -> Result<M, FileError> {
@@ -30,7 +31,9 @@ impl Format {
     pub(crate) fn open(&self, folder: &Path, variant: Option<&str>) -> Result<TensorFile, FileError> {
         let variants = variant.map_or(vec![None, Some("fp16"), Some("bf16")], |variant| vec![Some(variant)]);
         let candidates = Vec::from_iter(variants.into_iter().flat_map(|variant| self.files(folder, variant)));
-        TensorFile::open_any(candidates.iter().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&candidates[0]))
+        TensorFile::open_any(
+            candidates.iter().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&candidates[0]),
+        )
     }
 
     /// Like [`load`](Self::load), from a file that is open.

@@ -3,10 +3,12 @@
 //! This is the only crate that touches Burn's backend layer. The others work with [`AnyTensor`], a float
 //! tensor of any rank, and reach a module's parameters by name through [`params`].
 
-mod activation;
 mod any_tensor;
+mod cpu;
 pub mod devices;
 pub mod files;
+mod host;
+pub mod nn;
 pub mod params;
 mod pattern;
 mod precision;
@@ -14,7 +16,6 @@ mod random;
 pub mod stats;
 mod vjp;
 
-pub use activation::gelu;
 pub use any_tensor::AnyTensor;
 pub use pattern::{Pattern, PatternError};
 pub use precision::{Precision, cast, widened};

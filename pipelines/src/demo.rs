@@ -13,7 +13,10 @@ use serde_json::json;
 
 use crate::error::{refuse, within};
 use crate::picture::Fitted;
-use crate::{ClipTokenizer, Data, Decay, Ending, Event, FineTune, Frames, ModelSource, Pipeline, PipelineError, Sampling, Size};
+use crate::{
+    ClipTokenizer, Data, Decay, Ending, Event, FineTune, Frames, ModelSource, Pipeline, PipelineError,
+    Sampling, Size,
+};
 
 /// A caption, a colour, and whether a point of the square from -1 to 1 is inside.
 type Shape = (&'static str, [u8; 3], fn(f32, f32) -> bool);
@@ -52,16 +55,24 @@ impl Default for Demo {
 impl Demo {
     /// Fills `folder` with `pictures/`, the untrained `base/`, the `tuned/` model and `samples.png`, in which the
     /// rows are the pictures, the samples before, and the samples after.
-    pub fn run(&self, folder: &Path, device: &Device, tell: &(dyn Fn(Event<'_>) + Sync)) -> Result<Likeness, PipelineError> {
+    pub fn run(
+        &self,
+        folder: &Path,
+        device: &Device,
+        tell: &(dyn Fn(Event<'_>) + Sync),
+    ) -> Result<Likeness, PipelineError> {
         within("shapes", self.shapes, 2..=SHAPES.len())?;
         within("max_train_steps", self.steps, 1..=1_000_000)?;
         if !((16..=128).contains(&self.side) && self.side.is_multiple_of(8)) {
             return refuse("resolution", "a multiple of 8 from 16 to 128", self.side);
         }
         if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(FileError::malformed(folder, "a new or an empty folder", "one with files in it").into());
+            return Err(
+                FileError::malformed(folder, "a new or an empty folder", "one with files in it").into()
+            );
         }
-        let (shapes, [data, base, tuned]) = (&SHAPES[..self.shapes], ["pictures", "base", "tuned"].map(|name| folder.join(name)));
+        let (shapes, [data, base, tuned]) =
+            (&SHAPES[..self.shapes], ["pictures", "base", "tuned"].map(|name| folder.join(name)));
         let pictures = Vec::from_iter(shapes.iter().map(|shape| self.draw(shape)));
         std::fs::create_dir_all(&data).map_err(|source| FileError::write(&data, source))?;
         for ((caption, ..), picture) in shapes.iter().zip(&pictures) {
@@ -91,8 +102,11 @@ impl Demo {
             rows.push((0..).zip(shapes).map(sample).collect::<Result<_, PipelineError>>()?);
         }
         let side = self.side as u32;
-        let sheet = RgbImage::from_fn(side * shapes.len() as u32, 3 * side, |x, y| rows[(y / side) as usize][(x / side) as usize][(x % side, y % side)]);
-        let sheet = imageops::resize(&sheet, 4 * sheet.width(), 4 * sheet.height(), imageops::FilterType::Nearest);
+        let sheet = RgbImage::from_fn(side * shapes.len() as u32, 3 * side, |x, y| {
+            rows[(y / side) as usize][(x / side) as usize][(x % side, y % side)]
+        });
+        let sheet =
+            imageops::resize(&sheet, 4 * sheet.width(), 4 * sheet.height(), imageops::FilterType::Nearest);
         Frames(vec![sheet]).save(&folder.join("samples.png"))?;
         let likeness = |(index, sample): (usize, &RgbImage)| {
             let mut distances = Vec::from_iter(rows[0].iter().map(|picture| distance(sample, picture)));
@@ -103,11 +117,19 @@ impl Demo {
 
     fn draw(&self, (_, colour, is_inside): &Shape) -> RgbImage {
         let place = |pixel: u32| (2 * pixel + 1) as f32 / self.side as f32 - 1.0;
-        RgbImage::from_fn(self.side as u32, self.side as u32, |x, y| Rgb(if is_inside(place(x), place(y)) { *colour } else { PAPER }))
+        RgbImage::from_fn(self.side as u32, self.side as u32, |x, y| {
+            Rgb(if is_inside(place(x), place(y)) { *colour } else { PAPER })
+        })
     }
 
     /// Writes a model with random weights, but for a VAE that knows the `pictures`.
-    fn make_base(&self, base: &Path, pictures: &[RgbImage], device: &Device, tell: &dyn Fn(Event<'_>)) -> Result<(), PipelineError> {
+    fn make_base(
+        &self,
+        base: &Path,
+        pictures: &[RgbImage],
+        device: &Device,
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<(), PipelineError> {
         let tokenizer = ClipTokenizer::of_letters(base)?;
         tokenizer.save(&base.join("tokenizer"), POSITIONS)?;
         let configs = json!({
@@ -129,17 +151,30 @@ impl Demo {
                 "prediction_type": "v_prediction", "rescale_betas_zero_snr": true, "timestep_spacing": "trailing", "clip_sample": false,
             },
         });
-        configs.as_object().into_iter().flatten().try_for_each(|(name, config)| write_json(&base.join(name), config))?;
-        let mut pipeline = Pipeline::load(&ModelSource { random_weights: true, ..ModelSource::new(base) }, device)?;
+        configs
+            .as_object()
+            .into_iter()
+            .flatten()
+            .try_for_each(|(name, config)| write_json(&base.join(name), config))?;
+        let mut pipeline =
+            Pipeline::load(&ModelSource { random_weights: true, ..ModelSource::new(base) }, device)?;
 
-        let (device, size, steps) = (device.clone().autodiff(), Size::square(self.side), self.steps.div_ceil(2));
-        let pixels = pictures.iter().map(|picture| Fitted::new(&picture.clone().into(), size, 0.5).to_tensor(&device));
+        let (device, size, steps) =
+            (device.clone().autodiff(), Size::square(self.side), self.steps.div_ceil(2));
+        let pixels =
+            pictures.iter().map(|picture| Fitted::new(&picture.clone().into(), size, 0.5).to_tensor(&device));
         let (batch, vae) = ([Tensor::cat(pixels.collect(), 0)], params::replica(&pipeline.vae, &device));
-        let mut trainer = Trainer::new(&params::set_trainable(vae, |_| true), &device, StepConfig::new().clip_norm(1.0))?;
+        let mut trainer =
+            Trainer::new(&params::set_trainable(vae, |_| true), &device, StepConfig::new().clip_norm(1.0))?;
         for step in 0..steps {
             let learning_rate = 1e-2 * f64::min((step + 1) as f64 / 10.0, 1.0 - step as f64 / steps as f64);
             trainer.set_learning_rate(learning_rate);
-            tell(Event::Step { done: step + 1, of: steps, loss: trainer.step(&Reconstruction, &batch)?.loss(), learning_rate });
+            tell(Event::Step {
+                done: step + 1,
+                of: steps,
+                loss: trainer.step(&Reconstruction, &batch)?.loss(),
+                learning_rate,
+            });
         }
         pipeline.vae = trainer.into_model();
         Ok(pipeline.save(base, Precision::F32)?)
@@ -163,7 +198,8 @@ impl fmt::Display for Likeness {
 
 /// The root of the mean squared difference.
 fn distance(a: &RgbImage, b: &RgbImage) -> f64 {
-    (a.iter().zip(b.iter()).map(|(a, b)| f64::from(a.abs_diff(*b)).powi(2)).sum::<f64>() / a.len() as f64).sqrt()
+    (a.iter().zip(b.iter()).map(|(a, b)| f64::from(a.abs_diff(*b)).powi(2)).sum::<f64>() / a.len() as f64)
+        .sqrt()
 }
 
 /// The pictures must come back from latents that have a deviation of 1, and noise of a fifth of that.
@@ -176,7 +212,8 @@ impl Objective<Vae> for Reconstruction {
         let (mean, log_variance) = vae.encode(pictures.clone())?;
         let noise = rng.normal(&mean.dims(), 0.2, &mean.device()).into_ranked::<4>();
         let error = (vae.decode(mean.clone() + noise)? - pictures.clone()).square().mean();
-        Ok(error + ((mean.square().mean() - 1.0).square() + (log_variance + 5.0).square().mean() * 0.1) * 0.02)
+        Ok(error
+            + ((mean.square().mean() - 1.0).square() + (log_variance + 5.0).square().mean() * 0.1) * 0.02)
     }
 
     fn draws_from_burn(&self) -> bool {

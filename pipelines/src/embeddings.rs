@@ -26,16 +26,31 @@ impl Pipeline {
             (&[key @ ("emb_params" | "string_to_param.*")], 1) => (stem, vec![(file.clone(), key)]),
             (&[key], 1) => (key.to_owned(), vec![(file.clone(), key)]),
             (&[key], _) => {
-                let second = path.with_file_name(format!("{stem}_2.{}", path.extension().unwrap_or_default().display()));
+                let second = path
+                    .with_file_name(format!("{stem}_2.{}", path.extension().unwrap_or_default().display()));
                 (key.to_owned(), vec![(file.clone(), key), (TensorFile::open_any(&second)?, key)])
             }
-            (names, _) => return Err(FileError::malformed(&path, "one token's embedding for each text encoder", format!("{} tensors", names.len())).into()),
+            (names, _) => {
+                return Err(FileError::malformed(
+                    &path,
+                    "one token's embedding for each text encoder",
+                    format!("{} tensors", names.len()),
+                )
+                .into());
+            }
         };
         for (index, (file, key)) in places.into_iter().enumerate() {
-            let (rows, width) = (file.floats(key, &self.device)?, self.model.text_encoders()[index].config().width());
+            let (rows, width) =
+                (file.floats(key, &self.device)?, self.model.text_encoders()[index].config().width());
             let shape = rows.shape();
             if !matches!(shape[..], [own] | [_, own] if own == width) || !stats::norm(&rows).is_finite() {
-                return Err(FileError::value(file.path(), key, format!("finite rows of width {width}"), format!("the shape {shape:?}")).into());
+                return Err(FileError::value(
+                    file.path(),
+                    key,
+                    format!("finite rows of width {width}"),
+                    format!("the shape {shape:?}"),
+                )
+                .into());
             }
             let count = shape.iter().product::<usize>() / width;
             self = self.with_rows(index, &token, rows.reshape(&[count, width]).into_ranked())?;
@@ -44,13 +59,21 @@ impl Pipeline {
     }
 
     /// Adds a `token` of this many `vectors`, each of which starts as the mean embedding of `words`.
-    pub(crate) fn with_new_token(mut self, token: &str, words: &str, vectors: usize) -> Result<Self, PipelineError> {
+    pub(crate) fn with_new_token(
+        mut self,
+        token: &str,
+        words: &str,
+        vectors: usize,
+    ) -> Result<Self, PipelineError> {
         for index in 0..self.tokenizers.len() {
             let ids = self.tokenizers[index].words(words)?;
             if !(1..=self.positions()).contains(&ids.len()) {
                 return refuse("initializer_token", "a word or a few", format!("{} tokens", ids.len()));
             }
-            let row = self.model.text_encoders()[index].embed(&Tokens::new([ids])?)?.mean_dim(1).squeeze_dim::<2>(0);
+            let row = self.model.text_encoders()[index]
+                .embed(&Tokens::new([ids])?)?
+                .mean_dim(1)
+                .squeeze_dim::<2>(0);
             self = self.with_rows(index, token, row.repeat_dim(0, vectors))?;
         }
         Ok(self)
@@ -59,7 +82,8 @@ impl Pipeline {
     fn with_rows(mut self, index: usize, token: &str, rows: Tensor<2>) -> Result<Self, PipelineError> {
         let encoder = self.model.text_encoders()[index];
         let first = encoder.config().vocabulary() + encoder.added_tokens().map_or(0, |added| added.dims()[0]);
-        self.tokenizers[index] = self.tokenizers[index].clone().with_token(token, first..first + rows.dims()[0])?;
+        self.tokenizers[index] =
+            self.tokenizers[index].clone().with_token(token, first..first + rows.dims()[0])?;
         self.model = self.model.add_tokens(index, rows)?;
         Ok(self)
     }
@@ -67,7 +91,9 @@ impl Pipeline {
 
 /// Writes each encoder's added rows, which are all those of `token`.
 pub(crate) fn save(model: &StableDiffusion, token: &str, folder: &Path) -> Result<(), FileError> {
-    for (name, rows) in FILES.iter().zip(model.text_encoders().iter().filter_map(|encoder| encoder.added_tokens())) {
+    for (name, rows) in
+        FILES.iter().zip(model.text_encoders().iter().filter_map(|encoder| encoder.added_tokens()))
+    {
         let (rows, mut writer) = (AnyTensor::from(rows), TensorWriter::default());
         writer.note("format", "pt");
         writer.note("gradzoo_version", 1);

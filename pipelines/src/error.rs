@@ -48,10 +48,26 @@ impl PipelineError {
     }
 }
 
-pub(crate) fn refuse<T>(option: &str, expected: impl Display, found: impl Display) -> Result<T, PipelineError> {
-    Err(PipelineError::Option { option: option.to_owned(), expected: expected.to_string(), found: found.to_string() })
+pub(crate) fn refuse<T>(
+    option: &str,
+    expected: impl Display,
+    found: impl Display,
+) -> Result<T, PipelineError> {
+    Err(PipelineError::Option {
+        option: option.to_owned(),
+        expected: expected.to_string(),
+        found: found.to_string(),
+    })
 }
 
-pub(crate) fn within<T: PartialOrd + Display>(option: &str, value: T, range: RangeInclusive<T>) -> Result<(), PipelineError> {
-    if range.contains(&value) { Ok(()) } else { refuse(option, format!("{} to {}", range.start(), range.end()), value) }
+pub(crate) fn within<T: PartialOrd + Display>(
+    option: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), PipelineError> {
+    if range.contains(&value) {
+        Ok(())
+    } else {
+        refuse(option, format!("{} to {}", range.start(), range.end()), value)
+    }
 }

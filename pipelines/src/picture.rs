@@ -10,7 +10,10 @@ use gradzoo_ops::files::{FileError, write_atomically};
 use image::codecs::gif::{GifDecoder, GifEncoder, Repeat};
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
-use image::{AnimationDecoder, Delay, DynamicImage, Frame, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, Rgb32FImage, RgbImage};
+use image::{
+    AnimationDecoder, Delay, DynamicImage, Frame, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb,
+    Rgb32FImage, RgbImage,
+};
 
 /// The most memory that one decoded picture may take.
 const MOST_BYTES: u64 = 1 << 30;
@@ -49,7 +52,9 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (width, height) = text.split_once(['x', ',']).unwrap_or((text, text));
         let sides = width.parse().ok().zip(height.parse().ok());
-        sides.map(|(width, height)| Self::new(width, height)).ok_or("expected a side or WIDTHxHEIGHT, such as 512 or 768x512")
+        sides
+            .map(|(width, height)| Self::new(width, height))
+            .ok_or("expected a side or WIDTHxHEIGHT, such as 512 or 768x512")
     }
 }
 
@@ -76,13 +81,20 @@ impl Frames {
     pub fn save(&self, path: &Path) -> Result<(), FileError> {
         let mut bytes = Cursor::new(Vec::new());
         let encoded = if Self::format_of(path)? == ImageFormat::Gif {
-            let (mut encoder, delay) = (GifEncoder::new_with_speed(&mut bytes, 10), Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND));
-            let frames = self.0.iter().map(|frame| Frame::from_parts(DynamicImage::from(frame.clone()).into_rgba8(), 0, 0, delay));
+            let (mut encoder, delay) = (
+                GifEncoder::new_with_speed(&mut bytes, 10),
+                Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND),
+            );
+            let frames = self
+                .0
+                .iter()
+                .map(|frame| Frame::from_parts(DynamicImage::from(frame.clone()).into_rgba8(), 0, 0, delay));
             encoder.set_repeat(Repeat::Infinite).and_then(|()| encoder.encode_frames(frames))
         } else {
             let (width, height) = self.0[0].dimensions();
             let pixel = |x: u32, y| self.0[(x / width) as usize][(x % width, y)];
-            RgbImage::from_fn(width * self.0.len() as u32, height, pixel).write_to(&mut bytes, ImageFormat::Png)
+            RgbImage::from_fn(width * self.0.len() as u32, height, pixel)
+                .write_to(&mut bytes, ImageFormat::Png)
         };
         encoded.map_err(|error| FileError::write(path, std::io::Error::other(error)))?;
         write_atomically(path, bytes.get_ref())
@@ -91,11 +103,14 @@ impl Frames {
     /// Refuses a path that [`save`](Self::save) would, so that no sample is made in vain.
     pub fn check_path(path: &Path) -> Result<(), FileError> {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Self::format_of(path).and(folder.metadata().map(drop).map_err(|source| FileError::write(path, source)))
+        Self::format_of(path)
+            .and(folder.metadata().map(drop).map_err(|source| FileError::write(path, source)))
     }
 
     fn format_of(path: &Path) -> Result<ImageFormat, FileError> {
-        let format = ImageFormat::from_path(path).ok().filter(|format| [ImageFormat::Png, ImageFormat::Gif].contains(format));
+        let format = ImageFormat::from_path(path)
+            .ok()
+            .filter(|format| [ImageFormat::Png, ImageFormat::Gif].contains(format));
         format.ok_or_else(|| FileError::malformed(path, "a name that ends in `.png` or `.gif`", "another"))
     }
 }
@@ -107,7 +122,11 @@ fn limits() -> Limits {
 }
 
 fn unreadable(path: &Path, error: impl fmt::Display) -> FileError {
-    FileError::malformed(path, "a whole PNG, JPEG, WebP, BMP or GIF picture", format!("one that cannot be read ({error})"))
+    FileError::malformed(
+        path,
+        "a whole PNG, JPEG, WebP, BMP or GIF picture",
+        format!("one that cannot be read ({error})"),
+    )
 }
 
 /// Reads a picture by its contents, whatever its name says, and turns it upright.
@@ -120,8 +139,8 @@ pub(crate) fn open(path: &Path) -> Result<DynamicImage, FileError> {
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(FileError::malformed(path, "a picture", "a Git LFS pointer; run `git lfs pull`"));
     }
-    // The decoder fills in grey for what a JPEG lacks. 
-if bytes.starts_with(b"\xff\xd8") && !is_whole_jpeg(&bytes) {
+    // The decoder fills in grey for what a JPEG lacks.
+    if bytes.starts_with(b"\xff\xd8") && !is_whole_jpeg(&bytes) {
         return Err(unreadable(path, "it ends early"));
     }
     let decode = || {
@@ -153,9 +172,17 @@ fn is_whole_jpeg(jpeg: &[u8]) -> bool {
 }
 
 /// The frames of a GIF, as they are shown.
-pub(crate) fn gif_frames(path: &Path) -> Result<impl Iterator<Item = Result<DynamicImage, FileError>>, FileError> {
+pub(crate) fn gif_frames(
+    path: &Path,
+) -> Result<impl Iterator<Item = Result<DynamicImage, FileError>>, FileError> {
     let file = std::fs::File::open(path).map_err(|source| FileError::read(path, source))?;
-    let refuse = move |error| FileError::malformed(path, "a whole GIF, or a folder of frames", format!("a file that cannot be read ({error})"));
+    let refuse = move |error| {
+        FileError::malformed(
+            path,
+            "a whole GIF, or a folder of frames",
+            format!("a file that cannot be read ({error})"),
+        )
+    };
     let mut decoder = GifDecoder::new(BufReader::new(file)).map_err(refuse)?;
     decoder.set_limits(limits()).map_err(refuse)?;
     Ok(decoder.into_frames().map(move |frame| frame.map(|frame| frame.into_buffer().into()).map_err(refuse)))
@@ -173,11 +200,15 @@ impl Fitted {
     /// Scales `picture` to cover `size`, and cuts off what is over. `place` is the share of that which goes before.
     /// What is transparent becomes white.
     pub(crate) fn new(picture: &DynamicImage, size: Size, place: f64) -> Self {
-        let (own, wanted) = ([picture.height(), picture.width()].map(f64::from), [size.height, size.width].map(|side| side as f64));
+        let (own, wanted) = (
+            [picture.height(), picture.width()].map(f64::from),
+            [size.height, size.width].map(|side| side as f64),
+        );
         let scale = f64::max(wanted[0] / own[0], wanted[1] / own[1]);
         let kept = [0, 1].map(|axis| (wanted[axis] / scale).round().clamp(1.0, own[axis]));
         let start = [0, 1].map(|axis| ((own[axis] - kept[axis]) * place).round());
-        let cut = picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32).into_rgba16();
+        let cut =
+            picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32).into_rgba16();
         let opaque = Rgb32FImage::from_fn(cut.width(), cut.height(), |x, y| {
             let [red, green, blue, alpha] = cut[(x, y)].0.map(|value| f32::from(value) / 65_535.0);
             Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))
@@ -193,7 +224,8 @@ impl Fitted {
 
     /// `[1, 3, h, w]`, from -1 to 1.
     pub(crate) fn to_tensor(&self, device: &Device) -> Tensor<4> {
-        let planes = (0..3).flat_map(|channel| self.pixels.pixels().map(move |pixel| 2.0 * pixel[channel] - 1.0));
+        let planes =
+            (0..3).flat_map(|channel| self.pixels.pixels().map(move |pixel| 2.0 * pixel[channel] - 1.0));
         let shape = [1, 3, self.pixels.height() as usize, self.pixels.width() as usize];
         Tensor::from_data(TensorData::new(planes.collect::<Vec<f32>>(), shape), device)
     }

@@ -33,14 +33,24 @@ impl Pipeline {
     /// Reads and checks all configs and tokenizers, and then the weights.
     pub fn load(source: &ModelSource, device: &Device) -> Result<Self, PipelineError> {
         let (folder, root) = source.open()?;
-        let (mut config, vae_config) = (StableDiffusionConfig::from_folder(&folder)?, VaeConfig::from_folder(&folder)?);
+        let (mut config, vae_config) =
+            (StableDiffusionConfig::from_folder(&folder)?, VaeConfig::from_folder(&folder)?);
         let (unet, channels) = (config.unet(), vae_config.latent_channels());
         if config.text_encoders().is_empty() {
             return Err(FileError::malformed(&root, "a model with a `text_encoder`", "none").into());
         }
         if [unet.in_channels(), unet.out_channels()] != [channels; 2] {
-            let found = format!("{} in and {} out; inpainting models are not supported", unet.in_channels(), unet.out_channels());
-            return Err(FileError::malformed(&root, format!("a UNet with the VAE's {channels} channels"), found).into());
+            let found = format!(
+                "{} in and {} out; inpainting models are not supported",
+                unet.in_channels(),
+                unet.out_channels()
+            );
+            return Err(FileError::malformed(
+                &root,
+                format!("a UNet with the VAE's {channels} channels"),
+                found,
+            )
+            .into());
         }
         let mut notes = Vec::new();
         match source.predicts_velocity {
@@ -55,8 +65,13 @@ impl Pipeline {
         let (mut model, mut vae) = (config.init(&rng, device), vae_config.init(&rng, &plain));
         let (count, free) = (parameters(&model) + parameters(&vae), devices::memory(device));
         if count > MOST_PARAMETERS || 4.0 * count > free {
-            let expected = format!("configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory", free / 1e9);
-            return Err(FileError::malformed(&root, expected, format!("{count}, or {:.1} GB", 4e-9 * count)).into());
+            let expected = format!(
+                "configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory",
+                free / 1e9
+            );
+            return Err(
+                FileError::malformed(&root, expected, format!("{count}, or {:.1} GB", 4e-9 * count)).into()
+            );
         }
         let tokenizers = source.tokenizers(&folder, &config)?;
         for (tokenizer, encoder) in tokenizers.iter().zip(config.text_encoders()) {
@@ -67,7 +82,10 @@ impl Pipeline {
         }
         let index = root.join("model_index.json");
         let index = index.exists().then(|| JsonFile::open(&index)).transpose()?;
-        let has_zero_negative = index.map(|index| index.get("force_zeros_for_empty_prompt", "true or false")).transpose()?.flatten();
+        let has_zero_negative = index
+            .map(|index| index.get("force_zeros_for_empty_prompt", "true or false"))
+            .transpose()?
+            .flatten();
         if !source.random_weights {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
         }
@@ -95,7 +113,8 @@ impl Pipeline {
     pub fn save(&self, folder: &Path, precision: Precision) -> Result<(), FileError> {
         self.model.save(folder, precision)?;
         self.vae.save(&folder.join("vae"), Precision::F32)?;
-        let scheduler = JsonFile::open(&folder.join("scheduler/scheduler_config.json"))?.get::<String>("_class_name", "a name")?;
+        let scheduler = JsonFile::open(&folder.join("scheduler/scheduler_config.json"))?
+            .get::<String>("_class_name", "a name")?;
         let is_video = self.model.unet().config().is_inflated();
         let mut index = json!({
             "_class_name": if is_video { "TuneAVideoPipeline" } else { "StableDiffusionPipeline" },
@@ -148,9 +167,15 @@ impl Pipeline {
 }
 
 /// A batch of `texts`, each with SDXL's time ids.
-pub(crate) fn prompt(tokenizers: &[ClipTokenizer], length: usize, texts: &[&str], time_ids: &[[f32; 6]]) -> Result<Prompt, PipelineError> {
+pub(crate) fn prompt(
+    tokenizers: &[ClipTokenizer],
+    length: usize,
+    texts: &[&str],
+    time_ids: &[[f32; 6]],
+) -> Result<Prompt, PipelineError> {
     let tokens = |tokenizer: &ClipTokenizer| {
-        let rows: Vec<_> = texts.iter().map(|text| tokenizer.encode(text, length)).collect::<Result<_, _>>()?;
+        let rows: Vec<_> =
+            texts.iter().map(|text| tokenizer.encode(text, length)).collect::<Result<_, _>>()?;
         Ok::<_, PipelineError>(Tokens::new(rows)?)
     };
     Ok(match tokenizers.get(1) {
@@ -160,5 +185,8 @@ pub(crate) fn prompt(tokenizers: &[ClipTokenizer], length: usize, texts: &[&str]
 }
 
 fn parameters(module: &impl Module) -> f64 {
-    params::layout(module).iter().map(|param| param.shape.iter().map(|&size| size as f64).product::<f64>()).sum()
+    params::layout(module)
+        .iter()
+        .map(|param| param.shape.iter().map(|&size| size as f64).product::<f64>())
+        .sum()
 }

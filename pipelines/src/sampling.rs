@@ -48,13 +48,27 @@ pub struct Sampling {
 impl Sampling {
     /// This prompt, with the defaults.
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), negative_prompt: None, method: None, steps: 30, guidance: 7.5, size: None, frames: None, seed: 0, latents: None }
+        Self {
+            prompt: prompt.into(),
+            negative_prompt: None,
+            method: None,
+            steps: 30,
+            guidance: 7.5,
+            size: None,
+            frames: None,
+            seed: 0,
+            latents: None,
+        }
     }
 }
 
 impl Pipeline {
     /// Draws a picture, or with Tune-A-Video a clip. `progress` gets the number of each step as it ends.
-    pub fn sample(&self, sampling: &Sampling, mut progress: impl FnMut(usize)) -> Result<Frames, PipelineError> {
+    pub fn sample(
+        &self,
+        sampling: &Sampling,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Frames, PipelineError> {
         within("guidance_scale", sampling.guidance, 0.0..=1000.0)?;
         let (schedule, unet) = (self.model.schedule(), self.model.unet());
         let sampler = match sampling.method {
@@ -65,12 +79,22 @@ impl Pipeline {
         let noise = self.noise(sampling)?;
         let [.., height, width] = noise.dims().map(|side| (side * self.vae.config().reduction()) as f32);
         let time_ids = [[height, width, 0.0, 0.0, height, width]];
-        let encode = |text: &str| Ok::<_, PipelineError>(self.model.encode(&prompt(&self.tokenizers, self.positions(), &[text], &time_ids)?)?);
-        let wanted = encode(&sampling.prompt)?;
-        let unwanted = match (&sampling.negative_prompt, wanted.text_embeds().filter(|_| self.has_zero_negative)) {
-            (None, Some(pooled)) => Context::from(wanted.states().zeros_like()).with_added(pooled.zeros_like(), &time_ids),
-            (text, _) => encode(text.as_deref().unwrap_or(""))?,
+        let encode = |text: &str| {
+            Ok::<_, PipelineError>(self.model.encode(&prompt(
+                &self.tokenizers,
+                self.positions(),
+                &[text],
+                &time_ids,
+            )?)?)
         };
+        let wanted = encode(&sampling.prompt)?;
+        let unwanted =
+            match (&sampling.negative_prompt, wanted.text_embeds().filter(|_| self.has_zero_negative)) {
+                (None, Some(pooled)) => {
+                    Context::from(wanted.states().zeros_like()).with_added(pooled.zeros_like(), &time_ids)
+                }
+                (text, _) => encode(text.as_deref().unwrap_or(""))?,
+            };
 
         let predict = |input: Tensor<5>, timestep: f32, context: &Context| {
             let output = match unet.config().is_inflated() {
@@ -92,10 +116,15 @@ impl Pipeline {
         })?;
 
         let latents = latents.without_autodiff() / self.vae.config().scaling_factor();
-        let frames = (0..latents.dims()[2]).map(|frame| self.vae.decode(latents.clone().narrow(2, frame, 1).squeeze_dim(2)));
+        let frames = (0..latents.dims()[2])
+            .map(|frame| self.vae.decode(latents.clone().narrow(2, frame, 1).squeeze_dim(2)));
         let pixels = Tensor::cat(frames.collect::<Result<_, _>>()?, 0);
         if !stats::norm(&pixels.clone().into()).is_finite() {
-            return refuse("pretrained_model_name_or_path", "weights that give finite pixels", "a NaN or an infinity");
+            return refuse(
+                "pretrained_model_name_or_path",
+                "weights that give finite pixels",
+                "a NaN or an infinity",
+            );
         }
         Ok(Frames::from_tensor(pixels))
     }
@@ -104,13 +133,22 @@ impl Pipeline {
     fn noise(&self, sampling: &Sampling) -> Result<Tensor<5>, PipelineError> {
         let (vae, is_video) = (self.vae.config(), self.model.unet().config().is_inflated());
         let (channels, reduction) = (vae.latent_channels(), vae.reduction());
-        let (mut frames, mut size, mut given) = (sampling.frames.unwrap_or(if is_video { 8 } else { 1 }), sampling.size, None);
+        let (mut frames, mut size, mut given) =
+            (sampling.frames.unwrap_or(if is_video { 8 } else { 1 }), sampling.size, None);
         if let Some(path) = &sampling.latents {
             let noise = TensorFile::open_any(path)?.floats("latents", &self.device)?;
             let (own, height, width) = match noise.shape()[..] {
                 [1, own, height, width] if own == channels => (1, height, width),
                 [1, own, frames, height, width] if own == channels => (frames, height, width),
-                ref other => return Err(FileError::value(path, "latents", format!("the shape [1, {channels}, height, width]"), format!("{other:?}")).into()),
+                ref other => {
+                    return Err(FileError::value(
+                        path,
+                        "latents",
+                        format!("the shape [1, {channels}, height, width]"),
+                        format!("{other:?}"),
+                    )
+                    .into());
+                }
             };
             let own_size = Size::new(width * reduction, height * reduction);
             if let Some(other) = size.filter(|size| *size != own_size) {
@@ -122,7 +160,8 @@ impl Pipeline {
         // Without a graph, only about a tenth of the activations are alive at once.
         let size = self.size("resolution", size, frames as f64 / 10.0)?;
         let shape = [1, channels, frames, size.height / reduction, size.width / reduction];
-        let noise = given.unwrap_or_else(|| Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device));
+        let noise = given
+            .unwrap_or_else(|| Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device));
         Ok(noise.reshape(&shape).into_ranked())
     }
 }

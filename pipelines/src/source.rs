@@ -46,32 +46,59 @@ impl ModelSource {
         let model = locate(&self.model, Some(self), !self.random_weights)?;
         let root = self.config.as_ref().map(|config| locate(config, None, false)).transpose()?;
         let mut folder = match &root {
-            Some(_) if model.is_dir() => return refuse("config", "a single-file model beside it", "a folder, which has its own configs"),
+            Some(_) if model.is_dir() => {
+                return refuse(
+                    "config",
+                    "a single-file model beside it",
+                    "a folder, which has its own configs",
+                );
+            }
             Some(root) => ModelFolder::open(root)?.with_single_file(&model)?,
             None => ModelFolder::open(&model)?,
         };
         folder = self.variant.iter().fold(folder, |folder, variant| folder.with_variant(variant));
         if let Some(vae) = &self.vae {
             let vae = inside(locate(vae, None, !self.random_weights)?, "vae");
-            folder = folder.with_component("vae", std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?);
+            folder = folder.with_component(
+                "vae",
+                std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?,
+            );
         }
         Ok((folder, root.unwrap_or(model)))
     }
 
     /// One for each text encoder.
-    pub(crate) fn tokenizers(&self, folder: &ModelFolder, config: &StableDiffusionConfig) -> Result<Vec<ClipTokenizer>, PipelineError> {
+    pub(crate) fn tokenizers(
+        &self,
+        folder: &ModelFolder,
+        config: &StableDiffusionConfig,
+    ) -> Result<Vec<ClipTokenizer>, PipelineError> {
         let open = |(index, name): (usize, &&str)| {
             let root = match (&self.tokenizer, folder.component(name)) {
                 (Some(other), _) => locate(other, None, false)?,
                 (None, Some(own)) => return Ok(ClipTokenizer::open(&own)?),
-                (None, None) => match self.model.is_file().then(|| locate(USUAL_TOKENIZER.as_ref(), None, false).ok()).flatten() {
+                (None, None) => match self
+                    .model
+                    .is_file()
+                    .then(|| locate(USUAL_TOKENIZER.as_ref(), None, false).ok())
+                    .flatten()
+                {
                     Some(usual) => usual,
-                    None => return refuse("tokenizer_name", "a folder with CLIP's `vocab.json` and `merges.txt`", format!("none, and {} has no `{name}`", self.model.display())),
+                    None => {
+                        return refuse(
+                            "tokenizer_name",
+                            "a folder with CLIP's `vocab.json` and `merges.txt`",
+                            format!("none, and {} has no `{name}`", self.model.display()),
+                        );
+                    }
                 },
             };
             // A borrowed tokenizer has the right words, but OpenCLIP's encoders were trained with other padding.
             let is_open_clip = index == 1 || config.unet().context_width() == 1024;
-            let (is_own, tokenizer) = (index == 1 && root.join(name).exists(), ClipTokenizer::open(&inside(inside(root, name), TOKENIZERS[0]))?);
+            let (is_own, tokenizer) = (
+                index == 1 && root.join(name).exists(),
+                ClipTokenizer::open(&inside(inside(root, name), TOKENIZERS[0]))?,
+            );
             Ok(if is_open_clip && !is_own { tokenizer.padding_with_zero()? } else { tokenizer })
         };
         TOKENIZERS[..config.text_encoders().len()].iter().enumerate().map(open).collect()
@@ -85,9 +112,15 @@ fn inside(folder: PathBuf, component: &str) -> PathBuf {
 /// A path that exists, or else the folder of a Hugging Face name.
 fn locate(path: &Path, source: Option<&ModelSource>, with_weights: bool) -> Result<PathBuf, PipelineError> {
     let is_file_name = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "ckpt");
-    let repository = path.to_str().filter(|_| !(path.exists() || is_file_name)).and_then(|name| Repository::new(name).ok());
+    let repository = path
+        .to_str()
+        .filter(|_| !(path.exists() || is_file_name))
+        .and_then(|name| Repository::new(name).ok());
     let Some(mut repository) = repository else {
-        return Ok(path.metadata().map(|_| path.to_owned()).map_err(|source| FileError::read(path, source))?);
+        return Ok(path
+            .metadata()
+            .map(|_| path.to_owned())
+            .map_err(|source| FileError::read(path, source))?);
     };
     if let Some(ModelSource { revision, variant, .. }) = source {
         repository = revision.iter().fold(repository, |repository, revision| repository.revision(revision));

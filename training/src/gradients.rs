@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::{DType, Tensor};
-use gradzoo_ops::{AnyTensor, stats};
+use gradzoo_ops::{AnyTensor, devices, stats};
 
 use crate::TrainError;
 
@@ -42,18 +42,21 @@ impl Gradients {
         }
     }
 
-    /// The L2 norm of all gradients together, with one read from the device.
+    /// The L2 norm of all gradients together, with one read from a GPU.
     pub(crate) fn global_norm(&self) -> Result<f64, TrainError> {
-        let square = |gradient: &AnyTensor| gradient.clone().flatten().cast(DType::F32).square().sum();
-        let squares = self.0.values().map(square).collect::<Vec<_>>();
-        if squares.is_empty() {
-            return Err(TrainError::NoGradients);
+        let first = self.0.values().next().ok_or(TrainError::NoGradients)?;
+        if !devices::is_cpu(&first.device()) {
+            let square = |gradient: &AnyTensor| gradient.clone().flatten().cast(DType::F32).square().sum();
+            let norm = Tensor::cat(self.0.values().map(square).collect(), 0)
+                .into_data()
+                .iter::<f64>()
+                .sum::<f64>()
+                .sqrt();
+            if norm.is_finite() {
+                return Ok(norm);
+            }
         }
-        let norm = Tensor::cat(squares, 0).into_data().iter::<f64>().sum::<f64>().sqrt();
-        if norm.is_finite() {
-            return Ok(norm);
-        }
-        // A square can overflow f32 although its gradient is finite, so look again in f64.
+        // A square can overflow f32 although its gradient is finite, which this measure allows for.
         let norms: Vec<_> = self.iter().map(|(name, gradient)| (name, stats::norm(gradient))).collect();
         let broken: Vec<_> =
             norms.iter().filter(|(_, norm)| !norm.is_finite()).map(|(name, _)| name.to_string()).collect();

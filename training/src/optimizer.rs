@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use burn::optim::{AdamWConfig, Optimizer as BurnOptimizer, RecordState, StateSink, StateSource};
+use burn::optim::{Optimizer as BurnOptimizer, RecordState, StateSink, StateSource};
 use burn::tensor::Device;
 use gradzoo_ops::AnyTensor;
+use gradzoo_ops::nn::FusedAdamW;
 
 use crate::TrainError;
 use crate::error::require;
@@ -31,11 +32,11 @@ impl AdamW {
     }
 
     /// The betas, the epsilon and the weight decay.
-pub fn settings(&self) -> ([f32; 2], f32, f32) {
-    (self.betas.into(), self.epsilon, self.weight_decay)
-}
+    pub fn settings(&self) -> ([f32; 2], f32, f32) {
+        (self.betas.into(), self.epsilon, self.weight_decay)
+    }
 
-/// Sets the decay rates of the two moments.
+    /// Sets the decay rates of the two moments.
     pub fn betas(self, first: f32, second: f32) -> Self {
         Self { betas: (first, second), ..self }
     }
@@ -87,14 +88,9 @@ impl Optimizer {
     pub(crate) fn rule(&self) -> Arc<dyn Rule> {
         match &self.0 {
             Choice::Other(rule) => rule.clone(),
-            Choice::AdamW(settings) => Arc::new(
-                AdamWConfig::new()
-                    .with_beta_1(settings.betas.0)
-                    .with_beta_2(settings.betas.1)
-                    .with_epsilon(settings.epsilon)
-                    .with_weight_decay(settings.weight_decay)
-                    .build(),
-            ),
+            &Choice::AdamW(AdamW { betas, epsilon, weight_decay }) => {
+                Arc::new(FusedAdamW::new(betas.into(), epsilon, weight_decay))
+            }
         }
     }
 }

@@ -21,22 +21,25 @@ impl<M: Module> Trainer<M> {
     /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state, the
     /// loss scale and the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
     pub fn save_state(&self, path: &Path) -> Result<(), FileError> {
-        let mut numbers = vec![("version", vec![1 + i64::from(self.scale.is_some())]), ("steps", vec![self.steps as i64])];
-numbers.extend(self.scale.map(|scale| (SCALE, scale.numbers().to_vec())));
-let (changing, mut writer) = (self.changing(), TensorWriter::default());
-for (name, values) in numbers {
-    let shape = [values.len()];
-    writer.add(name, DType::I64, &shape, move || TensorData::new(values, shape));
-}
-for (name, value) in &changing {
-    writer.add(&format!("weight/{name}"), value.dtype(), &value.shape(), || value.to_data());
-    let Some(state) = self.states.get(name) else { continue };
-    // They are copied again when their turn comes. All at once would double the memory of a full fine-tune.
-    for (index, (part, data)) in self.parts(name, state).into_iter().enumerate() {
-        writer.add(&part, data.dtype(), data.shape().as_slice(), move || self.parts(name, state).swap_remove(index).1);
-    }
-}
-writer.write(path)
+        let mut numbers =
+            vec![("version", vec![1 + i64::from(self.scale.is_some())]), ("steps", vec![self.steps as i64])];
+        numbers.extend(self.scale.map(|scale| (SCALE, scale.numbers().to_vec())));
+        let (changing, mut writer) = (self.changing(), TensorWriter::default());
+        for (name, values) in numbers {
+            let shape = [values.len()];
+            writer.add(name, DType::I64, &shape, move || TensorData::new(values, shape));
+        }
+        for (name, value) in &changing {
+            writer.add(&format!("weight/{name}"), value.dtype(), &value.shape(), || value.to_data());
+            let Some(state) = self.states.get(name) else { continue };
+            // They are copied again when their turn comes. All at once would double the memory of a full fine-tune.
+            for (index, (part, data)) in self.parts(name, state).into_iter().enumerate() {
+                writer.add(&part, data.dtype(), data.shape().as_slice(), move || {
+                    self.parts(name, state).swap_remove(index).1
+                });
+            }
+        }
+        writer.write(path)
     }
 
     /// Goes on from a [saved state](Self::save_state). The frozen weights and the settings stay as they are.

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use clap::{Args, ValueEnum};
-use gradzoo_conformance::devices::Device;
 use gradzoo_conformance::Transport;
+use gradzoo_conformance::devices::Device;
 use gradzoo_pipelines::{Ending, Event, Frames, Method, Pipeline, Sampling, Size};
 
 use crate::{Outcome, print};
@@ -55,12 +55,16 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
     match ending {
         Ok(Ending::Interrupted(step)) => Err(Interrupted(step).into()),
         Ok(Ending::NotTraining(report)) => {
-            report.iter().try_for_each(|report| print(format_args!("{report}the run was stopped, since it is not training\n")))?;
+            report.iter().try_for_each(|report| {
+                print(format_args!("{report}the run was stopped, since it is not training\n"))
+            })?;
             Ok(false)
         }
         Ok(_) if tune.transport.process() > 0 => Ok(true),
         Ok(_) => Ok(print(format_args!("the result is in {}\n", tune.output.display())).map(|()| true)?),
-        Err(error) if error.is_finding() => Ok(print(format_args!("the run was stopped: {error}\n")).map(|()| false)?),
+        Err(error) if error.is_finding() => {
+            Ok(print(format_args!("the run was stopped: {error}\n")).map(|()| false)?)
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -128,21 +132,26 @@ pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
     let progress = Progress::new();
     let pipeline = Pipeline::load(&options.model.source(), device)?;
     pipeline.notes().iter().for_each(|note| progress.show(Event::Note(note)));
-    let pipeline = options.lora.iter().try_fold(pipeline, |own, path| own.with_adapters(path, options.lora_scale))?;
+    let pipeline =
+        options.lora.iter().try_fold(pipeline, |own, path| own.with_adapters(path, options.lora_scale))?;
     let pipeline = options.embedding.iter().try_fold(pipeline, |own, path| own.with_embedding(path))?;
 
     let mut sampling = Sampling::new(options.prompt);
     (sampling.negative_prompt, sampling.latents) = (options.negative_prompt, options.latents);
     (sampling.steps, sampling.guidance) = (options.num_inference_steps, options.guidance_scale);
     (sampling.frames, sampling.seed) = (options.num_frames, options.seed);
-    sampling.size = options.resolution.or(options.width.zip(options.height).map(|(width, height)| Size::new(width, height)));
+    sampling.size = options
+        .resolution
+        .or(options.width.zip(options.height).map(|(width, height)| Size::new(width, height)));
     sampling.method = options.sampler.map(|sampler| match sampler {
         Sampler::Ddim => Method::Ddim,
         Sampler::Euler => Method::Euler,
     });
     let frames = pipeline.sample(&sampling, |done| progress.step(done as u64, sampling.steps as u64, ""))?;
     drop(progress);
-    let path = options.output.unwrap_or_else(|| if frames.pixels().len() > 1 { "sample.gif" } else { "sample.png" }.into());
+    let path = options
+        .output
+        .unwrap_or_else(|| if frames.pixels().len() > 1 { "sample.gif" } else { "sample.png" }.into());
     frames.save(&path)?;
     print(format_args!("wrote {}\n", path.display()))?;
     Ok(true)
@@ -164,6 +173,9 @@ pub(crate) fn demo(options: &Demo, device: &Device) -> Outcome {
     let likeness = demo.run(&options.folder, device, &|event| progress.show(event))?;
     drop(progress);
     let sheet = options.folder.join("samples.png");
-    print(format_args!("{likeness}{} has the pictures, the samples before, and the samples after\n", sheet.display()))?;
+    print(format_args!(
+        "{likeness}{} has the pictures, the samples before, and the samples after\n",
+        sheet.display()
+    ))?;
     Ok(likeness.passed())
 }

@@ -24,7 +24,13 @@ pub(crate) struct Train {
     #[arg(long, visible_alias = "output", value_name = "DIR", help_heading = "Saving")]
     output_dir: PathBuf,
     /// diffusers, kohya or peft; may be a list
-    #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "diffusers", help_heading = "Saving")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        default_value = "diffusers",
+        help_heading = "Saving"
+    )]
     lora_format: Vec<Dialect>,
     /// The steps between checkpoints; with 0 there is one only after Ctrl-C
     #[arg(long, value_name = "N", default_value_t = 500, help_heading = "Saving")]
@@ -81,7 +87,10 @@ struct DataOptions {
 }
 
 #[derive(Args)]
-#[command(rename_all = "snake_case", next_help_heading = "What trains (by default rank-4 adapters, or Tune-A-Video's own set)")]
+#[command(
+    rename_all = "snake_case",
+    next_help_heading = "What trains (by default rank-4 adapters, or Tune-A-Video's own set)"
+)]
 struct SelectionOptions {
     /// The rank of new adapters
     #[arg(long, value_name = "N")]
@@ -181,9 +190,12 @@ enum Scheduler {
 
 impl Train {
     pub(super) fn fine_tune(self) -> FineTune {
-        let (mut tune, steps) = (FineTune::new(self.model.source(), self.data.data(), self.output_dir), self.steps);
-        (tune.selection, tune.dialects, tune.ranks) = (self.selection.selection(), self.lora_format, self.ranks);
-        (tune.checkpoint_every, tune.checkpoints_kept) = (self.checkpointing_steps, self.checkpoints_total_limit);
+        let (mut tune, steps) =
+            (FineTune::new(self.model.source(), self.data.data(), self.output_dir), self.steps);
+        (tune.selection, tune.dialects, tune.ranks) =
+            (self.selection.selection(), self.lora_format, self.ranks);
+        (tune.checkpoint_every, tune.checkpoints_kept) =
+            (self.checkpointing_steps, self.checkpoints_total_limit);
         tune.resume = match self.resume_from_checkpoint {
             None => Resume::No,
             Some(name) if name.as_os_str() == "latest" => Resume::Latest,
@@ -191,13 +203,17 @@ impl Train {
         };
         (tune.steps, tune.epochs, tune.seed) = (steps.max_train_steps, steps.num_train_epochs, steps.seed);
         (tune.batch_size, tune.accumulation) = (steps.train_batch_size, steps.gradient_accumulation_steps);
-        (tune.learning_rate, tune.warm_up, tune.clip_norm) = (steps.learning_rate, steps.lr_warmup_steps, steps.max_grad_norm);
+        (tune.learning_rate, tune.warm_up, tune.clip_norm) =
+            (steps.learning_rate, steps.lr_warmup_steps, steps.max_grad_norm);
         tune.decay = match steps.lr_scheduler {
             Scheduler::Constant => Decay::Constant,
             Scheduler::Linear => Decay::Linear,
             Scheduler::Cosine => Decay::Cosine,
         };
-        tune.optimizer = AdamW::new().betas(steps.adam_beta1, steps.adam_beta2).epsilon(steps.adam_epsilon).weight_decay(steps.adam_weight_decay);
+        tune.optimizer = AdamW::new()
+            .betas(steps.adam_beta1, steps.adam_beta2)
+            .epsilon(steps.adam_epsilon)
+            .weight_decay(steps.adam_weight_decay);
         (tune.recompute, tune.precision) = (steps.gradient_checkpointing, steps.mixed_precision);
         tune
     }
@@ -207,9 +223,12 @@ impl DataOptions {
     fn data(self) -> Data {
         let is_clip = self.video.is_some();
         let mut data = Data::pictures(self.video.or(self.train_data_dir).unwrap_or_default());
-        (data.is_clip, data.prompt, data.caption_column) = (is_clip, self.instance_prompt, self.caption_column);
-        (data.size, data.center_crop, data.random_flip) = (self.resolution, self.center_crop, self.random_flip);
-        (data.frames, data.first_frame, data.frame_step) = (self.n_sample_frames, self.sample_start_idx, self.sample_frame_rate);
+        (data.is_clip, data.prompt, data.caption_column) =
+            (is_clip, self.instance_prompt, self.caption_column);
+        (data.size, data.center_crop, data.random_flip) =
+            (self.resolution, self.center_crop, self.random_flip);
+        (data.frames, data.first_frame, data.frame_step) =
+            (self.n_sample_frames, self.sample_start_idx, self.sample_frame_rate);
         data.cache_latents = self.cache_latents;
         data
     }
@@ -219,10 +238,12 @@ impl SelectionOptions {
     fn selection(self) -> Selection {
         let mut selection = Selection::default();
         (selection.rank, selection.alpha, selection.adapters) = (self.rank, self.lora_alpha, self.lora);
-        (selection.unet_layers, selection.text_layers) = (patterns(&self.lora_layers), patterns(&self.text_lora_layers));
+        (selection.unet_layers, selection.text_layers) =
+            (patterns(&self.lora_layers), patterns(&self.text_lora_layers));
         (selection.unet, selection.text_encoders) = (!self.freeze_unet, self.train_text_encoder);
         (selection.full, selection.patterns) = (self.full, patterns(&self.train));
-        (selection.token, selection.vectors) = (self.placeholder_token.zip(self.initializer_token), self.num_vectors);
+        (selection.token, selection.vectors) =
+            (self.placeholder_token.zip(self.initializer_token), self.num_vectors);
         selection
     }
 }
@@ -234,5 +255,10 @@ fn patterns(lists: &[String]) -> Vec<String> {
         depth += i32::from(letter == '{') - i32::from(letter == '}');
         letter == ',' && depth == 0
     };
-    lists.join(",").split(&mut separates).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()).collect()
+    lists
+        .join(",")
+        .split(&mut separates)
+        .map(|text| text.trim().to_owned())
+        .filter(|text| !text.is_empty())
+        .collect()
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
-use gradzoo_ops::{AnyTensor, Pattern, stats};
 use gradzoo_ops::params::{self, ParamInfo};
+use gradzoo_ops::{AnyTensor, Pattern, stats};
 use gradzoo_training::TrainError;
 
 use super::Stop;
@@ -18,8 +18,8 @@ pub(super) struct Declaration {
     pub(super) params: Vec<ParamInfo>,
     pub(super) exemptions: Vec<Exempted>,
     expected: BTreeSet<String>,
-/// Of the parameters in which only some rows train, the others.
-frozen_rows: HashMap<String, Vec<i64>>,
+    /// Of the parameters in which only some rows train, the others.
+    frozen_rows: HashMap<String, Vec<i64>>,
 }
 
 impl Declaration {
@@ -52,26 +52,33 @@ impl Declaration {
             )));
         }
         let mut frozen_rows = HashMap::new();
-for (pattern, rows) in &recipe.rows {
-    let selected = select(std::slice::from_ref(pattern), &expected, "parameter that is expected to train")?;
-    for param in params.iter().filter(|param| selected.contains(&param.name)) {
-        if let Some(row) = rows.iter().find(|&&row| row >= param.shape[0]) {
-            return Err(TrainError::setting("`only_rows`", "rows that the parameter has", format!("row {row} of `{}`", param.name)).into());
+        for (pattern, rows) in &recipe.rows {
+            let selected =
+                select(std::slice::from_ref(pattern), &expected, "parameter that is expected to train")?;
+            for param in params.iter().filter(|param| selected.contains(&param.name)) {
+                if let Some(row) = rows.iter().find(|&&row| row >= param.shape[0]) {
+                    return Err(TrainError::setting(
+                        "`only_rows`",
+                        "rows that the parameter has",
+                        format!("row {row} of `{}`", param.name),
+                    )
+                    .into());
+                }
+                let others = (0..param.shape[0]).filter(|row| !rows.contains(row));
+                frozen_rows.insert(param.name.clone(), others.map(|row| row as i64).collect());
+            }
         }
-        let others = (0..param.shape[0]).filter(|row| !rows.contains(row));
-        frozen_rows.insert(param.name.clone(), others.map(|row| row as i64).collect());
+        Ok(Self { params, exemptions, expected, frozen_rows })
     }
-}
-Ok(Self { params, exemptions, expected, frozen_rows })
-}
 
-/// The hash of those rows of a parameter that must not move, if there are any.
-pub(super) fn frozen_rows(&self, name: &str, value: &AnyTensor) -> Option<u128> {
-    let (rows, shape) = (self.frozen_rows.get(name).filter(|rows| !rows.is_empty())?, value.shape());
-    let table = value.without_autodiff().reshape(&[shape[0], shape[1..].iter().product()]).into_ranked::<2>();
-    let rows = Tensor::<1, Int>::from_data(TensorData::new(rows.clone(), [rows.len()]), &table.device());
-    Some(stats::fingerprint(&table.select(0, rows).into()))
-}
+    /// The hash of those rows of a parameter that must not move, if there are any.
+    pub(super) fn frozen_rows(&self, name: &str, value: &AnyTensor) -> Option<u128> {
+        let (rows, shape) = (self.frozen_rows.get(name).filter(|rows| !rows.is_empty())?, value.shape());
+        let table =
+            value.without_autodiff().reshape(&[shape[0], shape[1..].iter().product()]).into_ranked::<2>();
+        let rows = Tensor::<1, Int>::from_data(TensorData::new(rows.clone(), [rows.len()]), &table.device());
+        Some(stats::fingerprint(&table.select(0, rows).into()))
+    }
 
     /// The parameters that should train.
     pub(super) fn expected(&self) -> impl Iterator<Item = &ParamInfo> {

@@ -91,9 +91,9 @@ impl<'a, S: Subject> Run<'a, S> {
                 Err((verdict, detail)) => ledger.fail(name, verdict, detail),
             }
             if declaration.frozen_rows(name, &before[name]) != declaration.frozen_rows(name, &after[name]) {
-    ledger.fail(name, Verdict::FrozenMoved, "rows that are not expected to train have changed");
-}
-if ledger.verdict(name) == Some(Verdict::NoGradient) {
+                ledger.fail(name, Verdict::FrozenMoved, "rows that are not expected to train have changed");
+            }
+            if ledger.verdict(name) == Some(Verdict::NoGradient) {
                 lost[views.iter().position(|view| !view.local.contains_key(name)).unwrap_or(0)].push(name);
             }
             if !plan.is_patient {

@@ -33,4 +33,3 @@ pub(super) fn shortage(needed: f64, limit: f64) -> Option<String> {
     (needed > limit)
         .then(|| format!("about {:.1} GB of memory, of {:.1} GB that are free", needed / GB, limit / GB))
 }
-

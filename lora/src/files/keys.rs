@@ -49,14 +49,19 @@ const PREFIXES: [(&str, &str); 7] = [
 
 /// The name of the method that the key belongs to, if that is not plain LoRA.
 pub(super) fn foreign(key: &str) -> Option<&'static str> {
-    let is_plain = ENDINGS.iter().any(|(down, up)| key.ends_with(down) || key.ends_with(up)) || key.ends_with(".alpha");
+    let is_plain =
+        ENDINGS.iter().any(|(down, up)| key.ends_with(down) || key.ends_with(up)) || key.ends_with(".alpha");
     FOREIGN.iter().find(|(mark, _)| !is_plain && key.contains(mark)).map(|(_, name)| *name)
 }
 
 /// The key's name for its layer, and its part.
 pub(super) fn parse(key: &str) -> Option<(String, Part)> {
-    let mut endings = ENDINGS.iter().flat_map(|(down, up)| [(*down, Part::Down), (*up, Part::Up)]).chain([(".alpha", Part::Alpha)]);
-    let (stem, ending, part) = endings.find_map(|(ending, part)| Some((key.strip_suffix(ending)?, ending, part)))?;
+    let mut endings = ENDINGS
+        .iter()
+        .flat_map(|(down, up)| [(*down, Part::Down), (*up, Part::Up)])
+        .chain([(".alpha", Part::Alpha)]);
+    let (stem, ending, part) =
+        endings.find_map(|(ending, part)| Some((key.strip_suffix(ending)?, ending, part)))?;
     let stem = stem.replacen(PEFT_PREFIX, "", 1);
     if !ending.starts_with("_lora") {
         return Some((stem, part));
@@ -89,7 +94,10 @@ impl Directory {
                 _ => None,
             });
             for name in names.iter().map(|name| name.replace('.', "_")) {
-                layers.entry(name).and_modify(|other: &mut Option<usize>| *other = other.filter(|&other| other == index)).or_insert(Some(index));
+                layers
+                    .entry(name)
+                    .and_modify(|other: &mut Option<usize>| *other = other.filter(|&other| other == index))
+                    .or_insert(Some(index));
             }
         }
         layers.extend(paths.iter().enumerate().map(|(index, path)| (path.to_string(), Some(index))));
@@ -99,13 +107,20 @@ impl Directory {
 
     /// The index of the layer that `stem` names, in a file that is about `component` or about all.
     pub(super) fn find(&self, stem: &str, component: &str) -> Option<usize> {
-        let renamed = PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", stem.strip_prefix(theirs)?)));
+        let renamed =
+            PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", stem.strip_prefix(theirs)?)));
         let renamed = renamed.as_deref().unwrap_or(stem);
         let mut names = vec![stem.to_owned(), renamed.to_owned()];
         names.extend(self.implied.iter().map(|component| format!("{component}.{stem}")));
         // The model may be that component alone.
-        names.extend(renamed.strip_prefix(if component.is_empty() { "unet" } else { component }).and_then(|rest| Some(rest.strip_prefix('.')?.to_owned())));
-        names.iter().find_map(|name| *self.layers.get(name).or_else(|| self.layers.get(&name.replace('.', "_")))?)
+        names.extend(
+            renamed
+                .strip_prefix(if component.is_empty() { "unet" } else { component })
+                .and_then(|rest| Some(rest.strip_prefix('.')?.to_owned())),
+        );
+        names
+            .iter()
+            .find_map(|name| *self.layers.get(name).or_else(|| self.layers.get(&name.replace('.', "_")))?)
     }
 }
 

@@ -51,7 +51,9 @@ impl FromStr for Dialect {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let found = [Self::Diffusers, Self::Kohya, Self::Peft].into_iter().find(|dialect| dialect.to_string() == text);
+        let found = [Self::Diffusers, Self::Kohya, Self::Peft]
+            .into_iter()
+            .find(|dialect| dialect.to_string() == text);
         found.ok_or("expected diffusers, kohya or peft")
     }
 }

@@ -40,15 +40,27 @@ impl Stored {
         if path.join(PEFT_CONFIG).exists() {
             return Self::open_peft(path);
         }
-        let components = COMPONENTS.iter().filter(|component| path.join(component).join(PEFT_CONFIG).exists());
-        let sources: Vec<_> = components.map(|name| Source::of_peft(&path.join(name), format!("{name}."))).collect::<Result<_, _>>()?;
+        let components =
+            COMPONENTS.iter().filter(|component| path.join(component).join(PEFT_CONFIG).exists());
+        let sources: Vec<_> = components
+            .map(|name| Source::of_peft(&path.join(name), format!("{name}.")))
+            .collect::<Result<_, _>>()?;
         if !sources.is_empty() {
             return Ok(Self(sources));
         }
         let usual = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft].map(Dialect::file_name);
-        match usual.iter().chain(&["pytorch_lora_weights.bin", "lora.safetensors"]).map(|name| path.join(name)).find(|path| path.exists()) {
+        match usual
+            .iter()
+            .chain(&["pytorch_lora_weights.bin", "lora.safetensors"])
+            .map(|name| path.join(name))
+            .find(|path| path.exists())
+        {
             Some(found) => Self::open(&found),
-            None => Err(FileError::malformed(path, format!("a folder with `{}` or `{PEFT_CONFIG}`", usual[0]), "neither; name the file itself")),
+            None => Err(FileError::malformed(
+                path,
+                format!("a folder with `{}` or `{PEFT_CONFIG}`", usual[0]),
+                "neither; name the file itself",
+            )),
         }
     }
 
@@ -57,7 +69,12 @@ impl Stored {
     }
 
     /// The factors of those `layers` of `component` that have some.
-    pub(crate) fn read(&self, layers: Vec<Layer>, component: &str, device: &Device) -> Result<Vec<(Layer, Factors)>, FileError> {
+    pub(crate) fn read(
+        &self,
+        layers: Vec<Layer>,
+        component: &str,
+        device: &Device,
+    ) -> Result<Vec<(Layer, Factors)>, FileError> {
         let directory = Directory::new(&Vec::from_iter(layers.iter().map(|layer| layer.path.as_str())));
         let mut found = BTreeMap::new();
         for source in &self.0 {
@@ -65,7 +82,11 @@ impl Stored {
                 found.insert(index, source.factors(&layers[index], keys, component, device)?);
             }
         }
-        Ok(layers.into_iter().enumerate().filter_map(|(index, layer)| Some((layer, found.remove(&index)?))).collect())
+        Ok(layers
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, layer)| Some((layer, found.remove(&index)?)))
+            .collect())
     }
 }
 
@@ -83,19 +104,27 @@ impl Source {
             return Err(FileError::value(path, VERSION, "1", version));
         }
         if let Some((key, method)) = tensors.names().find_map(|key| Some((key, keys::foreign(key)?))) {
-            return Err(FileError::value(path, key, "plain LoRA", format!("{method}, which is not supported")));
+            return Err(FileError::value(
+                path,
+                key,
+                "plain LoRA",
+                format!("{method}, which is not supported"),
+            ));
         }
         if tensors.names().next().is_none() {
             return Err(FileError::malformed(path, "adapter tensors", "no tensors"));
         }
-        let entries: Map<String, Value> = serde_json::from_str(tensors.metadata(DIFFUSERS_CONFIG).unwrap_or("{}"))
-            .map_err(|error| FileError::value(path, DIFFUSERS_CONFIG, "a JSON object", error))?;
+        let entries: Map<String, Value> =
+            serde_json::from_str(tensors.metadata(DIFFUSERS_CONFIG).unwrap_or("{}"))
+                .map_err(|error| FileError::value(path, DIFFUSERS_CONFIG, "a JSON object", error))?;
         let mut by_component: BTreeMap<&str, Map<String, Value>> = BTreeMap::new();
         for (key, value) in &entries {
             let (component, key) = split_component(key);
             by_component.entry(component.unwrap_or("")).or_default().insert(key.to_owned(), value.clone());
         }
-        let parse = |(component, keys): (&str, Map<_, _>)| Ok((component.to_owned(), Settings::parse(&JsonFile::from_value(path, keys.into())?)?));
+        let parse = |(component, keys): (&str, Map<_, _>)| {
+            Ok((component.to_owned(), Settings::parse(&JsonFile::from_value(path, keys.into())?)?))
+        };
         let settings = by_component.into_iter().map(parse).collect::<Result<_, FileError>>()?;
         Ok(Self { tensors, prefix: String::new(), settings })
     }
@@ -104,38 +133,72 @@ impl Source {
     fn assign(&self, directory: &Directory, component: &str) -> Result<BTreeMap<usize, Keys<'_>>, FileError> {
         let (mut assigned, mut unused) = (BTreeMap::<_, Keys>::new(), Vec::new());
         for key in self.tensors.names() {
-            let place = keys::parse(key).and_then(|(stem, part)| Some((directory.find(&format!("{}{stem}", self.prefix), component)?, part)));
+            let place = keys::parse(key).and_then(|(stem, part)| {
+                Some((directory.find(&format!("{}{stem}", self.prefix), component)?, part))
+            });
             let Some((index, part)) = place else {
                 unused.push(key);
                 continue;
             };
             if let Some(other) = assigned.entry(index).or_default()[part as usize].replace(key) {
-                return Err(FileError::value(self.tensors.path(), key, "one tensor for this place", format!("`{other}` too")));
+                return Err(FileError::value(
+                    self.tensors.path(),
+                    key,
+                    "one tensor for this place",
+                    format!("`{other}` too"),
+                ));
             }
         }
         // No tensor is expected under these names, so it lists them all.
-        self.tensors.clone().renamed(|key| unused.binary_search(&key).ok().map(|_| key.to_owned()))?.check([])?;
+        self.tensors
+            .clone()
+            .renamed(|key| unused.binary_search(&key).ok().map(|_| key.to_owned()))?
+            .check([])?;
         Ok(assigned)
     }
 
-    fn factors(&self, layer: &Layer, keys: Keys<'_>, component: &str, device: &Device) -> Result<Factors, FileError> {
+    fn factors(
+        &self,
+        layer: &Layer,
+        keys: Keys<'_>,
+        component: &str,
+        device: &Device,
+    ) -> Result<Factors, FileError> {
         let (file, path) = (&self.tensors, self.tensors.path());
         let [Some(down), Some(up), _] = keys else {
             let key = keys.into_iter().flatten().next().unwrap_or_default();
             let missing = if keys[Part::Down as usize].is_none() { "down" } else { "up" };
-            return Err(FileError::value(path, key, "both matrices of its layer", format!("the {missing} matrix missing")));
+            return Err(FileError::value(
+                path,
+                key,
+                "both matrices of its layer",
+                format!("the {missing} matrix missing"),
+            ));
         };
         let (own_component, within) = split_component(&layer.path);
-        let settings = self.settings.get(own_component.unwrap_or(component)).or_else(|| self.settings.get(""));
+        let settings =
+            self.settings.get(own_component.unwrap_or(component)).or_else(|| self.settings.get(""));
         let stored_rank = file.shape(down).and_then(|shape| shape.first().copied()).unwrap_or(1).max(1);
         let (rank, scale) = settings.map_or((stored_rank, 1.0), |settings| settings.of(within));
 
         let read = |key: &str, shape: &[usize]| {
             // A linear layer and a 1×1 convolution take each other's adapters.
-            let bare = |shape: &[usize]| shape[..if shape.iter().skip(2).all(|&size| size == 1) { shape.len().min(2) } else { shape.len() }].to_vec();
+            let bare = |shape: &[usize]| {
+                shape[..if shape.iter().skip(2).all(|&size| size == 1) {
+                    shape.len().min(2)
+                } else {
+                    shape.len()
+                }]
+                    .to_vec()
+            };
             let found = file.shape(key).unwrap_or_default();
             if bare(&found) != bare(shape) {
-                return Err(FileError::value(path, key, format!("the shape {shape:?}"), format!("{found:?}")));
+                return Err(FileError::value(
+                    path,
+                    key,
+                    format!("the shape {shape:?}"),
+                    format!("{found:?}"),
+                ));
             }
             let factor = file.floats(key, device)?.reshape(shape);
             match stats::norm(&factor).is_finite() {

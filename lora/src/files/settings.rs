@@ -26,7 +26,12 @@ impl Settings {
         json.only("peft_type", &[json!("LORA")])?;
         json.only("bias", &[json!("none")])?;
         if json.get("use_dora", "true or false")? == Some(true) {
-            return Err(FileError::value(json.path(), "use_dora", "plain LoRA", "DoRA, which is not supported"));
+            return Err(FileError::value(
+                json.path(),
+                "use_dora",
+                "plain LoRA",
+                "DoRA, which is not supported",
+            ));
         }
         for key in ["use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out"] {
             json.only(key, &[json!(false)])?;
@@ -50,10 +55,16 @@ impl Settings {
 
 impl<T: Copy + DeserializeOwned> ByLayer<T> {
     fn parse(json: &JsonFile, [usual, patterns]: [&str; 2], kind: &str) -> Result<Self, FileError> {
-        let exceptions: BTreeMap<String, T> = json.get(patterns, &format!("{kind} for each name"))?.unwrap_or_default();
-        let plain = |(pattern, value): (String, T)| (pattern.replace("\\.", ".").replace("text_model.", ""), value);
+        let exceptions: BTreeMap<String, T> =
+            json.get(patterns, &format!("{kind} for each name"))?.unwrap_or_default();
+        let plain =
+            |(pattern, value): (String, T)| (pattern.replace("\\.", ".").replace("text_model.", ""), value);
         let mut exceptions = Vec::from_iter(exceptions.into_iter().map(plain));
-        let is_name = |name: &str| name.trim_start_matches('^').chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+        let is_name = |name: &str| {
+            name.trim_start_matches('^')
+                .chars()
+                .all(|letter| letter.is_alphanumeric() || "._".contains(letter))
+        };
         if !exceptions.iter().all(|(name, _)| is_name(name)) {
             return Err(json.refuse(patterns, "names of layers, and no other regular expressions"));
         }
@@ -75,8 +86,10 @@ pub(super) fn describe(layers: &[(&str, usize, f64)]) -> Map<String, Value> {
     let number = |value: f64| if value.fract() == 0.0 { json!(value as i64) } else { json!(value) };
     let name = |path: &str| path.replacen("text_model.", "", 1);
     let (_, usual_rank, usual_alpha) = layers.first().copied().unwrap_or(("", 1, 1.0));
-    let ranks = layers.iter().filter(|layer| layer.1 != usual_rank).map(|layer| (name(layer.0), json!(layer.1)));
-    let alphas = layers.iter().filter(|layer| layer.2 != usual_alpha).map(|layer| (name(layer.0), number(layer.2)));
+    let ranks =
+        layers.iter().filter(|layer| layer.1 != usual_rank).map(|layer| (name(layer.0), json!(layer.1)));
+    let alphas =
+        layers.iter().filter(|layer| layer.2 != usual_alpha).map(|layer| (name(layer.0), number(layer.2)));
     let entries = [
         ("r", json!(usual_rank)),
         ("lora_alpha", number(usual_alpha)),

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{DType, Tensor, TensorData};
+use gradzoo_ops::AnyTensor;
 use gradzoo_ops::files::{FileError, TensorWriter, write_json};
 use gradzoo_ops::params::ModulePath;
-use gradzoo_ops::AnyTensor;
 use serde_json::{Map, Value, json};
 
 use super::{DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, PEFT_PREFIX, VERSION, keys, settings, split_component};
@@ -29,7 +29,9 @@ pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), F
     match dialect {
         Dialect::Kohya => kohya(&found).write(path),
         Dialect::Diffusers => diffusers(&by_component).write(path),
-        Dialect::Peft => by_component.iter().try_for_each(|(component, layers)| peft(path, *component, layers)),
+        Dialect::Peft => {
+            by_component.iter().try_for_each(|(component, layers)| peft(path, *component, layers))
+        }
     }
 }
 
@@ -43,19 +45,29 @@ fn diffusers(by_component: &BTreeMap<Option<&str>, Layers<'_>>) -> TensorWriter<
             add(&mut writer, format!("{prefix}{path}.{DOWN}"), &factors.down, 1.0);
             add(&mut writer, format!("{prefix}{path}.{UP}"), &factors.up, factors.scale);
         }
-        let described = Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.rank() as f64)));
-        header.extend(settings::describe(&described).into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+        let described = Vec::from_iter(
+            layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.rank() as f64)),
+        );
+        header.extend(
+            settings::describe(&described).into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)),
+        );
     }
     writer.note(DIFFUSERS_CONFIG, Value::Object(header));
     writer
 }
 
 fn kohya(found: &Collector) -> TensorWriter<'static> {
-    let is_sdxl = found.layers.iter().any(|layer| layer.starts_with("unet.add_embedding.") || layer.starts_with("text_encoder_2."));
-    let (original, mut writer) = (keys::original_names(found.layers.iter().map(String::as_str)), new_writer());
+    let is_sdxl = found
+        .layers
+        .iter()
+        .any(|layer| layer.starts_with("unet.add_embedding.") || layer.starts_with("text_encoder_2."));
+    let (original, mut writer) =
+        (keys::original_names(found.layers.iter().map(String::as_str)), new_writer());
     for (layer, factors) in &found.adapters {
         let stem = match split_component(layer) {
-            (Some("unet"), path) => format!("unet.{}", original.of(path).filter(|_| is_sdxl).as_deref().unwrap_or(path)),
+            (Some("unet"), path) => {
+                format!("unet.{}", original.of(path).filter(|_| is_sdxl).as_deref().unwrap_or(path))
+            }
             (Some("text_encoder"), path) => format!("{}.{path}", if is_sdxl { "te1" } else { "te" }),
             (Some(_), path) => format!("te2.{path}"),
             (None, path) => path.to_owned(),
@@ -73,11 +85,13 @@ fn peft(root: &Path, component: Option<&str>, layers: &Layers<'_>) -> Result<(),
     let (folder, mut writer) = (root.join(component.unwrap_or("")), new_writer());
     for (path, factors) in layers {
         // PEFT matches keys exactly, and transformers 5 has dropped this level from the encoder without a projection.
-        let path = path.strip_prefix("text_model.").filter(|_| component == Some("text_encoder")).unwrap_or(path);
+        let path =
+            path.strip_prefix("text_model.").filter(|_| component == Some("text_encoder")).unwrap_or(path);
         add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
         add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
     }
-    let described = Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.alpha())));
+    let described =
+        Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.alpha())));
     let mut config = settings::describe(&described);
     config.insert("peft_type".to_owned(), json!("LORA"));
     write_json(&folder.join(PEFT_CONFIG), &config.into())?;
@@ -115,7 +129,9 @@ impl ModuleVisitor for Collector {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if let Some(layer) = self.path.name().strip_suffix("weight").map(|path| path.trim_end_matches('.')) {
-            self.adapters.extend(param.reparameterization::<Adapter<D>>().map(|adapter| (layer.to_owned(), adapter.factors())));
+            self.adapters.extend(
+                param.reparameterization::<Adapter<D>>().map(|adapter| (layer.to_owned(), adapter.factors())),
+            );
             self.layers.push(layer.to_owned());
         }
     }

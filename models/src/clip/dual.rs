@@ -84,8 +84,9 @@ impl DualClip {
     pub fn forward(&self, tokens: &Tokens, tokens_2: &Tokens) -> Result<(Tensor<3>, Tensor<2>), InputError> {
         check_shape("input_ids_2", tokens_2.dims(), tokens.dims())?;
         let (encoder, of_second) = (&self.text_encoder_2, |error: InputError| error.of("input_ids_2"));
-        let ends =
-            tokens_2.ends(encoder.config.pooling.and_then(|pooling| pooling.end_token), encoder.config.vocabulary).map_err(of_second)?;
+        let ends = tokens_2
+            .ends(encoder.config.pooling.and_then(|pooling| pooling.end_token), encoder.config.vocabulary)
+            .map_err(of_second)?;
         let first = self.text_encoder.begin(tokens, self.skipped_layers)?;
         let second = encoder.begin(tokens_2, self.skipped_layers).map_err(of_second)?;
 

@@ -3,10 +3,10 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 use burn::tensor::activation::sigmoid;
-use gradzoo_ops::gelu;
+use gradzoo_ops::nn::{attention, gelu};
 
 use super::ClipTextConfig;
-use crate::layers::{Dense, Init, LayerNorm, attend};
+use crate::layers::{Dense, Init, LayerNorm};
 
 #[derive(Module, Debug)]
 pub(super) struct Layer {
@@ -54,7 +54,7 @@ impl Layer {
         let SelfAttention { q_proj, k_proj, v_proj, out_proj } = &self.self_attn;
         let normed = self.layer_norm1.forward(x.clone());
         let [queries, keys, values] = [q_proj, k_proj, v_proj].map(|layer| layer.forward(normed.clone()));
-        let x = x + out_proj.forward(attend(queries, keys, values, self.heads, true));
+        let x = x + out_proj.forward(attention(queries, keys, values, self.heads, true));
 
         let hidden = self.mlp.fc1.forward(self.layer_norm2.forward(x.clone()));
         let hidden = if self.quick_gelu { hidden.clone() * sigmoid(hidden * 1.702) } else { gelu(hidden) };

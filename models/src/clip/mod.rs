@@ -9,8 +9,8 @@ use std::path::Path;
 use burn::module::Module;
 use burn::tensor::{Device, Int, Tensor};
 use gradzoo_checkpointing::Block;
-use gradzoo_ops::{AnyTensor, Rng};
 use gradzoo_ops::files::FileError;
+use gradzoo_ops::{AnyTensor, Rng};
 
 pub use config::ClipTextConfig;
 pub use dual::DualClip;
@@ -41,8 +41,8 @@ struct TextModel {
 struct Embeddings {
     token_embedding: Embedding,
     position_embedding: Embedding,
-/// A table of its own, so that no optimizer can touch the rows of the other tokens.
-added_tokens: Option<Embedding>,
+    /// A table of its own, so that no optimizer can touch the rows of the other tokens.
+    added_tokens: Option<Embedding>,
 }
 
 #[derive(Module, Debug)]
@@ -51,7 +51,8 @@ struct Encoder {
 }
 
 /// Older files hold `position_ids`, which only counts from 0. transformers 5 leaves `text_model.` out.
-pub(crate) const FORMAT: Format = Format { stems: ["model", "pytorch_model"],
+pub(crate) const FORMAT: Format = Format {
+    stems: ["model", "pytorch_model"],
     rename: |name| {
         let bare =
             ["embeddings.", "encoder.", "final_layer_norm."].iter().any(|start| name.starts_with(start));
@@ -67,7 +68,7 @@ impl ClipTextConfig {
         let embeddings = Embeddings {
             token_embedding: Embedding::new(init, self.vocabulary, self.width),
             position_embedding: Embedding::new(init, self.positions, self.width),
-added_tokens: None,
+            added_tokens: None,
         };
         let text_model = TextModel {
             embeddings: Block::probe(embeddings),
@@ -92,39 +93,47 @@ impl ClipText {
     /// Writes a folder that [`load`](Self::load) and transformers read. Merge any adapters first.
     pub fn save(&self, folder: &Path, precision: Precision) -> Result<(), FileError> {
         if self.added_tokens().is_some() {
-    return Err(FileError::value(folder, "added_tokens", "none in an encoder that is saved whole", "some"));
-}
-FORMAT.save(self, &self.config.json, folder, precision)
-}
+            return Err(FileError::value(
+                folder,
+                "added_tokens",
+                "none in an encoder that is saved whole",
+                "some",
+            ));
+        }
+        FORMAT.save(self, &self.config.json, folder, precision)
+    }
 
-/// Gives the next free ids, from the size of the vocabulary on, the embeddings `rows` `[N, D]`.
-///
-/// All added rows are one trainable parameter, `text_model.embeddings.added_tokens.weight`.
-pub fn add_tokens(mut self, rows: Tensor<2>) -> Result<Self, InputError> {
-    check_shape("embedding", rows.dims(), [ANY, self.config.width])?;
-    let mut embeddings = self.text_model.embeddings.inner().clone();
-    let table = AnyTensor::from(embeddings.token_embedding.first_rows(1));
-    let rows = self.added_tokens().into_iter().chain([rows]).map(|rows| AnyTensor::from(rows).constant_on(&table.device()).cast(table.dtype()).into_ranked());
-    embeddings.added_tokens = Some(Embedding::of(Tensor::cat(rows.collect(), 0)));
-    self.text_model.embeddings = Block::probe(embeddings);
-    Ok(self)
-}
+    /// Gives the next free ids, from the size of the vocabulary on, the embeddings `rows` `[N, D]`.
+    ///
+    /// All added rows are one trainable parameter, `text_model.embeddings.added_tokens.weight`.
+    pub fn add_tokens(mut self, rows: Tensor<2>) -> Result<Self, InputError> {
+        check_shape("embedding", rows.dims(), [ANY, self.config.width])?;
+        let mut embeddings = self.text_model.embeddings.inner().clone();
+        let table = AnyTensor::from(embeddings.token_embedding.first_rows(1));
+        let rows =
+            self.added_tokens().into_iter().chain([rows]).map(|rows| {
+                AnyTensor::from(rows).constant_on(&table.device()).cast(table.dtype()).into_ranked()
+            });
+        embeddings.added_tokens = Some(Embedding::of(Tensor::cat(rows.collect(), 0)));
+        self.text_model.embeddings = Block::probe(embeddings);
+        Ok(self)
+    }
 
-/// The rows that were [added](Self::add_tokens), `[N, D]`.
-pub fn added_tokens(&self) -> Option<Tensor<2>> {
-    self.text_model.embeddings.inner().added_tokens.as_ref().map(Embedding::table)
-}
+    /// The rows that were [added](Self::add_tokens), `[N, D]`.
+    pub fn added_tokens(&self) -> Option<Tensor<2>> {
+        self.text_model.embeddings.inner().added_tokens.as_ref().map(Embedding::table)
+    }
 
-/// The embeddings of `tokens` `[B, L]`, without those of their positions: `[B, L, D]`.
-pub fn embed(&self, tokens: &Tokens) -> Result<Tensor<3>, InputError> {
-    Ok(self.text_model.embeddings.inner().look_up(self.ids(tokens)?))
-}
+    /// The embeddings of `tokens` `[B, L]`, without those of their positions: `[B, L, D]`.
+    pub fn embed(&self, tokens: &Tokens) -> Result<Tensor<3>, InputError> {
+        Ok(self.text_model.embeddings.inner().look_up(self.ids(tokens)?))
+    }
 
-fn ids(&self, tokens: &Tokens) -> Result<Tensor<2, Int>, InputError> {
-    let added = self.added_tokens().map_or(0, |rows| rows.dims()[0]);
-    let device = self.text_model.embeddings.inner().token_embedding.device();
-    tokens.to_tensor(self.config.vocabulary + added, self.config.positions, &device)
-}
+    fn ids(&self, tokens: &Tokens) -> Result<Tensor<2, Int>, InputError> {
+        let added = self.added_tokens().map_or(0, |rows| rows.dims()[0]);
+        let device = self.text_model.embeddings.inner().token_embedding.device();
+        tokens.to_tensor(self.config.vocabulary + added, self.config.positions, &device)
+    }
 
     /// The architecture.
     pub fn config(&self) -> &ClipTextConfig {
@@ -159,15 +168,16 @@ impl Embeddings {
     fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let positions = self.position_embedding.first_rows(ids.dims()[1]);
         self.look_up(ids) + positions
-}
+    }
 
-fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
-    let Some(added) = &self.added_tokens else {
-        return self.token_embedding.forward(ids);
-    };
-    let first_added = self.token_embedding.table().dims()[0] as i64;
-    let known = self.token_embedding.forward(ids.clone().clamp_max(first_added - 1));
-    let is_added = ids.clone().greater_equal_elem(first_added).unsqueeze_dim::<3>(2).expand(known.shape());
-    known.mask_where(is_added, added.forward((ids - first_added).clamp_min(0)))
-}
+    fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
+        let Some(added) = &self.added_tokens else {
+            return self.token_embedding.forward(ids);
+        };
+        let first_added = self.token_embedding.table().dims()[0] as i64;
+        let known = self.token_embedding.forward(ids.clone().clamp_max(first_added - 1));
+        let is_added =
+            ids.clone().greater_equal_elem(first_added).unsqueeze_dim::<3>(2).expand(known.shape());
+        known.mask_where(is_added, added.forward((ids - first_added).clamp_min(0)))
+    }
 }

@@ -1,39 +1,10 @@
 //! Attention and the gated feed-forward, as diffusers names them.
 
 use burn::module::Module;
-use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Tensor};
-use gradzoo_ops::{cast, gelu, widened};
+use burn::tensor::Tensor;
+use gradzoo_ops::nn::{attention, geglu};
 
 use super::{Dense, Init};
-
-/// Multi-head attention of queries `[B, N, D]` to keys and values `[B, M, D]`, giving `[B, N, D]`.
-///
-/// The scores and their softmax are in f32 at least: those of SD 2.1 overflow f16.
-pub(crate) fn attend(
-    queries: Tensor<3>,
-    keys: Tensor<3>,
-    values: Tensor<3>,
-    heads: usize,
-    causal: bool,
-) -> Tensor<3> {
-    let [batch, length, width] = queries.dims();
-    let split = |x: Tensor<3>| {
-        let length = x.dims()[1];
-        x.reshape([batch, length, heads, width / heads]).swap_dims(1, 2)
-    };
-    let scale = ((width / heads) as f64).sqrt().recip();
-    let mut scores = split(widened(queries) * scale).matmul(split(widened(keys)).swap_dims(2, 3));
-    if causal {
-        let future = Tensor::<2, Bool>::tril_mask([length, length], 0, &scores.device());
-        let shape = scores.shape();
-        scores = scores.mask_fill(future.unsqueeze::<4>().expand(shape), f32::NEG_INFINITY);
-    }
-    cast(softmax(scores, 3), values.dtype())
-        .matmul(split(values))
-        .swap_dims(1, 2)
-        .reshape([batch, length, width])
-}
 
 #[derive(Module, Debug)]
 pub(crate) struct Attention {
@@ -58,7 +29,7 @@ impl Attention {
     /// `[B, N, C]` attends to the context `[B, M, D]`, giving `[B, N, C]`.
     pub(crate) fn forward(&self, x: Tensor<3>, context: Tensor<3>) -> Tensor<3> {
         let (keys, values) = (self.to_k.forward(context.clone()), self.to_v.forward(context));
-        self.to_out[0].forward(attend(self.to_q.forward(x), keys, values, self.heads, false))
+        self.to_out[0].forward(attention(self.to_q.forward(x), keys, values, self.heads, false))
     }
 }
 
@@ -86,8 +57,6 @@ impl FeedForward {
 
     /// `[B, N, C]` to the same.
     pub(crate) fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        let wide = self.net.0.proj.forward(x);
-        let half = wide.dims()[2] / 2;
-        self.net.2.forward(wide.clone().narrow(2, 0, half) * gelu(wide.narrow(2, half, half)))
+        self.net.2.forward(geglu(self.net.0.proj.forward(x)))
     }
 }

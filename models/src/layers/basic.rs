@@ -62,10 +62,12 @@ impl Conv {
     }
 
     pub(crate) fn unpadded(self) -> Self {
-    Self { padding: 0, ..self }
-}
+        Self { padding: 0, ..self }
+    }
 
-pub(crate) fn zeroed(self) -> Self { Self { weight: Init::zeros_like(self.weight), bias: Init::zeros_like(self.bias), ..self } }
+    pub(crate) fn zeroed(self) -> Self {
+        Self { weight: Init::zeros_like(self.weight), bias: Init::zeros_like(self.bias), ..self }
+    }
 
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
     pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
@@ -90,14 +92,14 @@ impl Embedding {
     }
 
     pub(crate) fn of(table: Tensor<2>) -> Self {
-    Self { weight: Param::from_tensor(table) }
-}
+        Self { weight: Param::from_tensor(table) }
+    }
 
-pub(crate) fn table(&self) -> Tensor<2> {
-    self.weight.val()
-}
+    pub(crate) fn table(&self) -> Tensor<2> {
+        self.weight.val()
+    }
 
-pub(crate) fn device(&self) -> Device {
+    pub(crate) fn device(&self) -> Device {
         self.weight.lazy_device()
     }
 

@@ -4,6 +4,7 @@
 
 use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
 use burn::tensor::{Int, Tensor, TensorData, module};
+use gradzoo_ops::nn::transpose;
 
 /// `[B, C, F, H, W]` to `[B * F, C, H, W]`.
 pub(crate) fn fold(x: Tensor<5>) -> Tensor<4> {
@@ -18,13 +19,13 @@ pub(crate) fn unfold(x: Tensor<4>, frames: usize) -> Tensor<5> {
 
 /// `[B, C, H, W]` to `[B, H * W, C]`.
 pub(crate) fn tokens(x: Tensor<4>) -> Tensor<3> {
-    x.flatten::<3>(2, 3).swap_dims(1, 2)
+    transpose(x.flatten(2, 3))
 }
 
 /// `[B, H * W, C]` to `[B, C, H, W]`.
 pub(crate) fn pixels(x: Tensor<3>, height: usize, width: usize) -> Tensor<4> {
     let [batch, _, channels] = x.dims();
-    x.swap_dims(1, 2).reshape([batch, channels, height, width])
+    transpose(x).reshape([batch, channels, height, width])
 }
 
 /// `[B * X, Y, C]` to `[B * Y, X, C]`: from a sequence for each frame to one for each pixel, or back.

@@ -8,7 +8,7 @@ mod norm;
 mod projection;
 mod temporal;
 
-pub(crate) use attention::{Attention, FeedForward, attend};
+pub(crate) use attention::{Attention, FeedForward};
 pub(crate) use basic::{Conv, Dense, Embedding};
 pub(crate) use frames::{enlarge, fold, pixels, regroup, repeat_rows, take_rows, tokens, unfold};
 pub(crate) use init::Init;

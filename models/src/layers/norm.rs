@@ -1,8 +1,8 @@
 //! Group and layer norm, with the parameters called `weight` and `bias`. They compute in f32 at least.
 
 use burn::module::{Module, Param};
-use burn::tensor::{Tensor, module};
-use gradzoo_ops::{cast, widened};
+use burn::tensor::Tensor;
+use gradzoo_ops::nn;
 
 use super::Init;
 
@@ -20,25 +20,17 @@ impl GroupNorm {
     }
 
     /// [`forward`](Self::forward), then SiLU.
-pub(crate) fn then_silu(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
-burn::tensor::activation::silu(self.forward(x, frames))
-}
+    pub(crate) fn then_silu(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
+        self.run(x, frames, true)
+    }
 
-/// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
+    /// `[B * frames, C, H, W]` to the same. Each run of `frames` rows shares its statistics.
     pub(crate) fn forward(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
-        let ([batch, channels, height, width], dtype) = (x.dims(), x.dtype());
-        let grouped = widened(x).reshape([
-            batch / frames,
-            frames,
-            self.groups,
-            channels / self.groups * height * width,
-        ]);
-        let mean = |x: Tensor<4>| if frames == 1 { x.mean_dim(3) } else { x.mean_dim(3).mean_dim(1) };
-        let centred = grouped.clone() - mean(grouped);
-        let deviation = (mean(centred.clone().square()) + self.epsilon).sqrt();
-        let per_channel = |param: &Param<Tensor<1>>| widened(param.val()).reshape([1, channels, 1, 1]);
-        let normed = (centred / deviation).reshape([batch, channels, height, width]);
-        cast(normed * per_channel(&self.weight) + per_channel(&self.bias), dtype)
+        self.run(x, frames, false)
+    }
+
+    fn run(&self, x: Tensor<4>, frames: usize, silu: bool) -> Tensor<4> {
+        nn::group_norm(x, [self.weight.val(), self.bias.val()], [frames, self.groups], self.epsilon, silu)
     }
 }
 
@@ -60,7 +52,6 @@ impl LayerNorm {
 
     /// `[…, D]` to the same.
     pub(crate) fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        let (dtype, weight, bias) = (x.dtype(), widened(self.weight.val()), widened(self.bias.val()));
-        cast(module::layer_norm(widened(x), weight, Some(bias), self.epsilon), dtype)
+        nn::layer_norm(x, [self.weight.val(), self.bias.val()], self.epsilon)
     }
 }

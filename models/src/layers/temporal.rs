@@ -3,8 +3,9 @@
 use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use gradzoo_ops::Rng;
+use gradzoo_ops::nn::attention;
 
-use super::{Dense, Init, attend};
+use super::{Dense, Init};
 use crate::InputError;
 use crate::input::{ANY, check_shape};
 
@@ -80,7 +81,7 @@ impl TemporalAttention {
         }
         let [queries, keys, values] =
             [&self.to_q, &self.to_k, &self.to_v].map(|layer| layer.forward(x.clone()));
-        self.to_out[0].forward(attend(queries, keys, values, self.heads, false))
+        self.to_out[0].forward(attention(queries, keys, values, self.heads, false))
     }
 }
 

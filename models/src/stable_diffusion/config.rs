@@ -21,9 +21,9 @@ impl StableDiffusionConfig {
     /// Reads the configs of a folder. It may lack its text encoders. Without a scheduler it predicts the noise.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
         if let Some(file) = folder.bare_file("unet") {
-return file.config();
-}
-let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
+            return file.config();
+        }
+        let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
         let names = ["text_encoder", "text_encoder_2"];
         let count = match names.map(|name| folder.component(name).is_some()) {
             [false, false] => 0,
@@ -38,7 +38,7 @@ let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
         let encoder = |name: &&str| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
         let encoders = names[..count].iter().map(encoder).collect::<Result<_, _>>()?;
         let marked = folder.single_file.as_ref().and_then(|file| file.marked_schedule());
-let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
+        let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
         let config = Self { encoders, unet, schedule };
         config.check_encoders()?;
         Ok(config)
@@ -123,28 +123,30 @@ let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(Noi
     }
 
     /// The same with another schedule.
-pub fn with_schedule(self, schedule: NoiseSchedule) -> Self {
-    Self { schedule, ..self }
-}
+    pub fn with_schedule(self, schedule: NoiseSchedule) -> Self {
+        Self { schedule, ..self }
+    }
 
-/// How it is noised, and what it predicts.
-pub fn schedule(&self) -> &NoiseSchedule {
-    &self.schedule
-}
+    /// How it is noised, and what it predicts.
+    pub fn schedule(&self) -> &NoiseSchedule {
+        &self.schedule
+    }
 
-/// Builds the model with the weights of a folder. Every tensor must fit.
-pub fn load(&self, folder: &ModelFolder, device: &Device) -> Result<StableDiffusion, FileError> {
-    let lazy = self.init(&Rng::new(0), device);
-    let fill = |name, encoder: Option<_>| encoder.map(|encoder| folder.fill(name, &clip::FORMAT, encoder)).transpose();
-    Ok(StableDiffusion {
-        text_encoder: fill("text_encoder", lazy.text_encoder)?,
-        text_encoder_2: fill("text_encoder_2", lazy.text_encoder_2)?,
-        unet: folder.fill("unet", &Format::DIFFUSERS, lazy.unet)?,
-        ..lazy
-    })
-}
+    /// Builds the model with the weights of a folder. Every tensor must fit.
+    pub fn load(&self, folder: &ModelFolder, device: &Device) -> Result<StableDiffusion, FileError> {
+        let lazy = self.init(&Rng::new(0), device);
+        let fill = |name, encoder: Option<_>| {
+            encoder.map(|encoder| folder.fill(name, &clip::FORMAT, encoder)).transpose()
+        };
+        Ok(StableDiffusion {
+            text_encoder: fill("text_encoder", lazy.text_encoder)?,
+            text_encoder_2: fill("text_encoder_2", lazy.text_encoder_2)?,
+            unet: folder.fill("unet", &Format::DIFFUSERS, lazy.unet)?,
+            ..lazy
+        })
+    }
 
-/// The UNet's architecture.
+    /// The UNet's architecture.
     pub fn unet(&self) -> &UnetConfig {
         &self.unet
     }

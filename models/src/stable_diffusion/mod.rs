@@ -80,24 +80,27 @@ impl StableDiffusion {
     }
 
     /// [Adds](ClipText::add_tokens) these `rows` to the first text encoder, or with `index` 1 to the second.
-pub fn add_tokens(mut self, index: usize, rows: Tensor<2>) -> Result<Self, InputError> {
-    let place = [&mut self.text_encoder, &mut self.text_encoder_2].into_iter().nth(index).filter(|place| place.is_some());
-    let place = place.ok_or_else(|| InputError::new("index", "that of a text encoder", index))?;
-    *place = place.take().map(|encoder| encoder.add_tokens(rows)).transpose()?;
-    Ok(self)
-}
+    pub fn add_tokens(mut self, index: usize, rows: Tensor<2>) -> Result<Self, InputError> {
+        let place = [&mut self.text_encoder, &mut self.text_encoder_2]
+            .into_iter()
+            .nth(index)
+            .filter(|place| place.is_some());
+        let place = place.ok_or_else(|| InputError::new("index", "that of a text encoder", index))?;
+        *place = place.take().map(|encoder| encoder.add_tokens(rows)).transpose()?;
+        Ok(self)
+    }
 
-/// How it is noised, and what it predicts.
-pub fn schedule(&self) -> &NoiseSchedule {
-    &self.schedule
-}
+    /// How it is noised, and what it predicts.
+    pub fn schedule(&self) -> &NoiseSchedule {
+        &self.schedule
+    }
 
-/// Its text encoders: none, one, or SDXL's two.
-pub fn text_encoders(&self) -> Vec<&ClipText> {
-    self.text_encoder.iter().chain(&self.text_encoder_2).collect()
-}
+    /// Its text encoders: none, one, or SDXL's two.
+    pub fn text_encoders(&self) -> Vec<&ClipText> {
+        self.text_encoder.iter().chain(&self.text_encoder_2).collect()
+    }
 
-/// The denoiser.
+    /// The denoiser.
     pub fn unet(&self) -> &Unet {
         &self.unet
     }

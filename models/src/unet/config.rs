@@ -84,11 +84,11 @@ impl UnetConfig {
     }
 
     /// The side of the latents that it was trained on, if its config says.
-pub fn sample_size(&self) -> Option<usize> {
-    self.json.get::<std::num::NonZeroU16>("sample_size", "").ok().flatten().map(|side| side.get().into())
-}
+    pub fn sample_size(&self) -> Option<usize> {
+        self.json.get::<std::num::NonZeroU16>("sample_size", "").ok().flatten().map(|side| side.get().into())
+    }
 
-/// The number of resolutions. Each halves the side of the one before, rounding up.
+    /// The number of resolutions. Each halves the side of the one before, rounding up.
     pub fn levels(&self) -> usize {
         self.levels.len()
     }

@@ -18,7 +18,7 @@ mod transformer;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn::tensor::activation::silu;
+
 use gradzoo_checkpointing::Block;
 use gradzoo_ops::cast;
 
@@ -157,7 +157,7 @@ impl Unet {
             flow = stage.call((flow, conditioning.clone()), Stage::up);
         }
         if let (Some(norm), Some(conv)) = (&self.conv_norm_out, &self.conv_out) {
-            flow.x = conv.forward(silu(norm.forward(flow.x, norm_frames)));
+            flow.x = conv.forward(norm.then_silu(flow.x, norm_frames));
         }
         Ok(flow)
     }

@@ -145,4 +145,3 @@ impl Stage {
         Flow { x: fold(unfold(x, earlier + frames).narrow(2, earlier, *frames)), skips, bank }
     }
 }
-

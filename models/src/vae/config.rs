@@ -31,7 +31,9 @@ impl VaeConfig {
     /// That of the component `vae`, or of a single-file checkpoint.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
         match folder.bare_file("vae") {
-            Some(file) => Ok(if file.config()?.unet().pooled_width().is_some() { Self::sdxl() } else { Self::sd() }),
+            Some(file) => {
+                Ok(if file.config()?.unet().pooled_width().is_some() { Self::sdxl() } else { Self::sd() })
+            }
             None => Self::from_file(&folder.required("vae")?.join(CONFIG)),
         }
     }

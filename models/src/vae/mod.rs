@@ -22,7 +22,12 @@ use crate::{InputError, ModelFolder, Precision};
 /// Older files have other names in the attention.
 const FORMAT: Format = Format {
     rename: |name| {
-        let old = [(".query.", ".to_q."), (".key.", ".to_k."), (".value.", ".to_v."), (".proj_attn.", ".to_out.0.")];
+        let old = [
+            (".query.", ".to_q."),
+            (".key.", ".to_k."),
+            (".value.", ".to_v."),
+            (".proj_attn.", ".to_out.0."),
+        ];
         Some(old.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new)))
     },
     ..Format::DIFFUSERS
@@ -85,9 +90,14 @@ impl Vae {
         check_shape("image", pictures.dims(), [ANY, 3, ANY, ANY])?;
         let ([.., height, width], least) = (pictures.dims(), self.config.reduction());
         if height.min(width) < least {
-            return Err(InputError::new("image", format!("at least {least} pixels a side"), format!("{width}×{height}")));
+            return Err(InputError::new(
+                "image",
+                format!("at least {least} pixels a side"),
+                format!("{width}×{height}"),
+            ));
         }
-        let (both, channels) = (self.quant_conv.forward(self.encoder.forward(pictures)), self.config.latent_channels);
+        let (both, channels) =
+            (self.quant_conv.forward(self.encoder.forward(pictures)), self.config.latent_channels);
         Ok((both.clone().narrow(1, 0, channels), both.narrow(1, channels, channels).clamp(-30.0, 20.0)))
     }
 
@@ -101,12 +111,19 @@ impl Vae {
 impl Half {
     fn new(init: &mut Init, config: &VaeConfig, encodes: bool) -> Self {
         let (mut widths, latent) = (config.widths.clone(), config.latent_channels);
-        let (last, (inputs, outputs)) = (widths.len() - 1, if encodes { (3, 2 * latent) } else { (latent, 3) });
+        let (last, (inputs, outputs)) =
+            (widths.len() - 1, if encodes { (3, 2 * latent) } else { (latent, 3) });
         if !encodes {
             widths.reverse();
         }
         let stage = |(index, &width): (usize, &usize)| {
-            let stage = Stage::new(init, config, widths[index.saturating_sub(1)], width, config.layers + usize::from(!encodes));
+            let stage = Stage::new(
+                init,
+                config,
+                widths[index.saturating_sub(1)],
+                width,
+                config.layers + usize::from(!encodes),
+            );
             Block::probe(match encodes {
                 _ if index == last => stage,
                 true => stage.halving(init, width),

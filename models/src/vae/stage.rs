@@ -4,8 +4,10 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use gradzoo_checkpointing::Block;
 
+use gradzoo_ops::nn::attention;
+
 use super::VaeConfig;
-use crate::layers::{Conv, Dense, GroupNorm, Init, attend, enlarge, pixels, tokens};
+use crate::layers::{Conv, Dense, GroupNorm, Init, enlarge, pixels, tokens};
 
 pub(super) const EPSILON: f64 = 1e-6;
 
@@ -42,7 +44,13 @@ struct SelfAttention {
 }
 
 impl Stage {
-    pub(super) fn new(init: &mut Init, config: &VaeConfig, inputs: usize, width: usize, layers: usize) -> Self {
+    pub(super) fn new(
+        init: &mut Init,
+        config: &VaeConfig,
+        inputs: usize,
+        width: usize,
+        layers: usize,
+    ) -> Self {
         let resnet = |layer| {
             let inputs = if layer == 0 { inputs } else { width };
             Resnet {
@@ -53,7 +61,12 @@ impl Stage {
                 conv_shortcut: (inputs != width).then(|| Conv::new(init, inputs, width, 1)),
             }
         };
-        Self { attentions: Vec::new(), resnets: (0..layers).map(resnet).collect(), downsamplers: Vec::new(), upsamplers: Vec::new() }
+        Self {
+            attentions: Vec::new(),
+            resnets: (0..layers).map(resnet).collect(),
+            downsamplers: Vec::new(),
+            upsamplers: Vec::new(),
+        }
     }
 
     pub(super) fn mid(init: &mut Init, config: &VaeConfig, width: usize) -> Self {
@@ -64,7 +77,10 @@ impl Stage {
     }
 
     pub(super) fn halving(self, init: &mut Init, width: usize) -> Self {
-        Self { downsamplers: vec![Sampler { conv: Conv::new(init, width, width, 3).with_stride(2).unpadded() }], ..self }
+        Self {
+            downsamplers: vec![Sampler { conv: Conv::new(init, width, width, 3).with_stride(2).unpadded() }],
+            ..self
+        }
     }
 
     pub(super) fn doubling(self, init: &mut Init, width: usize) -> Self {
@@ -75,7 +91,11 @@ impl Stage {
     pub(super) fn forward(&self, mut x: Tensor<4>) -> Tensor<4> {
         for (index, resnet) in self.resnets.iter().enumerate() {
             x = resnet.forward(x);
-            x = self.attentions.get(index).into_iter().fold(x, |x, attention| attention.call(x, SelfAttention::forward));
+            x = self
+                .attentions
+                .get(index)
+                .into_iter()
+                .fold(x, |x, attention| attention.call(x, SelfAttention::forward));
         }
         for sampler in &self.downsamplers {
             // Zeros go below and to the right only.
@@ -103,7 +123,8 @@ impl Resnet {
 impl SelfAttention {
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let ([.., height, width], normed) = (x.dims(), tokens(self.group_norm.forward(x.clone(), 1)));
-        let [queries, keys, values] = [&self.to_q, &self.to_k, &self.to_v].map(|layer| layer.forward(normed.clone()));
-        x + pixels(self.to_out[0].forward(attend(queries, keys, values, 1, false)), height, width)
+        let [queries, keys, values] =
+            [&self.to_q, &self.to_k, &self.to_v].map(|layer| layer.forward(normed.clone()));
+        x + pixels(self.to_out[0].forward(attention(queries, keys, values, 1, false)), height, width)
     }
 }

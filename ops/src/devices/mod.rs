@@ -111,7 +111,6 @@ pub fn memory(device: &Device) -> f64 {
     [machine, container].into_iter().flatten().fold(1e12, f64::min)
 }
 
-
 /// Whether these are CUDA devices, all different, and the NCCL library is there to connect them.
 pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
     let plain = Vec::from_iter(devices.iter().map(|device| device.clone().without_autodiff()));

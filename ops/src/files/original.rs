@@ -32,10 +32,16 @@ pub struct OriginalNames(HashMap<String, String>);
 impl OriginalNames {
     /// Takes the names of the UNet's tensors or layers, such as `down_blocks.0.resnets.0.conv1`.
     pub fn of_unet<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
-        let modules: BTreeSet<_> = names.into_iter().map(|name| Vec::from_iter(name.split('.').take(4)).join(".")).collect();
-        let mut table: HashMap<_, _> = FIXED.into_iter().map(|(ours, theirs)| (ours.to_owned(), theirs.to_owned())).collect();
-        for (ours, theirs, mut next) in [("down_blocks", "input_blocks", 1), ("up_blocks", "output_blocks", 0)] {
-            let has = |stage: usize, kind: &str, index: usize| modules.contains(&format!("{ours}.{stage}.{kind}.{index}"));
+        let modules: BTreeSet<_> =
+            names.into_iter().map(|name| Vec::from_iter(name.split('.').take(4)).join(".")).collect();
+        let mut table: HashMap<_, _> =
+            FIXED.into_iter().map(|(ours, theirs)| (ours.to_owned(), theirs.to_owned())).collect();
+        for (ours, theirs, mut next) in
+            [("down_blocks", "input_blocks", 1), ("up_blocks", "output_blocks", 0)]
+        {
+            let has = |stage: usize, kind: &str, index: usize| {
+                modules.contains(&format!("{ours}.{stage}.{kind}.{index}"))
+            };
             for stage in (0..).take_while(|&stage| has(stage, "resnets", 0)) {
                 let mut add = |module: String, place: String| {
                     table.insert(format!("{ours}.{stage}.{module}"), format!("{theirs}.{place}"));

@@ -18,16 +18,20 @@ const MAX_HEADER: u64 = 100_000_000;
 pub(super) struct Contents {
     file: Mutex<File>,
     places: BTreeMap<String, [u64; 2]>,
-pub(super) metadata: BTreeMap<String, String>,
+    pub(super) metadata: BTreeMap<String, String>,
 }
 
 impl Contents {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (file, start) = first_bytes(path)?;
         let size = header_size(&start).unwrap_or(0);
-let mut entries = entries(&file, size)?;
-let metadata = entries.remove("__metadata__").and_then(|notes| serde_json::from_value(notes).ok());
-Ok(Self { places: places(entries, size), metadata: metadata.unwrap_or_default(), file: Mutex::new(file) })
+        let mut entries = entries(&file, size)?;
+        let metadata = entries.remove("__metadata__").and_then(|notes| serde_json::from_value(notes).ok());
+        Ok(Self {
+            places: places(entries, size),
+            metadata: metadata.unwrap_or_default(),
+            file: Mutex::new(file),
+        })
     }
 
     /// Some of the bytes of the tensor that the file calls `name`.
@@ -59,9 +63,13 @@ pub(super) fn diagnose(path: &Path, size: u64) -> Result<Option<String>> {
     let (file, start) = first_bytes(path)?;
     let needed = match header_size(&start) {
         None if size < 9 => 10,
-        None if start[8] == b'{' => return Ok(Some(format!("a header of more than the {MAX_HEADER} bytes that it may have"))),
-None => return Ok(Some("a file of another format".to_owned())),
-        Some(header) => places(entries(&file, header)?, header).values().fold(8 + header, |needed, &[_, end]| needed.max(end)),
+        None if start[8] == b'{' => {
+            return Ok(Some(format!("a header of more than the {MAX_HEADER} bytes that it may have")));
+        }
+        None => return Ok(Some("a file of another format".to_owned())),
+        Some(header) => places(entries(&file, header)?, header)
+            .values()
+            .fold(8 + header, |needed, &[_, end]| needed.max(end)),
     };
     Ok((size < needed).then(|| format!("a truncated one: {size} bytes of at least {needed}")))
 }

@@ -6,13 +6,19 @@ use std::path::{Component, Path};
 use super::{FileError, JsonFile, TensorFile};
 
 pub(super) fn open(index: &Path) -> Result<Vec<TensorFile>, FileError> {
-    let map: BTreeMap<String, String> = JsonFile::open(index)?.require("weight_map", "a file name for each tensor")?;
+    let map: BTreeMap<String, String> =
+        JsonFile::open(index)?.require("weight_map", "a file name for each tensor")?;
     let mut listed: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
     for (tensor, file) in &map {
         // Links are followed, since a Hugging Face cache consists of them.
         let parts = Vec::from_iter(Path::new(file).components());
         if !matches!(parts[..], [Component::Normal(_)]) || file.contains('\\') || file.ends_with(".json") {
-            return Err(FileError::value(index, tensor, "a weights file in the index's own folder", format!("`{file}`")));
+            return Err(FileError::value(
+                index,
+                tensor,
+                "a weights file in the index's own folder",
+                format!("`{file}`"),
+            ));
         }
         listed.entry(file).or_default().insert(tensor);
     }

@@ -62,59 +62,64 @@ impl TensorFile {
     }
 
     /// Opens what the name's ending says: a PyTorch file, all the shards of a JSON index, or a safetensors file.
-pub fn open_any(path: &Path) -> Result<Self, FileError> {
-    match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
-        Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
-        Some("json") => {
-            let tensors = shards::open(path)?.into_iter().flat_map(|shard| shard.tensors).collect();
-            Ok(Self { path: path.to_owned(), tensors, metadata: BTreeMap::new() })
+    pub fn open_any(path: &Path) -> Result<Self, FileError> {
+        match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
+            Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
+            Some("json") => {
+                let tensors = shards::open(path)?.into_iter().flat_map(|shard| shard.tensors).collect();
+                Ok(Self { path: path.to_owned(), tensors, metadata: BTreeMap::new() })
+            }
+            _ => Self::open(path),
         }
-        _ => Self::open(path),
     }
-}
 
-fn new(path: &Path, tensors: &BTreeMap<String, Stored>, contents: Option<Contents>) -> Self {
-    let metadata = contents.as_ref().map(|contents| contents.metadata.clone()).unwrap_or_default();
-    let contents = contents.map(Arc::new);
-    let entry = |(name, stored): (&String, &Stored)| {
-        let (contents, dtype, shape) = (contents.clone(), stored.dtype, stored.shape.clone());
-        (name.clone(), Entry { stored: stored.clone(), contents, dtype, shape, start: 0 })
-    };
-    Self { path: path.to_owned(), tensors: tensors.iter().map(entry).collect(), metadata }
-}
-
-/// An entry of the metadata in a safetensors header.
-pub fn metadata(&self, key: &str) -> Option<&str> {
-    self.metadata.get(key).map(String::as_str)
-}
-
-/// Replaces the tensor `name` by `parts`, which share its first dimension out evenly and keep only `rank`
-/// dimensions. Nothing happens unless it has such a tensor, and those that are dropped are of size 1.
-pub fn split(&mut self, name: &str, parts: &[String], rank: usize) {
-    let fits = |entry: &&Entry| {
-        let shape = entry.shape.as_slice();
-        shape.first().is_some_and(|rows| rows.is_multiple_of(parts.len())) && shape.iter().skip(rank).all(|&size| size == 1)
-    };
-    let Some(whole) = self.tensors.get(name).filter(fits).cloned() else {
-        return;
-    };
-    self.tensors.remove(name);
-    for (index, part) in parts.iter().enumerate() {
-        let mut shape = Vec::from_iter(whole.shape.iter().copied().take(rank.max(1)));
-        shape[0] /= parts.len();
-        let start = whole.start + index * shape.iter().product::<usize>();
-        self.tensors.insert(part.clone(), Entry { shape: shape.into(), start, ..whole.clone() });
+    fn new(path: &Path, tensors: &BTreeMap<String, Stored>, contents: Option<Contents>) -> Self {
+        let metadata = contents.as_ref().map(|contents| contents.metadata.clone()).unwrap_or_default();
+        let contents = contents.map(Arc::new);
+        let entry = |(name, stored): (&String, &Stored)| {
+            let (contents, dtype, shape) = (contents.clone(), stored.dtype, stored.shape.clone());
+            (name.clone(), Entry { stored: stored.clone(), contents, dtype, shape, start: 0 })
+        };
+        Self { path: path.to_owned(), tensors: tensors.iter().map(entry).collect(), metadata }
     }
-}
 
-/// Gives the tensor `name` another shape, if that has as many elements.
-pub fn reshape(&mut self, name: &str, shape: &[usize]) {
-    if let Some(entry) = self.tensors.get_mut(name).filter(|entry| entry.shape.num_elements() == shape.iter().product::<usize>()) {
-        entry.shape = shape.to_vec().into();
+    /// An entry of the metadata in a safetensors header.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
     }
-}
 
-/// Where the file is.
+    /// Replaces the tensor `name` by `parts`, which share its first dimension out evenly and keep only `rank`
+    /// dimensions. Nothing happens unless it has such a tensor, and those that are dropped are of size 1.
+    pub fn split(&mut self, name: &str, parts: &[String], rank: usize) {
+        let fits = |entry: &&Entry| {
+            let shape = entry.shape.as_slice();
+            shape.first().is_some_and(|rows| rows.is_multiple_of(parts.len()))
+                && shape.iter().skip(rank).all(|&size| size == 1)
+        };
+        let Some(whole) = self.tensors.get(name).filter(fits).cloned() else {
+            return;
+        };
+        self.tensors.remove(name);
+        for (index, part) in parts.iter().enumerate() {
+            let mut shape = Vec::from_iter(whole.shape.iter().copied().take(rank.max(1)));
+            shape[0] /= parts.len();
+            let start = whole.start + index * shape.iter().product::<usize>();
+            self.tensors.insert(part.clone(), Entry { shape: shape.into(), start, ..whole.clone() });
+        }
+    }
+
+    /// Gives the tensor `name` another shape, if that has as many elements.
+    pub fn reshape(&mut self, name: &str, shape: &[usize]) {
+        if let Some(entry) = self
+            .tensors
+            .get_mut(name)
+            .filter(|entry| entry.shape.num_elements() == shape.iter().product::<usize>())
+        {
+            entry.shape = shape.to_vec().into();
+        }
+    }
+
+    /// Where the file is.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -238,22 +243,25 @@ pub fn reshape(&mut self, name: &str, shape: &[usize]) {
     }
 
     /// The bytes of some `elements`.
-fn bytes(&self, tensor: &Entry, elements: Range<usize>) -> Result<Bytes, FileError> {
-    let place = |element: usize| (tensor.start + element) * tensor.dtype.size();
-    let range = place(elements.start)..place(elements.end);
-    let bytes = match &tensor.contents {
-        Some(contents) => contents.read(&tensor.stored.name, range).map(Bytes::from_bytes_vec),
-        None => match tensor.stored.to_bytes() {
-            Ok(whole) if whole.len() > range.len() => Ok(Bytes::from_bytes_vec(whole.get(range).unwrap_or_default().to_vec())),
-            other => other.map_err(|error| std::io::Error::other(error.to_string())),
-        },
-    };
-    bytes.map_err(|source| FileError::read(&self.path, source))
+    fn bytes(&self, tensor: &Entry, elements: Range<usize>) -> Result<Bytes, FileError> {
+        let place = |element: usize| (tensor.start + element) * tensor.dtype.size();
+        let range = place(elements.start)..place(elements.end);
+        let bytes = match &tensor.contents {
+            Some(contents) => contents.read(&tensor.stored.name, range).map(Bytes::from_bytes_vec),
+            None => match tensor.stored.to_bytes() {
+                Ok(whole) if whole.len() > range.len() => {
+                    Ok(Bytes::from_bytes_vec(whole.get(range).unwrap_or_default().to_vec()))
+                }
+                other => other.map_err(|error| std::io::Error::other(error.to_string())),
+            },
+        };
+        bytes.map_err(|source| FileError::read(&self.path, source))
     }
 
     fn decode(&self, tensor: &Entry, bytes: Bytes, shape: Shape) -> Result<TensorData, FileError> {
-        TensorData::try_from_bytes(bytes, shape, tensor.dtype)
-            .map_err(|error| FileError::value(&self.path, &tensor.stored.name, "the bytes of its shape", error))
+        TensorData::try_from_bytes(bytes, shape, tensor.dtype).map_err(|error| {
+            FileError::value(&self.path, &tensor.stored.name, "the bytes of its shape", error)
+        })
     }
 }
 

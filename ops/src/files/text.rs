@@ -12,7 +12,10 @@ pub fn read_text(path: &Path, kind: &str, limit: u64) -> Result<String, FileErro
     }
     let bytes = std::fs::read(path).map_err(|source| FileError::read(path, source))?;
     let refuse = |found: String| FileError::malformed(path, format!("{kind} in UTF-8"), found);
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.get(..2).is_some_and(|start| start.contains(&0)) {
+    if bytes.starts_with(b"\xff\xfe")
+        || bytes.starts_with(b"\xfe\xff")
+        || bytes.get(..2).is_some_and(|start| start.contains(&0))
+    {
         return Err(refuse("UTF-16".to_owned()));
     }
     if bytes.starts_with(b"version https://git-lfs") {

@@ -50,8 +50,19 @@ struct Pending<'a> {
 
 impl<'a> TensorWriter<'a> {
     /// Adds a tensor of floats or 64-bit integers. `fetch` must return as many elements as `shape` has.
-    pub fn add(&mut self, name: &str, dtype: DType, shape: &[usize], fetch: impl FnOnce() -> TensorData + 'a) {
-        self.tensors.push(Pending { name: name.to_owned(), dtype, shape: shape.to_vec(), fetch: Box::new(fetch) });
+    pub fn add(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        fetch: impl FnOnce() -> TensorData + 'a,
+    ) {
+        self.tensors.push(Pending {
+            name: name.to_owned(),
+            dtype,
+            shape: shape.to_vec(),
+            fetch: Box::new(fetch),
+        });
     }
 
     /// Adds an entry to the header's metadata.
@@ -70,7 +81,8 @@ impl<'a> TensorWriter<'a> {
             if !["F64", "F32", "F16", "BF16", "I64", "U64"].contains(&dtype.as_str()) {
                 return Err(FileError::value(path, &tensor.name, "floats or 64-bit integers", dtype));
             }
-            let entry = json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + size(tensor)]});
+            let entry =
+                json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + size(tensor)]});
             if !std::mem::replace(&mut header[&tensor.name], entry).is_null() {
                 return Err(FileError::value(path, &tensor.name, "one tensor of this name", "two"));
             }

@@ -8,6 +8,8 @@ mod reduce;
 
 use burn::tensor::{DType, TensorData};
 
+use crate::cpu::elements::squares;
+use crate::host::Host;
 use crate::{AnyTensor, devices};
 
 /// The most elements that are copied from a GPU.
@@ -21,13 +23,10 @@ fn stays_on_device(tensor: &AnyTensor) -> bool {
 
 /// The L2 norm. It is zero only if every element is, and finite only if every element is.
 pub fn norm(tensor: &AnyTensor) -> f64 {
-    if stays_on_device(tensor) {
-        return reduce::norm(tensor);
-    }
-    let data = tensor.to_data();
-    match data.as_slice::<f32>() {
-        Ok(values) => root_of_squares(values.iter().map(|&value| f64::from(value))),
-        Err(_) => root_of_squares(data.iter::<f64>()),
+    match Host::of(tensor).map(Host::into_floats) {
+        Some(values) => squares(&values, &values, false).sqrt(),
+        None if stays_on_device(tensor) => reduce::norm(tensor),
+        None => root_of_squares(tensor.to_data().iter()),
     }
 }
 
@@ -39,9 +38,12 @@ pub fn relative_error(found: &AnyTensor, expected: &AnyTensor) -> f64 {
     if found.shape() != expected.shape() {
         return f64::INFINITY;
     }
-    let distance = match stays_on_device(found) && expected.dtype() != DType::F64 {
-        true => reduce::distance(found, expected),
-        false => distance(&found.to_data(), &expected.to_data()),
+    let distance = match Host::of(found).zip(Host::of(expected)) {
+        Some((found, expected)) => squares(&found.floats(), &expected.floats(), true).sqrt(),
+        None if stays_on_device(found) && expected.dtype() != DType::F64 => reduce::distance(found, expected),
+        None => root_of_squares(
+            found.to_data().iter::<f64>().zip(expected.to_data().iter::<f64>()).map(|(a, b)| a - b),
+        ),
     };
     match distance / norm(expected) {
         _ if distance == 0.0 => 0.0,
@@ -57,7 +59,10 @@ pub fn fingerprint(tensor: &AnyTensor) -> u128 {
     if let Some(digest) = stays_on_device(tensor).then(|| digest::of(tensor)).flatten() {
         return xxhash_rust::xxh3::xxh3_128(&digest);
     }
-    xxhash_rust::xxh3::xxh3_128(tensor.to_data().as_bytes())
+    match Host::of(tensor).as_ref().and_then(Host::bytes) {
+        Some(bytes) => xxhash_rust::xxh3::xxh3_128(bytes),
+        None => xxhash_rust::xxh3::xxh3_128(tensor.to_data().as_bytes()),
+    }
 }
 
 /// All values as f64, in row-major order.
@@ -65,13 +70,6 @@ pub fn widen(data: &TensorData) -> Vec<f64> {
     match data.as_slice::<f32>() {
         Ok(values) => values.iter().map(|&value| f64::from(value)).collect(),
         Err(_) => data.iter().collect(),
-    }
-}
-
-fn distance(a: &TensorData, b: &TensorData) -> f64 {
-    match (a.as_slice::<f32>(), b.as_slice::<f32>()) {
-        (Ok(a), Ok(b)) => root_of_squares(a.iter().zip(b).map(|(&a, &b)| f64::from(a) - f64::from(b))),
-        _ => root_of_squares(a.iter::<f64>().zip(b.iter::<f64>()).map(|(a, b)| a - b)),
     }
 }
 

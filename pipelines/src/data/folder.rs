@@ -25,26 +25,43 @@ impl Listing {
     pub(super) fn of(root: &Path, depth: usize, except: &Path) -> Result<Self, FileError> {
         let except = except.canonicalize().ok();
         let is_wanted = |entry: &DirEntry| {
-            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".") || entry.file_name() == "__MACOSX";
-            entry.depth() == 0 || !(is_hidden || (entry.file_type().is_dir() && entry.path().canonicalize().ok() == except))
+            let is_hidden =
+                entry.file_name().as_encoded_bytes().starts_with(b".") || entry.file_name() == "__MACOSX";
+            entry.depth() == 0
+                || !(is_hidden || (entry.file_type().is_dir() && entry.path().canonicalize().ok() == except))
         };
         let mut listing = Self { pictures: Vec::new(), left_out: Vec::new(), texts: HashMap::new() };
-        for entry in WalkDir::new(root).follow_links(true).max_depth(depth).sort_by_file_name().into_iter().filter_entry(is_wanted) {
+        for entry in WalkDir::new(root)
+            .follow_links(true)
+            .max_depth(depth)
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(is_wanted)
+        {
             let entry = entry.map_err(|error| {
                 let path = error.path().unwrap_or(root).to_owned();
                 FileError::read(&path, error.into())
             })?;
             match entry.path().extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
                 _ if !entry.file_type().is_file() => {}
-                ending @ ("txt" | "caption") => drop(listing.texts.insert(entry.path().with_extension(ending), entry.into_path())),
+                ending @ ("txt" | "caption") => {
+                    drop(listing.texts.insert(entry.path().with_extension(ending), entry.into_path()))
+                }
                 ending if PICTURES.contains(&ending) => listing.pictures.push(entry.into_path()),
                 ending if UNSUPPORTED.contains(&ending) => listing.left_out.push(entry.into_path()),
                 _ => {}
             }
         }
         if listing.pictures.is_empty() {
-            let found = listing.left_out.first().map_or("none".to_owned(), |other| format!("only others, such as {}", other.display()));
-            return Err(FileError::malformed(root, "a folder with PNG, JPEG, WebP, BMP or GIF pictures", found));
+            let found = listing
+                .left_out
+                .first()
+                .map_or("none".to_owned(), |other| format!("only others, such as {}", other.display()));
+            return Err(FileError::malformed(
+                root,
+                "a folder with PNG, JPEG, WebP, BMP or GIF pictures",
+                found,
+            ));
         }
         listing.pictures.sort_by_cached_key(|path| by_value(&path.to_string_lossy().to_lowercase()));
         Ok(listing)
@@ -57,9 +74,11 @@ impl Listing {
     /// Each picture's caption and the file that has it: one beside the picture, or the folder's `metadata.jsonl`.
     pub(super) fn captions(&self, root: &Path, column: &str) -> Result<Vec<(String, PathBuf)>, FileError> {
         let (table, mut listed) = (root.join("metadata.jsonl"), HashMap::new());
-        let lines = if table.exists() { read_text(&table, "JSON lines", MOST_METADATA)? } else { String::new() };
+        let lines =
+            if table.exists() { read_text(&table, "JSON lines", MOST_METADATA)? } else { String::new() };
         for (number, line) in (1..).zip(lines.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-            let row = serde_json::from_str(line).map_err(|error| FileError::value(&table, &format!("line {number}"), "JSON", error))?;
+            let row = serde_json::from_str(line)
+                .map_err(|error| FileError::value(&table, &format!("line {number}"), "JSON", error))?;
             let row = JsonFile::from_value(format!("{}:{number}", table.display()).as_ref(), row)?;
             let picture = root.join(row.require::<String>("file_name", "a file's name")?.replace('\\', "/"));
             listed.insert(picture, row.require::<String>(column, "a caption")?);
@@ -71,7 +90,10 @@ impl Listing {
             (Some(file), _) => Ok((read_caption(file)?, file.to_owned())),
             (None, Some(text)) => Ok((text.clone(), picture.clone())),
             (None, None) => {
-                let expected = format!("a caption in {}, or --instance_prompt for all pictures", picture.with_extension("txt").display());
+                let expected = format!(
+                    "a caption in {}, or --instance_prompt for all pictures",
+                    picture.with_extension("txt").display()
+                );
                 Err(FileError::malformed(picture, expected, "neither"))
             }
         };
@@ -79,7 +101,11 @@ impl Listing {
     }
 
     fn caption_file(&self, picture: &Path) -> Option<&Path> {
-        let names = [picture.with_extension("txt"), picture.with_added_extension("txt"), picture.with_extension("caption")];
+        let names = [
+            picture.with_extension("txt"),
+            picture.with_added_extension("txt"),
+            picture.with_extension("caption"),
+        ];
         names.iter().find_map(|name| self.texts.get(name)).map(PathBuf::as_path)
     }
 }
@@ -88,8 +114,6 @@ impl Listing {
 fn read_caption(path: &Path) -> Result<String, FileError> {
     Ok(Vec::from_iter(read_text(path, "a caption", MOST_CAPTION)?.split_whitespace()).join(" "))
 }
-
-
 
 /// A key that puts `2` before `10`: each run of digits counts by its length first.
 fn by_value(name: &str) -> Vec<(usize, Vec<u8>)> {

@@ -50,8 +50,17 @@ impl Data {
     /// The pictures in a folder and below it.
     pub fn pictures(folder: impl Into<PathBuf>) -> Self {
         Self {
-            path: folder.into(), is_clip: false, prompt: None, caption_column: "text".to_owned(), size: None, center_crop: false,
-            random_flip: false, cache_latents: false, frames: None, first_frame: 0, frame_step: 1,
+            path: folder.into(),
+            is_clip: false,
+            prompt: None,
+            caption_column: "text".to_owned(),
+            size: None,
+            center_crop: false,
+            random_flip: false,
+            cache_latents: false,
+            frames: None,
+            first_frame: 0,
+            frame_step: 1,
         }
     }
 
@@ -96,9 +105,15 @@ impl Catalogue {
     pub(crate) fn of(data: &Data, output: &Path, tell: &dyn Fn(Event<'_>)) -> Result<Self, PipelineError> {
         within("sample_frame_rate", data.frame_step, 1..=1_000_000)?;
         within("n_sample_frames", data.frames.unwrap_or(2), 2..=256)?;
-        let prompts = |count| data.prompt.as_ref().map(|prompt| vec![(prompt.clone(), PathBuf::from("--instance_prompt")); count]);
+        let prompts = |count| {
+            data.prompt
+                .as_ref()
+                .map(|prompt| vec![(prompt.clone(), PathBuf::from("--instance_prompt")); count])
+        };
         let is_gif = data.is_clip && data.path.is_file();
-        let listing = (!is_gif).then(|| Listing::of(&data.path, if data.is_clip { 1 } else { usize::MAX }, output)).transpose()?;
+        let listing = (!is_gif)
+            .then(|| Listing::of(&data.path, if data.is_clip { 1 } else { usize::MAX }, output))
+            .transpose()?;
         for path in listing.iter().flat_map(|listing| &listing.left_out) {
             tell(Event::Note(&format!("{} is left out, since its format is not supported", path.display())));
         }
@@ -113,11 +128,21 @@ impl Catalogue {
                 prompts(listing.pictures.len())
             }
         };
-        Ok(Self { data: data.clone(), pictures: listing.map(|listing| listing.pictures).unwrap_or_default(), captions: captions.unwrap_or_default() })
+        Ok(Self {
+            data: data.clone(),
+            pictures: listing.map(|listing| listing.pictures).unwrap_or_default(),
+            captions: captions.unwrap_or_default(),
+        })
     }
 
     /// Reads every picture, and encodes them if their latents are to be cached.
-    pub(crate) fn read(self, vae: &Vae, size: Size, device: &Device, tell: &dyn Fn(Event<'_>)) -> Result<Dataset, PipelineError> {
+    pub(crate) fn read(
+        self,
+        vae: &Vae,
+        size: Size,
+        device: &Device,
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<Dataset, PipelineError> {
         let (vae, device) = (vae.clone(), device.clone().without_autodiff());
         let mut set = Dataset { catalogue: self, vae, device, size, cache: Vec::new(), digest: 0, frames: 1 };
         let (Catalogue { data, pictures, captions }, mut hash) = (&set.catalogue, Xxh3::new());
@@ -127,12 +152,21 @@ impl Catalogue {
                 hash.update(picture.as_bytes());
                 Fitted::new(&picture, size, CENTRE)
             };
-            let frames = if data.is_clip { set.catalogue.clip(&mut fit)? } else { vec![fit(picture::open(&pictures[index])?)] };
+            let frames = if data.is_clip {
+                set.catalogue.clip(&mut fit)?
+            } else {
+                vec![fit(picture::open(&pictures[index])?)]
+            };
             hash.update(caption.as_bytes());
             set.frames = frames.len();
             if data.cache_latents || data.is_clip {
-                let mirrored = data.random_flip.then(|| Vec::from_iter(frames.iter().cloned().map(Fitted::mirrored)));
-                let versions = [frames].into_iter().chain(mirrored).map(|frames| set.encode(&frames)).collect::<Result<_, _>>()?;
+                let mirrored =
+                    data.random_flip.then(|| Vec::from_iter(frames.iter().cloned().map(Fitted::mirrored)));
+                let versions = [frames]
+                    .into_iter()
+                    .chain(mirrored)
+                    .map(|frames| set.encode(&frames))
+                    .collect::<Result<_, _>>()?;
                 set.cache.push(versions);
             }
         }
@@ -150,7 +184,11 @@ impl Catalogue {
             let frame = frame?;
             let size = Size::new(frame.width() as usize, frame.height() as usize);
             if let Some(first) = Some(*first_size.get_or_insert(size)).filter(|first| *first != size) {
-                return Err(FileError::malformed(self.pictures.get(index).unwrap_or(path), format!("the size of the first frame, {first}"), size));
+                return Err(FileError::malformed(
+                    self.pictures.get(index).unwrap_or(path),
+                    format!("the size of the first frame, {first}"),
+                    size,
+                ));
             }
             if index.checked_sub(*first_frame).is_some_and(|later| later.is_multiple_of(*frame_step)) {
                 frames.push(fit(frame));
@@ -160,7 +198,9 @@ impl Catalogue {
             }
         }
         match wanted.unwrap_or(2) {
-            least if frames.len() < least => Err(FileError::malformed(path, format!("at least {least} frames to use"), frames.len())),
+            least if frames.len() < least => {
+                Err(FileError::malformed(path, format!("at least {least} frames to use"), frames.len()))
+            }
             _ => Ok(frames),
         }
     }
@@ -173,8 +213,13 @@ impl Dataset {
 
     /// The sample at this `position` of a run, which shuffles them anew for each pass: its latents
     /// `[1, C, F, H, W]`, scaled for the UNet, its caption and its time ids. It depends on nothing else.
-    pub(crate) fn sample(&self, rng: &Rng, position: usize) -> Result<(Tensor<5>, &str, [f32; 6]), PipelineError> {
-        let (mut order, mut shuffle) = (Vec::from_iter(0..self.len()), rng.fork(&format!("pass {}", position / self.len())));
+    pub(crate) fn sample(
+        &self,
+        rng: &Rng,
+        position: usize,
+    ) -> Result<(Tensor<5>, &str, [f32; 6]), PipelineError> {
+        let (mut order, mut shuffle) =
+            (Vec::from_iter(0..self.len()), rng.fork(&format!("pass {}", position / self.len())));
         (1..order.len()).for_each(|index| order.swap(index, shuffle.below(index + 1)));
         let (index, mut rng) = (order[position % self.len()], rng.fork(&format!("sample {position}")));
         let Catalogue { data, pictures, captions } = &self.catalogue;
@@ -182,7 +227,11 @@ impl Dataset {
         let Encoded { mean, deviation, time_ids } = match self.cache.get(index) {
             Some(versions) => versions[usize::from(is_mirrored)].clone(),
             None => {
-                let fitted = Fitted::new(&picture::open(&pictures[index])?, self.size, if data.center_crop { CENTRE } else { place });
+                let fitted = Fitted::new(
+                    &picture::open(&pictures[index])?,
+                    self.size,
+                    if data.center_crop { CENTRE } else { place },
+                );
                 self.encode(&[if is_mirrored { fitted.mirrored() } else { fitted }])?
             }
         };
@@ -191,7 +240,10 @@ impl Dataset {
     }
 
     fn encode(&self, frames: &[Fitted]) -> Result<Encoded, PipelineError> {
-        let encoded: Vec<_> = frames.iter().map(|frame| self.vae.encode(frame.to_tensor(&self.device))).collect::<Result<_, _>>()?;
+        let encoded: Vec<_> = frames
+            .iter()
+            .map(|frame| self.vae.encode(frame.to_tensor(&self.device)))
+            .collect::<Result<_, _>>()?;
         let (means, log_variances): (Vec<_>, Vec<_>) = encoded.into_iter().unzip();
         let deviation = (Tensor::stack::<5>(log_variances, 2) * 0.5).exp();
         Ok(Encoded { mean: Tensor::stack(means, 2), deviation, time_ids: frames[0].time_ids })

@@ -139,19 +139,46 @@ impl FineTune {
     /// A run with the defaults.
     pub fn new(model: ModelSource, data: Data, output: impl Into<PathBuf>) -> Self {
         Self {
-            model, data, selection: Selection::default(), output: output.into(), dialects: vec![Dialect::Diffusers],
-            steps: None, epochs: None, batch_size: 1, accumulation: 1, learning_rate: None, warm_up: 0, decay: Decay::Constant,
-            optimizer: AdamW::new(), clip_norm: 1.0, recompute: false, precision: Precision::F32, seed: 0,
-            checkpoint_every: 500, checkpoints_kept: None, resume: Resume::No, devices: Vec::new(), ranks: None,
-            transport: Transport::threads(Transport::TIMEOUT), interrupt: Arc::default(),
+            model,
+            data,
+            selection: Selection::default(),
+            output: output.into(),
+            dialects: vec![Dialect::Diffusers],
+            steps: None,
+            epochs: None,
+            batch_size: 1,
+            accumulation: 1,
+            learning_rate: None,
+            warm_up: 0,
+            decay: Decay::Constant,
+            optimizer: AdamW::new(),
+            clip_norm: 1.0,
+            recompute: false,
+            precision: Precision::F32,
+            seed: 0,
+            checkpoint_every: 500,
+            checkpoints_kept: None,
+            resume: Resume::No,
+            devices: Vec::new(),
+            ranks: None,
+            transport: Transport::threads(Transport::TIMEOUT),
+            interrupt: Arc::default(),
         }
     }
 
     /// Runs it, and tells `tell` how it goes. With several processes, only the first tells and writes anything.
     pub fn run(&self, tell: &(dyn Fn(Event<'_>) + Sync)) -> Result<Ending, PipelineError> {
         let leads = self.transport.process() == 0;
-        let tell = &|event: Event<'_>| if leads { tell(event) };
-        let devices = if self.devices.is_empty() { devices::from_env().map_err(TrainError::from)? } else { self.devices.clone() };
+        let tell = &|event: Event<'_>| {
+            if leads {
+                tell(event)
+            }
+        };
+        let devices = if self.devices.is_empty() {
+            devices::from_env().map_err(TrainError::from)?
+        } else {
+            self.devices.clone()
+        };
         let ranks = self.ranks.or(self.transport.processes()).unwrap_or(devices.len());
         self.validate(ranks)?;
         let catalogue = Catalogue::of(&self.data, &self.output, tell)?;
@@ -164,7 +191,8 @@ impl FineTune {
         let device = self.transport.share(&devices)[0].clone().without_autodiff().autodiff();
         let pipeline = Pipeline::load(&self.model, &device)?;
         pipeline.notes().iter().for_each(|note| tell(Event::Note(note)));
-        let prepared = self.selection.apply(pipeline, self.data.is_clip, self.recompute, &Rng::new(self.seed))?;
+        let prepared =
+            self.selection.apply(pipeline, self.data.is_clip, self.recompute, &Rng::new(self.seed))?;
         let pipeline = &prepared.pipeline;
         self.check_captions(pipeline, &catalogue, tell)?;
         let on_device = if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(devices.len()) };
@@ -176,20 +204,26 @@ impl FineTune {
         let per_step = (ranks * self.accumulation * self.batch_size) as u64;
         let epochs = self.epochs.unwrap_or(if self.data.is_clip { 500 } else { 100 });
         let steps = self.steps.unwrap_or((epochs * data.len() as u64).div_ceil(per_step));
-        let learning_rate = self.learning_rate.unwrap_or(match gradzoo_lora::adapter_names(&pipeline.model).is_empty() {
-            false => 1e-4,
-            true if !prepared.is_whole => 5e-4,
-            true if self.data.is_clip => 3e-5,
-            true => 1e-5,
-        });
+        let learning_rate =
+            self.learning_rate.unwrap_or(match gradzoo_lora::adapter_names(&pipeline.model).is_empty() {
+                false => 1e-4,
+                true if !prepared.is_whole => 5e-4,
+                true if self.data.is_clip => 3e-5,
+                true => 1e-5,
+            });
         let mut settings = self.settings(pipeline, learning_rate);
-        let more = [("ranks", ranks.to_string()), ("resolution", size.to_string()), ("pictures and captions", format!("{:x}", data.digest))];
+        let more = [
+            ("ranks", ranks.to_string()),
+            ("resolution", size.to_string()),
+            ("pictures and captions", format!("{:x}", data.digest)),
+        ];
         more.into_iter().for_each(|(key, value)| settings[key] = json!(value));
         checkpoint.iter().try_for_each(|checkpoint| output::check_settings(checkpoint, &settings))?;
 
         let config = StepConfig::new().optimizer(self.optimizer).precision(self.precision).seed(self.seed);
         let config = if self.clip_norm > 0.0 { config.clip_norm(self.clip_norm) } else { config };
-        Run { tune: self, data, config, learning_rate, steps, ranks, settings, checkpoint, output, tell }.go(prepared, &devices)
+        Run { tune: self, data, config, learning_rate, steps, ranks, settings, checkpoint, output, tell }
+            .go(prepared, &devices)
     }
 
     fn validate(&self, ranks: usize) -> Result<(), PipelineError> {
@@ -204,19 +238,34 @@ impl FineTune {
         if self.dialects.is_empty() { refuse("lora_format", "at least one", "none") } else { Ok(()) }
     }
 
-    fn check_captions(&self, pipeline: &Pipeline, catalogue: &Catalogue, tell: &dyn Fn(Event<'_>)) -> Result<(), PipelineError> {
-        let (tokenizer, room, mut long) = (&pipeline.tokenizers[0], pipeline.positions().saturating_sub(2), Vec::new());
+    fn check_captions(
+        &self,
+        pipeline: &Pipeline,
+        catalogue: &Catalogue,
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<(), PipelineError> {
+        let (tokenizer, room, mut long) =
+            (&pipeline.tokenizers[0], pipeline.positions().saturating_sub(2), Vec::new());
         for (caption, file) in &catalogue.captions {
             let ids = tokenizer.words(caption)?;
             long.extend((ids.len() > room).then_some(file));
             if let Some((token, _)) = &self.selection.token
                 && !ids.iter().take(room).any(|&id| id + 1 == tokenizer.size())
             {
-                return Err(FileError::malformed(file, format!("`{token}` among the first {room} tokens"), format!("`{caption:.200}`")).into());
+                return Err(FileError::malformed(
+                    file,
+                    format!("`{token}` among the first {room} tokens"),
+                    format!("`{caption:.200}`"),
+                )
+                .into());
             }
         }
         if let Some(first) = long.first() {
-            tell(Event::Note(&format!("captions that are cut to {room} tokens: {}, first {}", long.len(), first.display())));
+            tell(Event::Note(&format!(
+                "captions that are cut to {room} tokens: {}, first {}",
+                long.len(),
+                first.display()
+            )));
         }
         Ok(())
     }
@@ -224,12 +273,16 @@ impl FineTune {
     /// All that a resumed run must share with the one that was saved. They are texts, which JSON does not round.
     fn settings(&self, pipeline: &Pipeline, learning_rate: f64) -> Value {
         let (mut start, mut trained) = (xxhash_rust::xxh3::Xxh3::new(), xxhash_rust::xxh3::Xxh3::new());
-        for (name, value) in params::values(&pipeline.model).into_iter().chain(params::values(&pipeline.vae)) {
+        for (name, value) in params::values(&pipeline.model).into_iter().chain(params::values(&pipeline.vae))
+        {
             if value.is_trainable() {
                 trained.update(format!("{name}{:?}", value.shape()).as_bytes());
             } else {
                 let flat = value.without_autodiff().flatten();
-                start.update(&stats::fingerprint(&flat.clone().narrow(0, 0, flat.dims()[0].min(256)).into()).to_le_bytes());
+                start.update(
+                    &stats::fingerprint(&flat.clone().narrow(0, 0, flat.dims()[0].min(256)).into())
+                        .to_le_bytes(),
+                );
             }
         }
         let Self { data, selection, .. } = self;
@@ -238,7 +291,11 @@ impl FineTune {
             ("frozen weights", format!("{:x}", start.digest())),
             ("trainable set", format!("{:x}", trained.digest())),
             ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
-            ("prediction_type", if pipeline.model.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" }.to_owned()),
+            (
+                "prediction_type",
+                if pipeline.model.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" }
+                    .to_owned(),
+            ),
             ("seed", self.seed.to_string()),
             ("train_batch_size", self.batch_size.to_string()),
             ("gradient_accumulation_steps", self.accumulation.to_string()),

@@ -49,30 +49,49 @@ struct Rank<'a> {
 }
 
 impl Run<'_> {
-    pub(super) fn go(self, Prepared { pipeline, recipe, is_whole }: Prepared, devices: &[Device]) -> Result<Ending, PipelineError> {
+    pub(super) fn go(
+        self,
+        Prepared { pipeline, recipe, is_whole }: Prepared,
+        devices: &[Device],
+    ) -> Result<Ending, PipelineError> {
         let (positions, transport) = (pipeline.positions(), &self.tune.transport);
         let Pipeline { model, vae, tokenizers, device, has_zero_negative, notes } = pipeline;
         // Mixed precision rounds the frozen weights, and a whole model is to be saved with them as they were.
-        let keeps = |value: &AnyTensor| is_whole && self.tune.precision != Precision::F32 && !value.is_trainable();
-        let mut frozen: HashMap<_, _> = params::values(&model).into_iter().filter(|(_, value)| keeps(value)).collect();
-        let lines = transport.connect(self.ranks, devices)?.into_iter().zip(transport.connect(self.ranks, devices)?);
+        let keeps =
+            |value: &AnyTensor| is_whole && self.tune.precision != Precision::F32 && !value.is_trainable();
+        let mut frozen: HashMap<_, _> =
+            params::values(&model).into_iter().filter(|(_, value)| keeps(value)).collect();
+        let lines =
+            transport.connect(self.ranks, devices)?.into_iter().zip(transport.connect(self.ranks, devices)?);
         let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone())));
         drop(model);
 
         let mut results = std::thread::scope(|scope| {
-            let start = |(((device, ranks), (_, others)), model): (((Device, Box<dyn Collective>), (Device, _)), _)| {
+            let start = |(((device, ranks), (_, others)), model): (
+                ((Device, Box<dyn Collective>), (Device, _)),
+                _,
+            )| {
                 let (run, recipe, words) = (&self, recipe.clone(), (&tokenizers[..], positions));
                 // Burn walks its graph by recursion, and a full-size one is deep.
                 std::thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, move || {
-                    let (device, monitor) = (device.without_autodiff().autodiff(), (ranks.rank() == 0).then(|| Monitor::new(recipe)));
+                    let (device, monitor) = (
+                        device.without_autodiff().autodiff(),
+                        (ranks.rank() == 0).then(|| Monitor::new(recipe)),
+                    );
                     let trainer = Trainer::distributed(&model, &device, run.config.clone(), ranks)?;
                     drop(model);
                     let mut rank = Rank { trainer, others, device, monitor, words, is_whole };
                     Ok((run.train(&mut rank)?, rank.trainer.into_model()))
                 })
             };
-            let threads = Vec::from_iter(starts.into_iter().map(|own| start(own).expect("the system allows another thread")));
-            Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))))
+            let threads = Vec::from_iter(
+                starts.into_iter().map(|own| start(own).expect("the system allows another thread")),
+            );
+            Vec::from_iter(
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            )
         });
         // A rank that only lost another is not the cause.
         results.sort_by_key(|result| matches!(result, Err(PipelineError::Train(TrainError::Collective(_)))));
@@ -81,7 +100,8 @@ impl Run<'_> {
             output.result(|folder| match is_whole {
                 true => {
                     let model = gradzoo_lora::merge(params::map(model, |name, _| frozen.remove(name)))?;
-                    Ok(Pipeline { model, vae, tokenizers, device, has_zero_negative, notes }.save(folder, Precision::F32)?)
+                    Ok(Pipeline { model, vae, tokenizers, device, has_zero_negative, notes }
+                        .save(folder, Precision::F32)?)
                 }
                 false => self.save_parts(&model, folder),
             })?;
@@ -91,18 +111,29 @@ impl Run<'_> {
 
     fn train(&self, rank: &mut Rank<'_>) -> Result<Ending, PipelineError> {
         let leads = rank.others.rank() == 0;
-        let tell = |event: Event<'_>| if leads { (self.tell)(event) };
+        let tell = |event: Event<'_>| {
+            if leads {
+                (self.tell)(event)
+            }
+        };
         if let Some(checkpoint) = &self.checkpoint {
             rank.trainer.load_state(&checkpoint.join(STATE))?;
             tell(Event::Note(&format!("resuming after step {}", rank.trainer.steps())));
         }
         let (mut saved, mut failure) = (rank.trainer.steps(), None);
         if saved > self.steps {
-            return refuse("max_train_steps", format!("at least the {saved} steps that the checkpoint has taken"), self.steps);
+            return refuse(
+                "max_train_steps",
+                format!("at least the {saved} steps that the checkpoint has taken"),
+                self.steps,
+            );
         }
         let starts = rank.others.gather(format!("{saved} {} {}", self.steps, self.settings).into_bytes())?;
         if let Some(other) = starts.iter().position(|start| *start != starts[0]) {
-            return Err(CollectiveError::OutOfStep(format!("ranks 0 and {other} differ in their settings, data or checkpoint")).into());
+            return Err(CollectiveError::OutOfStep(format!(
+                "ranks 0 and {other} differ in their settings, data or checkpoint"
+            ))
+            .into());
         }
         loop {
             let mut judge = |report: Option<Report>| match report {
@@ -127,12 +158,18 @@ impl Run<'_> {
                 return Ok(Ending::NotTraining(failure));
             }
             let every = self.tune.checkpoint_every;
-            let is_due = agreed == INTERRUPTED || (every > 0 && (done.is_multiple_of(every) || done == self.steps));
+            let is_due =
+                agreed == INTERRUPTED || (every > 0 && (done.is_multiple_of(every) || done == self.steps));
             if let Some(output) = self.output.as_ref().filter(|_| leads && is_due && done > saved) {
-                tell(Event::Saved(&output.checkpoint(done, &self.settings, self.tune.checkpoints_kept, |folder| {
-                    rank.trainer.save_state(&folder.join(STATE))?;
-                    if rank.is_whole { Ok(()) } else { self.save_parts(rank.trainer.model(), folder) }
-                })?));
+                tell(Event::Saved(&output.checkpoint(
+                    done,
+                    &self.settings,
+                    self.tune.checkpoints_kept,
+                    |folder| {
+                        rank.trainer.save_state(&folder.join(STATE))?;
+                        if rank.is_whole { Ok(()) } else { self.save_parts(rank.trainer.model(), folder) }
+                    },
+                )?));
                 saved = done;
             }
             if done == self.steps {
@@ -147,8 +184,10 @@ impl Run<'_> {
     fn step(&self, rank: &mut Rank<'_>, tell: &dyn Fn(Event<'_>)) -> Result<Option<Report>, PipelineError> {
         let (FineTune { accumulation, batch_size, seed, .. }, step) = (self.tune, rank.trainer.steps());
         let batch = |index: usize| {
-            let first = ((step as usize * accumulation + index) * self.ranks + rank.others.rank()) * batch_size;
-            let samples = (first..first + batch_size).map(|position| self.data.sample(&Rng::new(*seed).fork("data"), position));
+            let first =
+                ((step as usize * accumulation + index) * self.ranks + rank.others.rank()) * batch_size;
+            let samples = (first..first + batch_size)
+                .map(|position| self.data.sample(&Rng::new(*seed).fork("data"), position));
             let (latents, texts, time_ids): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;
             let latents = AnyTensor::from(Tensor::cat(latents, 0)).constant_on(&rank.device).into_ranked();
             Ok((latents, prompt(rank.words.0, rank.words.1, &texts, &time_ids)?))
@@ -172,7 +211,12 @@ impl Run<'_> {
         for dialect in self.tune.dialects.iter().filter(|_| has_adapters) {
             gradzoo_lora::save(model, &folder.join(dialect.file_name()), *dialect)?;
         }
-        Ok(self.tune.selection.token.iter().try_for_each(|(token, _)| embeddings::save(model, token, folder))?)
+        Ok(self
+            .tune
+            .selection
+            .token
+            .iter()
+            .try_for_each(|(token, _)| embeddings::save(model, token, folder))?)
     }
 }
 
@@ -182,7 +226,12 @@ impl Objective<StableDiffusion> for Denoising {
     /// A picture is a clip of one frame here.
     type Batch = (Tensor<5>, Prompt);
 
-    fn loss(&self, model: &StableDiffusion, (latents, prompt): &Self::Batch, rng: &mut Rng) -> Result<Tensor<1>, LossError> {
+    fn loss(
+        &self,
+        model: &StableDiffusion,
+        (latents, prompt): &Self::Batch,
+        rng: &mut Rng,
+    ) -> Result<Tensor<1>, LossError> {
         Ok(match model.unet().config().is_inflated() {
             true => model.video_loss(latents.clone(), prompt, rng)?,
             false => model.loss(latents.clone().squeeze_dim(2), prompt, rng)?,

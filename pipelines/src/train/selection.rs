@@ -45,8 +45,17 @@ pub struct Selection {
 impl Default for Selection {
     fn default() -> Self {
         Self {
-            unet: true, text_encoders: false, full: false, patterns: Vec::new(), rank: None, alpha: None,
-            unet_layers: Vec::new(), text_layers: Vec::new(), adapters: None, token: None, vectors: 1,
+            unet: true,
+            text_encoders: false,
+            full: false,
+            patterns: Vec::new(),
+            rank: None,
+            alpha: None,
+            unet_layers: Vec::new(),
+            text_layers: Vec::new(),
+            adapters: None,
+            token: None,
+            vectors: 1,
         }
     }
 }
@@ -60,20 +69,39 @@ pub(super) struct Prepared {
 }
 
 impl Selection {
-    pub(super) fn apply(&self, mut pipeline: Pipeline, is_clip: bool, checkpoints: bool, rng: &Rng) -> Result<Prepared, PipelineError> {
+    pub(super) fn apply(
+        &self,
+        mut pipeline: Pipeline,
+        is_clip: bool,
+        checkpoints: bool,
+        rng: &Rng,
+    ) -> Result<Prepared, PipelineError> {
         let chosen = [self.unet, self.text_encoders, self.text_encoders && pipeline.tokenizers.len() == 2];
-        let components = Vec::from_iter(COMPONENTS.into_iter().zip(chosen).filter_map(|(name, is_chosen)| is_chosen.then_some(name)));
-        let asks_adapters = self.rank.is_some() || self.alpha.is_some() || !(self.unet_layers.is_empty() && self.text_layers.is_empty());
-        let asks_other = self.full || !self.patterns.is_empty() || self.token.is_some() || self.adapters.is_some();
+        let components = Vec::from_iter(
+            COMPONENTS.into_iter().zip(chosen).filter_map(|(name, is_chosen)| is_chosen.then_some(name)),
+        );
+        let asks_adapters = self.rank.is_some()
+            || self.alpha.is_some()
+            || !(self.unet_layers.is_empty() && self.text_layers.is_empty());
+        let asks_other =
+            self.full || !self.patterns.is_empty() || self.token.is_some() || self.adapters.is_some();
         let has_new_adapters = asks_adapters || !(asks_other || is_clip);
         if (has_new_adapters || self.full) && components.is_empty() {
             return refuse("freeze_unet", "--train_text_encoder beside it", "nothing left to train");
         }
         if self.text_encoders && !(has_new_adapters || self.full) {
-            return refuse("train_text_encoder", "--rank or --full beside it, to say how they train", "neither");
+            return refuse(
+                "train_text_encoder",
+                "--rank or --full beside it, to say how they train",
+                "neither",
+            );
         }
         if asks_adapters && (self.full || self.adapters.is_some()) {
-            return refuse(if self.full { "full" } else { "lora" }, "no options for new adapters beside it", "some");
+            return refuse(
+                if self.full { "full" } else { "lora" },
+                "no options for new adapters beside it",
+                "some",
+            );
         }
         if !(self.text_layers.is_empty() || self.text_encoders) {
             return refuse("text_lora_layers", "--train_text_encoder beside it", "none");
@@ -95,7 +123,11 @@ impl Selection {
         }
         if let Some((token, words)) = &self.token {
             if is_whole {
-                return refuse("placeholder_token", "a run that trains nothing else, or adapters", "one that saves a whole model");
+                return refuse(
+                    "placeholder_token",
+                    "a run that trains nothing else, or adapters",
+                    "one that saves a whole model",
+                );
             }
             within("num_vectors", self.vectors, 1..=pipeline.positions().saturating_sub(2))?;
             pipeline = pipeline.with_new_token(token, words, self.vectors)?;
@@ -107,8 +139,13 @@ impl Selection {
         let mut expected = trained.clone();
         expected.extend((!adapters.is_empty()).then(|| "lora_[AB]".to_owned()));
         let unreachable = pipeline.model.unreachable();
-        let techniques = adapters.into_iter().fold(Techniques::new(), Techniques::adapters).train(trained).freeze(&unreachable);
-        pipeline.model = if checkpoints { techniques.checkpoint(["*"]) } else { techniques }.apply(pipeline.model, rng)?;
+        let techniques = adapters
+            .into_iter()
+            .fold(Techniques::new(), Techniques::adapters)
+            .train(trained)
+            .freeze(&unreachable);
+        pipeline.model =
+            if checkpoints { techniques.checkpoint(["*"]) } else { techniques }.apply(pipeline.model, rng)?;
         Ok(Prepared { recipe: recipe(&pipeline.model, &expected, &unreachable)?, pipeline, is_whole })
     }
 
@@ -124,16 +161,26 @@ impl Selection {
 }
 
 /// The declaration for the monitor, with those of the zoo's exemptions that are about something `expected`.
-fn recipe(model: &StableDiffusion, expected: &[String], unreachable: &[String]) -> Result<Recipe, TrainError> {
+fn recipe(
+    model: &StableDiffusion,
+    expected: &[String],
+    unreachable: &[String],
+) -> Result<Recipe, TrainError> {
     let patterns: Vec<_> = expected.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
     let mut names = Vec::from_iter(params::layout(model).into_iter().map(|param| param.name));
     names.retain(|name| patterns.iter().any(|pattern| pattern.matches(name)));
     let is_under = |name: &str, path: &str| name.strip_prefix(path).is_some_and(|rest| rest.starts_with('.'));
-    let idle = Vec::from_iter(unreachable.iter().filter(|path| names.iter().any(|name| is_under(name, path))));
+    let idle =
+        Vec::from_iter(unreachable.iter().filter(|path| names.iter().any(|name| is_under(name, path))));
     names.retain(|name| !idle.iter().any(|path| is_under(name, path)));
-    let (key_biases, others): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| name.ends_with(".k_proj.bias"));
+    let (key_biases, others): (Vec<_>, Vec<_>) =
+        names.into_iter().partition(|name| name.ends_with(".k_proj.bias"));
     if others.is_empty() {
-        return Err(TrainError::setting("--train", "a weight that the loss depends on", "only ones that cannot change it"));
+        return Err(TrainError::setting(
+            "--train",
+            "a weight that the loss depends on",
+            "only ones that cannot change it",
+        ));
     }
     Ok(Recipe::expecting(expected)
         .unreachable(idle, "SDXL takes the first encoder's states from before its last layer and final norm")

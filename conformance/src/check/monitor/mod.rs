@@ -117,15 +117,17 @@ impl Monitor {
     }
 
     /// Reports on a run that has ended before the monitor has spoken. From three steps on, a parameter without a
-/// gradient fails; before that it is left unchecked.
-pub fn finish<M: Module>(self, model: &M) -> Option<Report> {
-    match self.state {
-        State::Watching(watching) => Some(Report::new(vec![watching.conclude(model, self.patience.min(3))])),
-        _ => None,
+    /// gradient fails; before that it is left unchecked.
+    pub fn finish<M: Module>(self, model: &M) -> Option<Report> {
+        match self.state {
+            State::Watching(watching) => {
+                Some(Report::new(vec![watching.conclude(model, self.patience.min(3))]))
+            }
+            _ => None,
+        }
     }
-}
 
-/// The model is first read here, after a forward pass. Reading a lazy one earlier would change what it draws.
+    /// The model is first read here, after a forward pass. Reading a lazy one earlier would change what it draws.
     fn see<M: Module>(&mut self, model: &M, gradient: impl Fn(&str, &AnyTensor) -> Option<AnyTensor>) {
         if let State::New(recipe) = &self.state {
             self.state = match Declaration::resolve(recipe, model) {

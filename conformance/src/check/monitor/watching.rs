@@ -144,8 +144,8 @@ fn frozen_hashes<M: Module>(model: &M, declaration: &Declaration, ledger: &Ledge
         stats::fingerprint(&flat.narrow(0, 0, length).into())
     };
     let frozen_part = |(name, value): (String, AnyTensor)| match ledger.verdict(&name) {
-    Some(Verdict::Frozen) => Some((name, hash(value))),
-    _ => declaration.frozen_rows(&name, &value).map(|rows| (name, rows)),
-};
-params::values(model).into_iter().filter_map(frozen_part).collect()
+        Some(Verdict::Frozen) => Some((name, hash(value))),
+        _ => declaration.frozen_rows(&name, &value).map(|rows| (name, rows)),
+    };
+    params::values(model).into_iter().filter_map(frozen_part).collect()
 }

@@ -151,12 +151,29 @@ pub(super) const FAULTS: [Fault; 23] = [
         step: |toy, trainer, batches, observer| {
             trainer.step_observed(&Summed(toy, batches.len()), batches, observer)
         },
-        ..toy }),
-toy("frozen-rows-decay", "one row of a table trains, and weight decay shrinks all the others",
-  || Toy { recipe: only("stem.weight").only_rows("stem.weight", [0]), forward: with_one_live_row, checker: |checker| checker.optimizer(AdamW::new().weight_decay(0.0)), ..plain() },
-  |toy| Toy { checker: |checker| checker, ..toy }),
-toy("saved-adapter-incomplete", "the adapter file lacks alpha", resuming, |toy| Toy { saved: |key| !key.ends_with(".alpha"), ..toy }),
-toy("resume-loses-moments", "the optimizer's state is kept by ids, which the weights file lacks", resuming, |toy| Toy { state_key: |param| param.id.to_string(), ..toy }),
+        ..toy
+    }),
+    toy(
+        "frozen-rows-decay",
+        "one row of a table trains, and weight decay shrinks all the others",
+        || Toy {
+            recipe: only("stem.weight").only_rows("stem.weight", [0]),
+            forward: with_one_live_row,
+            checker: |checker| checker.optimizer(AdamW::new().weight_decay(0.0)),
+            ..plain()
+        },
+        |toy| Toy { checker: |checker| checker, ..toy },
+    ),
+    toy("saved-adapter-incomplete", "the adapter file lacks alpha", resuming, |toy| Toy {
+        saved: |key| !key.ends_with(".alpha"),
+        ..toy
+    }),
+    toy(
+        "resume-loses-moments",
+        "the optimizer's state is kept by ids, which the weights file lacks",
+        resuming,
+        |toy| Toy { state_key: |param| param.id.to_string(), ..toy },
+    ),
 ];
 
 fn resuming() -> Toy {

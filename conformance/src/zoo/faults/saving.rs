@@ -23,11 +23,17 @@ pub(super) fn through_adapter_file(trained: &Net, folder: &Path, kept: Kept) -> 
 }
 
 /// A weight gets its moments back only if it has the same `key` in both models.
-pub(super) fn through_state_file(saved: &Trainer<Net>, resumed: &mut Trainer<Net>, folder: &Path, key: Key) -> Result<(), LossError> {
+pub(super) fn through_state_file(
+    saved: &Trainer<Net>,
+    resumed: &mut Trainer<Net>,
+    folder: &Path,
+    key: Key,
+) -> Result<(), LossError> {
     let path = folder.join("state.safetensors");
     saved.save_state(&path)?;
     let (old, new) = (params::layout(saved.model()), params::layout(resumed.model()));
-    let orphans = Vec::from_iter(old.iter().filter(|param| !new.iter().any(|other| key(other) == key(param))));
+    let orphans =
+        Vec::from_iter(old.iter().filter(|param| !new.iter().any(|other| key(other) == key(param))));
     retain(&path, |name| !orphans.iter().any(|param| name.contains(&format!("/{}/", param.name))))?;
     Ok(resumed.load_state(&path)?)
 }

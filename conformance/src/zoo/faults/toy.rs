@@ -56,9 +56,9 @@ pub(in crate::zoo) struct Toy {
     pub(super) recipe: Recipe,
     pub(super) checker: fn(Checker) -> Checker,
     pub(super) step: StepFn,
-/// For the resume check, in which only its adapters are saved.
-pub(super) saved: Kept,
-pub(super) state_key: Key,
+    /// For the resume check, in which only its adapters are saved.
+    pub(super) saved: Kept,
+    pub(super) state_key: Key,
     /// If it has this, it trains in a loop of Burn's own parts, which a monitor watches.
     pub(super) collect: Option<fn(Gradients, &Net) -> GradientsParams>,
 }
@@ -74,8 +74,8 @@ impl Toy {
             checker: |checker| checker,
             step: |toy, trainer, batches, observer| trainer.step_observed(toy, batches, observer),
             collect: None,
-saved: |_| true,
-state_key: |param| param.name.clone(),
+            saved: |_| true,
+            state_key: |param| param.name.clone(),
         }
     }
 
@@ -149,13 +149,18 @@ impl Subject for Toy {
         observer: &mut dyn StepObserver,
     ) -> Result<Step, TrainError> {
         (self.step)(self, trainer, batches, observer)
-}
+    }
 
-fn reload(&self, trained: &Net, _: Net, folder: &Path) -> Result<Net, LossError> {
-    through_adapter_file(trained, folder, self.saved)
-}
+    fn reload(&self, trained: &Net, _: Net, folder: &Path) -> Result<Net, LossError> {
+        through_adapter_file(trained, folder, self.saved)
+    }
 
-fn resume(&self, saved: &Trainer<Net>, resumed: &mut Trainer<Net>, folder: &Path) -> Result<(), LossError> {
-    through_state_file(saved, resumed, folder, self.state_key)
-}
+    fn resume(
+        &self,
+        saved: &Trainer<Net>,
+        resumed: &mut Trainer<Net>,
+        folder: &Path,
+    ) -> Result<(), LossError> {
+        through_state_file(saved, resumed, folder, self.state_key)
+    }
 }

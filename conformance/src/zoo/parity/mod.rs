@@ -34,7 +34,7 @@ pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
         "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?,
         "hallo" => hallo::compare(&case, device)?,
         "vae" => vae::compare(&case, device)?,
-"hallo-audio" => hallo::compare_audio(&case, device)?,
+        "hallo-audio" => hallo::compare_audio(&case, device)?,
         _ => return Err(case.json.refuse("family", expected).into()),
     };
     Ok(Parity::new(folder, devices::describe(device), comparisons))

@@ -93,7 +93,8 @@ pub(super) fn traced<M: Module>(model: M, prefix: &'static str) -> (M, impl FnOn
     let traces = Arc::new(Mutex::new(Vec::new()));
     let sink = traces.clone();
     let model = observe(model, move |path, outputs| {
-        let trace = outputs.first().map(|output| (format!("trace.{prefix}{path}"), output.without_autodiff()));
+        let trace =
+            outputs.first().map(|output| (format!("trace.{prefix}{path}"), output.without_autodiff()));
         sink.lock().unwrap_or_else(PoisonError::into_inner).extend(trace);
     });
     (model, move || std::mem::take(&mut *traces.lock().unwrap_or_else(PoisonError::into_inner)))
@@ -111,7 +112,6 @@ fn first_step<M: Module>(
     let mut seen = Seen::default();
     objective.step(&mut Trainer::new(&model, &objective.inputs.device, StepConfig::new())?, &mut seen)?;
 
-    
     let loss = ("loss".to_owned(), objective.row(&seen.losses));
     let values: Vec<_> =
         traces().into_iter().chain(objective.outputs.take()).chain(values).chain([loss]).collect();

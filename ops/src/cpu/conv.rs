@@ -1,0 +1,204 @@
+//! A 2D convolution and its gradients, each as one product with patches that are gathered as they are needed.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::matrix::{Matrix, PANEL, Panels};
+use super::product::{Left, Right, add_product};
+use super::sums;
+
+/// Without groups or dilation, and with padding below the kernel's size. All pairs are height and width.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conv {
+    pub(crate) inputs: usize,
+    pub(crate) outputs: usize,
+    pub(crate) size: [usize; 2],
+    pub(crate) kernel: [usize; 2],
+    pub(crate) stride: [usize; 2],
+    /// Before and after.
+    pub(crate) padding: [(usize, usize); 2],
+}
+
+impl Conv {
+    pub(crate) fn output_size(&self) -> [usize; 2] {
+        [0, 1].map(|axis| (self.padded_size()[axis] - self.kernel[axis]) / self.stride[axis] + 1)
+    }
+
+    pub(crate) fn forward(&self, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+        let (pixels, images) = (area(self.output_size()), x.chunks(self.inputs * area(self.size)));
+        let mut out = Vec::with_capacity(images.len() * self.outputs * pixels);
+        for plane in 0..images.len() * self.outputs {
+            out.resize(out.len() + pixels, bias.map_or(0.0, |bias| bias[plane % self.outputs]));
+        }
+        let (weight, (taps, corners)) =
+            (Matrix::new(weight, self.inputs * area(self.kernel)), self.offsets());
+        for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
+            add_product(
+                out,
+                pixels,
+                &weight,
+                &Gather { data: &self.padded(x), rows: &taps, columns: &corners },
+            );
+        }
+        out
+    }
+
+    /// It convolves the output's `gradient`, spread out by the stride, with the kernel turned by half a circle.
+    pub(crate) fn input_gradient(&self, gradient: &[f32], weight: &[f32]) -> Vec<f32> {
+        let (own, images) = (self.output_size(), gradient.chunks(self.outputs * area(self.output_size())));
+        let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
+        let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
+        let mut taps = offsets(self.outputs, frame, self.kernel, [1, 1]);
+        taps.chunks_mut(area(self.kernel)).for_each(<[usize]>::reverse);
+        let (corners, weight) = (offsets(1, frame, self.size, [1, 1]), ByInput { weight, conv: self });
+        let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
+        for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
+            let data = &framed(gradient, own, frame, start, self.stride);
+            add_product(out, area(self.size), &weight, &Gather { data, rows: &taps, columns: &corners });
+        }
+        out
+    }
+
+    pub(crate) fn weight_gradient(&self, gradient: &[f32], x: &[f32]) -> Vec<f32> {
+        let (pixels, (taps, corners)) = (area(self.output_size()), self.offsets());
+        let mut out = vec![0.0; self.outputs * taps.len()];
+        for (x, gradient) in
+            x.chunks(self.inputs * area(self.size)).zip(gradient.chunks(self.outputs * pixels))
+        {
+            let patches = Gather { data: &self.padded(x), rows: &corners, columns: &taps };
+            add_product(&mut out, taps.len(), &Matrix::new(gradient, pixels), &patches);
+        }
+        out
+    }
+
+    pub(crate) fn bias_gradient(&self, gradient: &[f32]) -> Vec<f32> {
+        let mut out = vec![0.0; self.outputs];
+        for (index, plane) in gradient.chunks(area(self.output_size())).enumerate() {
+            out[index % self.outputs] += sums(plane, plane, |value, _| [value])[0] as f32;
+        }
+        out
+    }
+
+    fn padded_size(&self) -> [usize; 2] {
+        [0, 1].map(|axis| self.padding[axis].0 + self.size[axis] + self.padding[axis].1)
+    }
+
+    fn padded<'a>(&self, image: &'a [f32]) -> Cow<'a, [f32]> {
+        framed(image, self.size, self.padded_size(), self.padding.map(|(before, _)| before), [1, 1])
+    }
+
+    /// In a padded image, where each weight's element is from the corner of a patch, and where the corners are.
+    fn offsets(&self) -> (Vec<usize>, Vec<usize>) {
+        let frame = self.padded_size();
+        (offsets(self.inputs, frame, self.kernel, [1, 1]), offsets(1, frame, self.output_size(), self.stride))
+    }
+}
+
+fn area([height, width]: [usize; 2]) -> usize {
+    height * width
+}
+
+/// The places of a grid of `points`, a `stride` apart, in each of some `planes` of the size `frame`.
+fn offsets(planes: usize, frame: [usize; 2], points: [usize; 2], stride: [usize; 2]) -> Vec<usize> {
+    let mut places = Vec::with_capacity(planes * area(points));
+    for plane in 0..planes {
+        for y in 0..points[0] {
+            places.extend(
+                (0..points[1]).map(|x| plane * area(frame) + y * stride[0] * frame[1] + x * stride[1]),
+            );
+        }
+    }
+    places
+}
+
+/// Planes of zeros of the size `frame`, with the pixels of those of this `size` from `start` on, a `stride` apart.
+fn framed(
+    planes: &[f32],
+    size: [usize; 2],
+    frame: [usize; 2],
+    start: [usize; 2],
+    stride: [usize; 2],
+) -> Cow<'_, [f32]> {
+    if size == frame && stride == [1, 1] {
+        return planes.into();
+    }
+    let mut out = vec![0.0; planes.len() / area(size) * area(frame)];
+    for (plane, out) in planes.chunks(area(size)).zip(out.chunks_mut(area(frame))) {
+        for (y, row) in plane.chunks(size[1]).enumerate() {
+            let out = &mut out[(start[0] + y * stride[0]) * frame[1] + start[1]..];
+            match stride[1] {
+                1 => out[..row.len()].copy_from_slice(row),
+                stride => out.iter_mut().step_by(stride).zip(row).for_each(|(out, value)| *out = *value),
+            }
+        }
+    }
+    out.into()
+}
+
+/// The matrix whose elements are at the sum of their row's and their column's offset.
+struct Gather<'a> {
+    data: &'a [f32],
+    rows: &'a [usize],
+    columns: &'a [usize],
+}
+
+impl Right for Gather<'_> {
+    fn lay_out(&self, depth: Range<usize>, columns: Range<usize>, panels: &mut Panels) {
+        const RUN: usize = 8;
+        let panels = panels.resized(depth.len(), columns.len()).chunks_mut(depth.len() * PANEL);
+        for (columns, panel) in self.columns[columns].chunks(PANEL).zip(panels) {
+            let (runs, rest) = columns.as_chunks::<RUN>();
+            let is_whole: [bool; PANEL / RUN] = std::array::from_fn(|index| {
+                runs.get(index).is_some_and(|run| run.windows(2).all(|pair| pair[0] + 1 == pair[1]))
+            });
+            for (&row, out) in self.rows[depth.clone()].iter().zip(panel.as_chunks_mut::<PANEL>().0) {
+                let data = &self.data[row..];
+                for ((run, is_whole), out) in runs.iter().zip(is_whole).zip(out.as_chunks_mut::<RUN>().0) {
+                    match is_whole {
+                        true => out.copy_from_slice(&data[run[0]..][..RUN]),
+                        false => *out = run.map(|column| data[column]),
+                    }
+                }
+                out[runs.len() * RUN..].iter_mut().zip(rest).for_each(|(out, &column)| *out = data[column]);
+            }
+        }
+    }
+}
+
+/// A weight `[out, in, taps]` as the matrix `[in, out * taps]`.
+struct ByInput<'a> {
+    weight: &'a [f32],
+    conv: &'a Conv,
+}
+
+impl Left for ByInput<'_> {
+    fn depth(&self) -> usize {
+        self.conv.outputs * self.grain()
+    }
+
+    fn grain(&self) -> usize {
+        area(self.conv.kernel)
+    }
+
+    fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, scratch: &'a mut Vec<f32>) -> Matrix<'a> {
+        let (taps, width) = (self.grain(), depth.len());
+        scratch.resize(rows.len() * width, 0.0);
+        for (index, output) in (depth.start / taps..depth.end / taps).enumerate() {
+            let own = &self.weight[(output * self.conv.inputs + rows.start) * taps..][..rows.len() * taps];
+            match taps {
+                1 => scratch[index * rows.len()..][..rows.len()].copy_from_slice(own),
+                9 => own
+                    .as_chunks::<9>()
+                    .0
+                    .iter()
+                    .zip(scratch.chunks_mut(width))
+                    .for_each(|(taps, row)| row[9 * index..][..9].copy_from_slice(taps)),
+                _ => own
+                    .chunks(taps)
+                    .zip(scratch.chunks_mut(width))
+                    .for_each(|(own, row)| row[taps * index..][..taps].copy_from_slice(own)),
+            }
+        }
+        if taps == 1 { Matrix::new(scratch, rows.len()).transposed() } else { Matrix::new(scratch, width) }
+    }
+}

@@ -1,0 +1,256 @@
+//! Views of matrices, and the innermost loop of their product.
+
+#![allow(
+    unsafe_code,
+    reason = "a tile is a rectangle of a slice, and bounds are checked once for a whole product"
+)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+
+/// The width of a *panel*, in which a right factor is laid out: `[columns / PANEL, depth, PANEL]`.
+pub(crate) const PANEL: usize = 64;
+/// The rows whose sums are in registers at once.
+const ROWS: usize = 6;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    data: &'a [f32],
+    pub(crate) shape: [usize; 2],
+    steps: [usize; 2],
+}
+
+impl<'a> Matrix<'a> {
+    /// Rows of this many `columns`, one after the other.
+    pub(crate) fn new(data: &'a [f32], columns: usize) -> Self {
+        Self { data, shape: [data.len() / columns, columns], steps: [columns, 1] }
+    }
+
+    pub(crate) fn transposed(self) -> Self {
+        Self { data: self.data, shape: [self.shape[1], self.shape[0]], steps: [self.steps[1], self.steps[0]] }
+    }
+
+    pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(
+            !rows.is_empty()
+                && !columns.is_empty()
+                && rows.end <= self.shape[0]
+                && columns.end <= self.shape[1]
+        );
+        let data = &self.data[rows.start * self.steps[0] + columns.start * self.steps[1]..];
+        Self { data, shape: [rows.len(), columns.len()], steps: self.steps }
+    }
+
+    pub(crate) fn has_whole_rows(&self) -> bool {
+        self.steps[1] == 1
+    }
+
+    /// It must [have whole rows](Self::has_whole_rows).
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &'a [f32] {
+        &self.data[row * self.steps[0]..][..self.shape[1]]
+    }
+
+    /// Copies it to rows that begin `step` apart.
+    pub(crate) fn copy_to(self, target: &mut [f32], step: usize) {
+        let [rows, columns] = self.shape;
+        if self.has_whole_rows() {
+            return (0..rows).for_each(|row| target[row * step..][..columns].copy_from_slice(self.row(row)));
+        }
+        let turned = self.transposed();
+        for first in (0..columns / 8 * 8).step_by(8) {
+            let sources: [&[f32]; 8] = std::array::from_fn(|index| &turned.row(first + index)[..rows]);
+            for row in 0..rows {
+                target[row * step + first..][..8]
+                    .copy_from_slice(&std::array::from_fn::<_, 8, _>(|index| sources[index][row]));
+            }
+        }
+        for column in columns / 8 * 8..columns {
+            turned
+                .row(column)
+                .iter()
+                .enumerate()
+                .for_each(|(row, &value)| target[row * step + column] = value);
+        }
+    }
+
+    /// Lays it out in panels.
+    pub(crate) fn pack(self, panels: &mut Panels) {
+        let [depth, columns] = self.shape;
+        for (first, panel) in
+            (0..columns).step_by(PANEL).zip(panels.resized(depth, columns).chunks_mut(depth * PANEL))
+        {
+            self.part(0..depth, first..columns.min(first + PANEL)).copy_to(panel, PANEL);
+        }
+    }
+}
+
+/// Memory for panels that begins on a cache line. Columns past a matrix's last hold anything.
+#[derive(Default)]
+pub(crate) struct Panels {
+    memory: Vec<f32>,
+    used: Range<usize>,
+}
+
+impl Panels {
+    pub(crate) fn resized(&mut self, depth: usize, columns: usize) -> &mut [f32] {
+        let length = depth * columns.next_multiple_of(PANEL);
+        if self.memory.len() < length + 16 {
+            self.memory = vec![0.0; length + 16];
+        }
+        let start = self.memory.as_ptr().align_offset(64).min(16);
+        self.used = start..start + length;
+        &mut self.memory[self.used.clone()]
+    }
+
+    pub(crate) fn get(&self) -> &[f32] {
+        &self.memory[self.used.clone()]
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut [f32] {
+        &mut self.memory[self.used.clone()]
+    }
+}
+
+/// A rectangle of a matrix, to which nothing else has access.
+pub(crate) struct Tile<'a> {
+    start: *mut f32,
+    pub(crate) shape: [usize; 2],
+    step: usize,
+    owner: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: it stands for `&mut [f32]` of its rows.
+unsafe impl Send for Tile<'_> {}
+
+impl<'a> Tile<'a> {
+    /// Rows of this many `columns`, one after the other.
+    pub(crate) fn new(data: &'a mut [f32], columns: usize) -> Self {
+        Self {
+            start: data.as_mut_ptr(),
+            shape: [data.len() / columns, columns],
+            step: columns,
+            owner: PhantomData,
+        }
+    }
+
+    /// Cuts it into tiles of at most this shape, row by row, each with the place of its first element.
+    pub(crate) fn grid(self, [height, width]: [usize; 2]) -> impl Iterator<Item = ([usize; 2], Tile<'a>)> {
+        let Self { start, shape: [rows, columns], step, owner } = self;
+        let places = (0..rows)
+            .step_by(height)
+            .flat_map(move |row| (0..columns).step_by(width).map(move |column| [row, column]));
+        places.map(move |[row, column]| {
+            let shape = [height.min(rows - row), width.min(columns - column)];
+            ([row, column], Tile { start: start.wrapping_add(row * step + column), shape, step, owner })
+        })
+    }
+
+    /// Its first `columns`.
+    pub(crate) fn narrowed(self, columns: usize) -> Self {
+        Self { shape: [self.shape[0], columns.min(self.shape[1])], ..self }
+    }
+
+    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Tile<'_> {
+        assert!(rows.end <= self.shape[0] && columns.end <= self.shape[1]);
+        let start = self.start.wrapping_add(rows.start * self.step + columns.start);
+        Tile { start, shape: [rows.len(), columns.len()], step: self.step, owner: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.shape[0]);
+        // SAFETY: the row lies in the slice that the tile was cut from, and in no other tile.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.step), self.shape[1]) }
+    }
+
+    /// Becomes `left` times the matrix in `panels`, or if it `adds`, grows by that.
+    pub(crate) fn multiply(self, left: Matrix<'_>, panels: &[f32], adds: bool) {
+        pulp::Arch::new().dispatch(Product { out: self, left, panels, adds });
+    }
+}
+
+struct Product<'a> {
+    out: Tile<'a>,
+    left: Matrix<'a>,
+    panels: &'a [f32],
+    adds: bool,
+}
+
+impl WithSimd for Product<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let ([rows, columns], [own_rows, depth], [down, along]) =
+            (self.out.shape, self.left.shape, self.left.steps);
+        assert!(
+            rows == own_rows
+                && rows > 0
+                && depth > 0
+                && (rows - 1) * down + (depth - 1) * along < self.left.data.len()
+        );
+        assert!(
+            self.panels.len() >= depth * columns.next_multiple_of(PANEL)
+                && PANEL.is_multiple_of(4 * S::F32_LANES)
+        );
+        let most = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
+        for row in (0..rows).step_by(ROWS) {
+            for column in (0..columns).step_by(most * S::F32_LANES) {
+                match (columns - column).div_ceil(S::F32_LANES).min(most) {
+                    1 => self.block::<S, 1>(simd, row, column),
+                    2 => self.block::<S, 2>(simd, row, column),
+                    3 => self.block::<S, 3>(simd, row, column),
+                    _ => self.block::<S, 4>(simd, row, column),
+                }
+            }
+        }
+    }
+}
+
+impl Product<'_> {
+    /// Six rows of `N` vectors. Past the last row it computes that one again, and stores nothing.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "the indices name registers")]
+    fn block<S: Simd, const N: usize>(&mut self, simd: S, row: usize, column: usize) {
+        let ([rows, depth], [down, along], lanes) = (self.left.shape, self.left.steps, S::F32_LANES);
+        let mut left = [self.left.data.as_ptr(); ROWS];
+        for index in 0..ROWS {
+            left[index] = left[index].wrapping_add((row + index).min(rows - 1) * down);
+        }
+        let right = self.panels[column / PANEL * depth * PANEL + column % PANEL..].as_ptr();
+        let mut sums = [[simd.splat_f32s(0.0); N]; ROWS];
+        for level in 0..depth {
+            // SAFETY: `with_simd` has checked both factors, and the vectors of a block lie in one panel.
+            let vectors = unsafe { right.add(level * PANEL).cast::<[S::f32s; N]>().read_unaligned() };
+            for index in 0..ROWS {
+                // SAFETY: as above.
+                let factor = simd.splat_f32s(unsafe { *left[index].add(level * along) });
+                for vector in 0..N {
+                    sums[index][vector] = simd.mul_add_e_f32s(factor, vectors[vector], sums[index][vector]);
+                }
+            }
+        }
+        for index in 0..ROWS {
+            if row + index < rows {
+                let out = &mut self.out.row(row + index)[column..];
+                for vector in 0..N {
+                    let (out, sum) = (&mut out[vector * lanes..], sums[index][vector]);
+                    match S::as_mut_simd_f32s(out) {
+                        ([whole, ..], _) => *whole = if self.adds { simd.add_f32s(*whole, sum) } else { sum },
+                        (_, rest) => {
+                            let sum = if self.adds {
+                                simd.add_f32s(simd.partial_load_f32s(rest), sum)
+                            } else {
+                                sum
+                            };
+                            simd.partial_store_f32s(rest, sum);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

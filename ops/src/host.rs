@@ -1,0 +1,195 @@
+//! Between Burn's tensors and the CPU's kernels: reading without a copy, and one step in the graph for a whole kernel.
+
+use std::ops::Deref;
+
+use burn::backend::autodiff::checkpoint::base::Checkpointer;
+use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+use burn::backend::autodiff::grads::Gradients;
+use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
+use burn::backend::flex::FlexTensor;
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{
+    Autodiff, AutodiffBackend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
+    Flex, TensorMetadata,
+};
+use burn::tensor::{DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
+
+use crate::AnyTensor;
+
+/// The values of a tensor on the CPU, in its own type and layout.
+#[derive(Clone)]
+pub(crate) struct Host(FlexTensor);
+
+/// The same as f32 in row-major order. They are copied only if they were not that.
+pub(crate) struct Floats(FlexTensor);
+
+impl Host {
+    /// None on a GPU, in f64, and without elements.
+    pub(crate) fn of(tensor: &AnyTensor) -> Option<Self> {
+        let tensor = match &tensor.0.kind {
+            DispatchTensorKind::Flex(BackendTensor::Float(plain)) => plain.clone(),
+            _ => Autodiff::<Flex>::inner(with_graph(tensor)?.clone()),
+        };
+        let is_narrow = matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16);
+        (is_narrow && tensor.layout().num_elements() > 0).then_some(Self(tensor))
+    }
+
+    pub(crate) fn new(values: Vec<f32>, shape: impl Into<Shape>, dtype: DType) -> Self {
+        let wide = FlexTensor::from_data(TensorData::new(values, shape));
+        Self(if dtype == DType::F32 { wide } else { Flex::float_cast(wide, dtype.into()) })
+    }
+
+    pub(crate) fn floats(&self) -> Floats {
+        self.clone().into_floats()
+    }
+
+    pub(crate) fn into_floats(self) -> Floats {
+        let wide =
+            if self.0.dtype() == DType::F32 { self.0 } else { Flex::float_cast(self.0, DType::F32.into()) };
+        Floats(if wide.is_contiguous() { wide } else { wide.to_contiguous() })
+    }
+
+    /// Its bytes in row-major order, if they lie so.
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        let ((start, end), size) = (self.0.layout().contiguous_offsets()?, self.dtype().size());
+        Some(&self.0.bytes()[start * size..end * size])
+    }
+
+    pub(crate) fn dims(&self) -> &[usize] {
+        self.0.layout().shape().as_slice()
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    pub(crate) fn into_tensor<const D: usize>(self) -> Tensor<D> {
+        let kind = DispatchTensorKind::Flex(BackendTensor::Float(self.0));
+        Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
+    }
+}
+
+impl Floats {
+    /// It copies them first if another tensor shares them.
+    pub(crate) fn as_mut(&mut self) -> &mut [f32] {
+        let (start, count) = (self.0.layout().start_offset(), self.0.layout().num_elements());
+        &mut self.0.storage_mut()[start..start + count]
+    }
+
+    pub(crate) fn into_tensor<const D: usize>(self) -> Tensor<D> {
+        Host(self.0).into_tensor()
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.0.storage()[self.0.layout().start_offset()..][..self.0.layout().num_elements()]
+    }
+}
+
+type WithGraph = burn::backend::tensor::FloatTensor<Autodiff<Flex>>;
+
+fn with_graph(tensor: &AnyTensor) -> Option<&WithGraph> {
+    let DispatchTensorKind::Autodiff(inner) = &tensor.0.kind else {
+        return None;
+    };
+    match &**inner {
+        DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) => Some(tensor),
+        _ => None,
+    }
+}
+
+/// The inputs of a kernel, some of which may be absent.
+pub(crate) struct Inputs<const N: usize> {
+    tensors: [Option<AnyTensor>; N],
+    /// Whether each needs a gradient.
+    pub(crate) wanted: [bool; N],
+}
+
+impl<const N: usize> Inputs<N> {
+    /// With their values, unless one of them is not for the kernels.
+    pub(crate) fn of(tensors: [Option<AnyTensor>; N]) -> Option<(Self, [Option<Host>; N])> {
+        let values = tensors.each_ref().map(|tensor| Host::of(tensor.as_ref()?));
+        let wanted = tensors
+            .each_ref()
+            .map(|tensor| tensor.as_ref().and_then(with_graph).is_some_and(|own| own.is_tracked()));
+        let fits = tensors.iter().zip(&values).all(|(tensor, values)| tensor.is_some() == values.is_some());
+        fits.then_some((Self { tensors, wanted }, values))
+    }
+
+    /// Makes `output` a function of them. `backward` gets its gradient, and returns at least those that are wanted.
+    pub(crate) fn attach<const D: usize>(
+        self,
+        output: Host,
+        backward: impl FnOnce(&[f32]) -> [Option<Vec<f32>>; N] + Send + 'static,
+    ) -> Tensor<D> {
+        let contexts = || self.tensors.iter().flatten().map(|tensor| tensor.0.autodiff);
+        let checkpointing = contexts().find(|context| {
+            *context == DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced)
+        });
+        let Some(autodiff) = checkpointing
+            .or_else(|| contexts().find(|context| *context != DispatchAutodiffContext::Disabled))
+        else {
+            return output.into_tensor();
+        };
+        let tracked = (0..N)
+            .filter(|&index| self.wanted[index])
+            .filter_map(|index| Some((index, with_graph(self.tensors[index].as_ref()?)?)));
+        let (places, nodes): (Vec<_>, Vec<_>) =
+            tracked.map(|(index, own)| ((index, own.shape(), own.dtype()), own.node())).unzip();
+        let step = Step(Box::new(move |gradient| {
+            let mut found = backward(&Host(gradient).into_floats());
+            let typed = |(index, shape, dtype): (usize, _, _)| {
+                Host::new(found[index].take().expect("it is wanted"), shape, dtype).0
+            };
+            places.into_iter().map(typed).collect()
+        }));
+        let output = match nodes.len() {
+            0 => Autodiff::<Flex>::from_inner(output.0),
+            1 => step.record::<1>(nodes, output),
+            2 => step.record::<2>(nodes, output),
+            3 => step.record::<3>(nodes, output),
+            4 => step.record::<4>(nodes, output),
+            _ => step.record::<5>(nodes, output),
+        };
+        let kind =
+            DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Flex(BackendTensor::Autodiff(output))));
+        Tensor::from_dispatch(DispatchTensor { kind, autodiff })
+    }
+}
+
+type Pass = Box<dyn FnOnce(FlexTensor) -> Vec<FlexTensor> + Send>;
+
+struct Step(Pass);
+
+impl Step {
+    /// It is compute-bound, which means the same under either of Burn's strategies.
+    fn record<const N: usize>(self, nodes: Vec<NodeGuard>, output: Host) -> WithGraph {
+        let nodes =
+            <[NodeGuard; N]>::try_from(nodes).unwrap_or_else(|_| panic!("a kernel has at most {N} inputs"));
+        match Backward::<Flex, N>::prepare::<NoCheckpointing>(self, nodes).compute_bound().stateful() {
+            OpsKind::Tracked(step) => step.finish((), output.0),
+            OpsKind::UnTracked(step) => step.finish(output.0),
+        }
+    }
+}
+
+impl std::fmt::Debug for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Step")
+    }
+}
+
+impl<const N: usize> Backward<Flex, N> for Step {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
+        for (parent, gradient) in ops.parents.into_iter().zip(self.0(grads.consume::<Flex>(&ops.node))) {
+            if let Some(parent) = parent {
+                grads.register::<Flex>(parent.id, gradient);
+            }
+        }
+    }
+}

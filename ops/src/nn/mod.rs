@@ -1,0 +1,17 @@
+//! The operations that a training step spends its time in.
+//!
+//! On the CPU, in f32 or half precision, each is one kernel with a backward pass of its own, which computes in f32 and
+//! keeps only what the wanted gradients need. Anywhere else it is its twin in [`plain`]. Like Burn's operations, they
+//! panic on shapes that do not fit.
+
+mod adamw;
+mod attention;
+mod layers;
+mod norm;
+pub mod plain;
+
+pub use adamw::FusedAdamW;
+pub use attention::{attention, attention_in_bands};
+pub use layers::{LowRank, conv2d, geglu, linear, transpose};
+pub use norm::{group_norm, layer_norm};
+pub use plain::gelu;
