@@ -26,15 +26,31 @@ const WARM_UP: u64 = 2;
 const LORA_TARGETS: [&str; 4] = ["to_q", "to_k", "to_v", "to_out.0"];
 
 /// What to time. Each setter is an option of `gradzoo bench`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct StepBenchmark {
+    /// sd15, sd21, sdxl, tune-a-video or hallo
+    #[arg(long, value_name = "NAME", default_value = "sd15")]
     family: String,
+    /// Take the tiny preset and not the real one
+    #[arg(long = "tiny")]
     is_tiny: bool,
+    /// The side of the latent
+    #[arg(long, value_name = "N", default_value_t = 64)]
     latent: usize,
+    /// The frames of a video model's clip
+    #[arg(long, value_name = "N", default_value_t = 4)]
     frames: usize,
+    /// unet for rank-4 adapters on the attention projections, or off for the family's own trainable set
+    #[arg(long, value_name = "L", default_value = "unet")]
     lora: String,
+    /// off, ops or block
+    #[arg(long = "ckpt", value_name = "C", default_value = "off")]
     checkpointing: String,
+    /// f32, or bf16 or f16 for mixed precision
+    #[arg(long, value_name = "P", default_value = "f32")]
     precision: Precision,
+    /// How many steps are timed, after two that are not
+    #[arg(long, value_name = "N", default_value_t = 3)]
     steps: usize,
 }
 

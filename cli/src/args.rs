@@ -42,7 +42,7 @@ pub(crate) enum Command {
     /// Find what did not train in the weight files of any trainer
     Audit(Audit),
     /// Time the training step of a denoiser with random weights, and print a line of JSON
-    Bench(Bench),
+    Bench(StepBenchmark),
     /// Fine-tune a model on pictures or on a clip, and stop if it is not training
     Train(Box<Train>),
     /// Draw a picture, or a clip with Tune-A-Video
@@ -63,43 +63,6 @@ impl Cli {
         };
         let matches = Self::command().mut_subcommands(|command| command.mut_args(with_twins)).get_matches();
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
-    }
-}
-
-#[derive(Args)]
-pub(crate) struct Bench {
-    /// sd15, sd21, sdxl, tune-a-video or hallo
-    #[arg(long, value_name = "NAME", default_value = "sd15")]
-    family: String,
-    /// Take the tiny preset and not the real one
-    #[arg(long)]
-    tiny: bool,
-    /// The side of the latent
-    #[arg(long, value_name = "N", default_value_t = 64)]
-    latent: usize,
-    /// The frames of a video model's clip
-    #[arg(long, value_name = "N", default_value_t = 4)]
-    frames: usize,
-    /// unet for rank-4 adapters on the attention projections, or off for the family's own trainable set
-    #[arg(long, value_name = "L", default_value = "unet")]
-    lora: String,
-    /// off, ops or block
-    #[arg(long, value_name = "C", default_value = "off")]
-    ckpt: String,
-    /// f32, or bf16 or f16 for mixed precision
-    #[arg(long, value_name = "P", default_value = "f32")]
-    precision: Precision,
-    /// How many steps are timed, after two that are not
-    #[arg(long, value_name = "N", default_value_t = 3)]
-    steps: usize,
-}
-
-impl Bench {
-    pub(crate) fn benchmark(&self) -> StepBenchmark {
-        let benchmark =
-            StepBenchmark::new(&self.family).latent(self.latent).frames(self.frames).steps(self.steps);
-        let benchmark = benchmark.lora(&self.lora).checkpointing(&self.ckpt).precision(self.precision);
-        if self.tiny { benchmark.tiny() } else { benchmark }
     }
 }
 

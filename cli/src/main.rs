@@ -54,7 +54,7 @@ fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outco
         Command::Sample(options) => pipelines::sample(*options, &first_device()?),
         Command::Demo(options) => pipelines::demo(&options, &first_device()?),
         Command::Bench(options) => {
-            print(format_args!("{}\n", options.benchmark().run(&first_device()?)?))?;
+            print(format_args!("{}\n", options.run(&first_device()?)?))?;
             Ok(true)
         }
     }

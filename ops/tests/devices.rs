@@ -1,7 +1,7 @@
 //! Device names, and what must hold on every device. `GRADZOO_DEVICE` chooses the one that is tried.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use gradzoo_ops::{AnyTensor, Rng, devices, gelu, stats};
+use gradzoo_ops::{AnyTensor, Rng, devices, nn::gelu, stats};
 use rstest::rstest;
 
 fn device() -> Device {

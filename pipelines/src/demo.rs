@@ -76,7 +76,7 @@ impl Demo {
         let pictures = Vec::from_iter(shapes.iter().map(|shape| self.draw(shape)));
         std::fs::create_dir_all(&data).map_err(|source| FileError::write(&data, source))?;
         for ((caption, ..), picture) in shapes.iter().zip(&pictures) {
-            Frames(vec![picture.clone()]).save(&data.join(format!("{caption}.png")))?;
+            Frames::of(picture.clone()).save(&data.join(format!("{caption}.png")))?;
             write_atomically(&data.join(format!("{caption}.txt")), caption.as_bytes())?;
         }
         tell(Event::Note("training a VAE on the pictures"));
@@ -97,7 +97,7 @@ impl Demo {
             let pipeline = Pipeline::load(&ModelSource::new(model), device)?;
             let sample = |(seed, (caption, ..)): (u64, &Shape)| {
                 let sampling = Sampling { guidance: 1.0, steps: 10, seed, ..Sampling::new(*caption) };
-                Ok(pipeline.sample(&sampling, |_| {})?.0.swap_remove(0))
+                Ok(pipeline.sample(&sampling, |_| {})?.rounded().swap_remove(0))
             };
             rows.push((0..).zip(shapes).map(sample).collect::<Result<_, PipelineError>>()?);
         }
@@ -107,7 +107,7 @@ impl Demo {
         });
         let sheet =
             imageops::resize(&sheet, 4 * sheet.width(), 4 * sheet.height(), imageops::FilterType::Nearest);
-        Frames(vec![sheet]).save(&folder.join("samples.png"))?;
+        Frames::of(sheet).save(&folder.join("samples.png"))?;
         let likeness = |(index, sample): (usize, &RgbImage)| {
             let mut distances = Vec::from_iter(rows[0].iter().map(|picture| distance(sample, picture)));
             (shapes[index].0, distances.remove(index), distances.into_iter().fold(f64::INFINITY, f64::min))

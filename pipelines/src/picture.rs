@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use burn::tensor::{Device, Tensor, TensorData};
-use gradzoo_ops::files::{FileError, write_atomically};
+use gradzoo_ops::files::{FileError, write_atomically, write_tensors};
 use image::codecs::gif::{GifDecoder, GifEncoder, Repeat};
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
@@ -59,40 +59,54 @@ impl FromStr for Size {
 }
 
 /// A picture, or the frames of a clip.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Frames(pub(crate) Vec<RgbImage>);
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frames(Vec<Rgb32FImage>);
 
 impl Frames {
     /// Takes `[F, 3, h, w]`, from -1 to 1.
     pub(crate) fn from_tensor(pixels: Tensor<4>) -> Self {
         let [_, _, height, width] = pixels.dims();
         let values = pixels.permute([0, 2, 3, 1]).into_data();
-        let bytes = Vec::from_iter(values.iter::<f32>().map(|value| (127.5 * (value + 1.0)).round() as u8));
-        let frame = |bytes: &[u8]| RgbImage::from_raw(width as u32, height as u32, bytes.to_vec());
-        Self(bytes.chunks(3 * width * height).flat_map(frame).collect())
+        let values = Vec::from_iter(values.iter::<f32>().map(|value| (0.5 * value + 0.5).clamp(0.0, 1.0)));
+        let frame = |values: &[f32]| Rgb32FImage::from_raw(width as u32, height as u32, values.to_vec());
+        Self(values.chunks(3 * width * height).flat_map(frame).collect())
+    }
+
+    pub(crate) fn of(picture: RgbImage) -> Self {
+        Self(vec![DynamicImage::from(picture).into_rgb32f()])
+    }
+
+    pub(crate) fn rounded(&self) -> Vec<RgbImage> {
+        self.0.iter().map(|frame| DynamicImage::from(frame.clone()).into_rgb8()).collect()
     }
 
     /// The red, green and blue bytes of each frame, row by row.
-    pub fn pixels(&self) -> Vec<&[u8]> {
-        self.0.iter().map(|frame| frame.as_raw().as_slice()).collect()
+    pub fn pixels(&self) -> Vec<Vec<u8>> {
+        self.rounded().into_iter().map(RgbImage::into_raw).collect()
     }
 
     /// Writes, atomically, what the name's ending says: `.png`, in which frames lie side by side, or `.gif`.
+    ///
+    /// A `.safetensors` file gets the values before they are rounded: `pixels`, `[frames, height, width, 3]` from 0 to 1.
     pub fn save(&self, path: &Path) -> Result<(), FileError> {
-        let mut bytes = Cursor::new(Vec::new());
-        let encoded = if Self::format_of(path)? == ImageFormat::Gif {
+        let (ending, (width, height)) = (Self::ending_of(path)?, self.0[0].dimensions());
+        if ending == "safetensors" {
+            let values = Vec::from_iter(self.0.iter().flat_map(|frame| frame.iter().copied()));
+            let shape = [self.0.len(), height as usize, width as usize, 3];
+            return write_tensors(path, &[("pixels".to_owned(), TensorData::new(values, shape))]);
+        }
+        let (mut bytes, frames) = (Cursor::new(Vec::new()), self.rounded());
+        let encoded = if ending == "gif" {
             let (mut encoder, delay) = (
                 GifEncoder::new_with_speed(&mut bytes, 10),
                 Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND),
             );
-            let frames = self
-                .0
-                .iter()
-                .map(|frame| Frame::from_parts(DynamicImage::from(frame.clone()).into_rgba8(), 0, 0, delay));
+            let frames = frames
+                .into_iter()
+                .map(|frame| Frame::from_parts(DynamicImage::from(frame).into_rgba8(), 0, 0, delay));
             encoder.set_repeat(Repeat::Infinite).and_then(|()| encoder.encode_frames(frames))
         } else {
-            let (width, height) = self.0[0].dimensions();
-            let pixel = |x: u32, y| self.0[(x / width) as usize][(x % width, y)];
+            let pixel = |x: u32, y| frames[(x / width) as usize][(x % width, y)];
             RgbImage::from_fn(width * self.0.len() as u32, height, pixel)
                 .write_to(&mut bytes, ImageFormat::Png)
         };
@@ -103,15 +117,17 @@ impl Frames {
     /// Refuses a path that [`save`](Self::save) would, so that no sample is made in vain.
     pub fn check_path(path: &Path) -> Result<(), FileError> {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Self::format_of(path)
+        Self::ending_of(path)
             .and(folder.metadata().map(drop).map_err(|source| FileError::write(path, source)))
     }
 
-    fn format_of(path: &Path) -> Result<ImageFormat, FileError> {
-        let format = ImageFormat::from_path(path)
-            .ok()
-            .filter(|format| [ImageFormat::Png, ImageFormat::Gif].contains(format));
-        format.ok_or_else(|| FileError::malformed(path, "a name that ends in `.png` or `.gif`", "another"))
+    fn ending_of(path: &Path) -> Result<&'static str, FileError> {
+        let known = ["png", "gif", "safetensors"]
+            .into_iter()
+            .find(|known| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known)));
+        known.ok_or_else(|| {
+            FileError::malformed(path, "a name that ends in `.png`, `.gif` or `.safetensors`", "another")
+        })
     }
 }
 

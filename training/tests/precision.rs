@@ -119,7 +119,7 @@ fn ranks_of_different_precisions_are_refused() {
 
 fn after_overflows() -> Trainer<Model> {
     let mut trainer = alone(Precision::F16, 0.125);
-    (0..4).for_each(|_| drop(trainer.step(&Slope, &[4.0]).unwrap()));
+    (0..4).for_each(|_| _ = trainer.step(&Slope, &[4.0]).unwrap());
     trainer
 }
 

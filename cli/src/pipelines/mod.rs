@@ -78,7 +78,7 @@ pub(crate) struct Sample {
     /// What the guidance leads away from
     #[arg(long, value_name = "TEXT")]
     negative_prompt: Option<String>,
-    /// A .png or a .gif [default: sample.png, or sample.gif for Tune-A-Video]
+    /// A .png, a .gif, or a .safetensors file for the unrounded pixels [default: sample.png, or sample.gif for Tune-A-Video]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Adapters in any dialect; may be repeated

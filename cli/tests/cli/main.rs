@@ -7,6 +7,7 @@ mod engines;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod parity;
+mod train;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

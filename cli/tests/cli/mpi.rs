@@ -21,7 +21,7 @@ const OPTIONS: [&str; 10] = [
 ];
 
 /// Starts a process for each of these command lines.
-fn mpirun(lines: &[&str]) -> Run {
+pub(crate) fn mpirun(lines: &[&str]) -> Run {
     let program =
         |line: &&str| ["-np", "1", BINARY].into_iter().chain(line.split(' ')).map(String::from).collect();
     let programs: Vec<Vec<_>> = lines.iter().map(program).collect();

@@ -32,6 +32,9 @@ const EXPECTED: &[(&str, &[(Verdict, &str)])] = &[
     ("ddp-same-data", &[(Verdict::SameData, "")]),
     ("ddp-lost-rank", &[(Verdict::LostRank, "")]),
     ("accumulation-unscaled", &[(Verdict::WrongLoss, ""), (Verdict::WrongGradient, ALL)]),
+    ("frozen-rows-decay", &[(Verdict::FrozenMoved, "stem.weight")]),
+    ("saved-adapter-incomplete", &[(Verdict::ReloadDiffers, "")]),
+    ("resume-loses-moments", &[(Verdict::ReloadDiffers, "")]),
 ];
 
 #[test]

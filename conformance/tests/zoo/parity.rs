@@ -13,6 +13,7 @@ use crate::fixture;
 #[case("tune-a-video", 530)]
 #[case("hallo-audio", 13)]
 #[case("hallo", 1563)]
+#[case("vae", 12)]
 fn the_case_agrees(#[case] case: &str, #[case] tensors: usize) {
     let result = parity(&fixture(case)).unwrap();
     assert!(result.passed(), "\n{result}");

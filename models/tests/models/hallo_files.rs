@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use burn::prelude::*;
 use gradzoo_models::{Hallo, HalloConfig, ModelFolder, Precision};
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;

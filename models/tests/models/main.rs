@@ -1,11 +1,14 @@
 //! The models' files, inputs and losses. Their parity with PyTorch is tested in `gradzoo-conformance`.
 
+mod adapters;
 mod files;
 mod half;
 mod hallo;
 mod hallo_files;
 mod objective;
+mod sampling;
 mod sdxl;
+mod shards;
 mod video;
 
 use std::collections::BTreeMap;

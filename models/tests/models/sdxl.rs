@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use burn::prelude::*;
 use gradzoo_models::{
     Context, DualClip, ModelFolder, Prompt, StableDiffusion, StableDiffusionConfig, Tokens,
 };

@@ -1,0 +1,71 @@
+//! The samplers against diffusers' trajectories, and the VAE's files.
+
+use burn::prelude::*;
+use gradzoo_models::{ModelFolder, NoiseSchedule, Sampler, Vae};
+use gradzoo_ops::files::{JsonFile, TensorFile, write_json};
+use rstest::rstest;
+use serde_json::{Value, json};
+
+use crate::{assert_refuses, copy_of, device, distance, edit, fingerprints, fixture};
+
+fn schedule(config: &Value) -> NoiseSchedule {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    write_json(file.path(), config).unwrap();
+    NoiseSchedule::from_file(file.path()).unwrap()
+}
+
+#[rstest]
+fn the_trajectory_is_that_of_diffusers(
+    #[values("ddim", "ddim_v", "ddim_hallo", "euler", "euler_v", "euler_linspace")] name: &str,
+) {
+    let mut config = JsonFile::open(&fixture("schedulers.json")).unwrap().keys()["configs"][name].clone();
+    config["_class_name"] = config["class"].clone();
+    let file = TensorFile::open(&fixture("schedulers.safetensors")).unwrap();
+    let row = |key: &str, index| {
+        file.floats(key, &device()).unwrap().into_ranked::<5>().narrow(0, index, 1).squeeze_dim::<4>(0)
+    };
+    let inputs = format!("{name}.{}", if name.starts_with("euler") { "model_inputs" } else { "trajectory" });
+
+    let (noise, mut timesteps) = (file.floats("initial_noise", &device()).unwrap().into_ranked(), Vec::new());
+    let sample = Sampler::usual(&schedule(&config), 4).unwrap().run(noise, |input: Tensor<4>, timestep| {
+        assert!(distance(&input, &row(&inputs, timesteps.len())) < 2e-6);
+        timesteps.push(timestep);
+        Ok::<_, ()>(row("model_outputs", timesteps.len() - 1))
+    });
+    assert!(distance(&sample.unwrap(), &row(&format!("{name}.trajectory"), 4)) < 2e-6);
+    assert_eq!(timesteps, Vec::from_iter(file.data(&format!("{name}.timesteps")).unwrap().iter::<f32>()));
+}
+
+#[rstest]
+#[case(json!({}), 0, "num_inference_steps")]
+#[case(json!({"steps_offset": 1}), 1000, "num_inference_steps")]
+#[case(json!({"timestep_spacing": "odd"}), 4, "timestep_spacing")]
+#[case(json!({"timestep_spacing": "trailing", "rescale_betas_zero_snr": true}), 4, "prediction_type")]
+#[case(json!({"_class_name": "EulerDiscreteScheduler", "use_karras_sigmas": true}), 4, "use_karras_sigmas")]
+fn a_sampler_that_cannot_be_is_refused(#[case] config: Value, #[case] steps: usize, #[case] key: &str) {
+    assert!(Sampler::usual(&schedule(&config), steps).unwrap_err().to_string().contains(key));
+}
+
+#[test]
+fn the_old_attention_names_give_the_same_vae() {
+    let folder = ModelFolder::open(&fixture("vae")).unwrap();
+    let [new, old] = [folder.clone(), folder.with_variant("legacy_names")]
+        .map(|folder| Vae::load(&folder, &device()).unwrap());
+    assert_eq!(fingerprints(&new), fingerprints(&old));
+}
+
+#[rstest]
+#[case("shift_factor", json!(0.5))]
+#[case("latents_mean", json!([0, 0, 0, 0]))]
+#[case("norm_num_groups", json!(5))]
+#[case("scaling_factor", json!(0))]
+fn a_vae_that_computes_something_else_is_refused(#[case] key: &str, #[case] value: Value) {
+    let copy = copy_of("vae");
+    edit(&copy.path().join("vae/config.json"), json!({key: value}));
+    assert_refuses(
+        Vae::load(&ModelFolder::open(copy.path()).unwrap(), &device()).unwrap_err(),
+        "config.json",
+        key,
+        &value,
+    );
+}

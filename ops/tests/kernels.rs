@@ -1,0 +1,180 @@
+//! Each kernel against its twin of Burn's operations in f64, forward and backward, on odd shapes.
+
+use burn::optim::{AdamWConfig, Optimizer};
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{DType, Device, Tensor, module};
+use gradzoo_ops::nn::{self, FusedAdamW, plain};
+use gradzoo_ops::{AnyTensor, Rng, stats};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+type Operation<'a> = &'a dyn Fn(&[AnyTensor]) -> AnyTensor;
+
+fn ranked<const D: usize>(tensor: &AnyTensor) -> Tensor<D> {
+    tensor.clone().into_ranked()
+}
+
+/// The output, then each input's gradient. The bits of `trained` say which inputs get one.
+fn run(
+    operation: Operation<'_>,
+    shapes: &[&[usize]],
+    trained: u8,
+    [stored, computed]: [DType; 2],
+) -> Vec<Option<AnyTensor>> {
+    let (device, mut rng) = (Device::flex(), Rng::new(shapes[0].iter().sum::<usize>() as u64));
+    let mut draw = |shape: &[usize]| rng.normal(shape, 1.0, &device).cast(stored).cast(computed);
+    let leaf = |(index, shape): (usize, &&[usize])| {
+        draw(shape).constant_on(&device.clone().autodiff()).into_leaf(trained >> index & 1 == 1)
+    };
+    let inputs = Vec::from_iter(shapes.iter().enumerate().map(leaf));
+    let output = operation(&inputs);
+    let loss = (output.clone().flatten() * draw(&output.shape()).flatten()).sum();
+    let mut gradients = loss.is_tracked().then(|| loss.backward());
+    let gradients = inputs.iter().map(|input| input.take_gradient(gradients.as_mut()?));
+    [Some(output)].into_iter().chain(gradients).collect()
+}
+
+fn assert_agree(kernel: Operation<'_>, twin: Operation<'_>, shapes: &[&[usize]], trained: u8) {
+    for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 2e-2)] {
+        let (found, expected) =
+            (run(kernel, shapes, trained, [dtype; 2]), run(twin, shapes, trained, [dtype, DType::F64]));
+        for (index, pair) in found.into_iter().zip(expected).enumerate() {
+            let (Some(found), Some(expected)) = &pair else {
+                assert_eq!(pair.0.is_some(), pair.1.is_some(), "result {index}");
+                continue;
+            };
+            assert_eq!((found.dtype(), found.shape()), (dtype, expected.shape()));
+            // The inputs are of size 1, so a result that is much smaller has cancelled.
+            let distance = stats::norm(
+                &(found.without_autodiff().cast(DType::F64) + expected.without_autodiff() * -1.0),
+            );
+            assert!(
+                distance <= tolerance * stats::norm(expected).max(5.0),
+                "result {index} in {dtype:?} is off by {distance:e}"
+            );
+        }
+    }
+}
+
+/// Mostly a few, and sometimes enough for several tiles and threads.
+fn size(most: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![1..8usize, 1..=most]
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn linear(rows in size(200), inputs in size(700), outputs in size(700), rank in 0..9usize, has_bias: bool, trained: u8) {
+        let shapes: [&[usize]; 5] = [&[2, rows, inputs], &[outputs, inputs], &[outputs], &[rank.max(1), inputs], &[outputs, rank.max(1)]];
+        let with = |linear: fn(Tensor<3>, _, _, _) -> Tensor<3>| move |all: &[AnyTensor]| {
+            let adapter = (rank > 0).then(|| (ranked(&all[3]), ranked(&all[4]), 1.5));
+            linear(ranked(&all[0]), ranked(&all[1]), has_bias.then(|| ranked(&all[2])), adapter).into()
+        };
+        assert_agree(&with(nn::linear), &with(plain::linear), &shapes, trained);
+    }
+
+    #[test]
+    fn conv2d(
+        (inputs, outputs, height, width) in (size(70), size(70), size(24), size(24)),
+        (kernel, stride, padding) in ([1..5usize, 1..5], [1..4usize, 1..4], [0..3usize, 0..3]),
+        trained: u8,
+    ) {
+        let shapes: [&[usize]; 3] = [&[2, inputs, height + kernel[0], width + kernel[1]], &[outputs, inputs, kernel[0], kernel[1]], &[outputs]];
+        let options = || ConvOptions::new(stride, [0, 1].map(|axis| padding[axis] % kernel[axis]), [1, 1], 1);
+        let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into();
+        assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, trained);
+    }
+
+    #[test]
+    fn attention(queries in size(300), keys in size(300), heads in 1..4usize, width in size(80), is_causal: bool, trained: u8) {
+        let shapes: [&[usize]; 3] = [&[2, queries, heads * width], &[2, keys, heads * width], &[2, keys, heads * width]];
+        let with = |attention: fn(_, _, _, _, _) -> Tensor<3>, is_causal: bool| move |all: &[AnyTensor]| {
+            attention(ranked(&all[0]), ranked(&all[1]), ranked(&all[2]), heads, is_causal).into()
+        };
+        assert_agree(&with(nn::attention, is_causal), &with(plain::attention, is_causal), &shapes, trained);
+        let in_bands = with(|queries, keys, values, heads, _| nn::attention_in_bands(queries, keys, values, heads, 37), false);
+        assert_agree(&in_bands, &with(plain::attention, false), &shapes, trained);
+    }
+
+    #[test]
+    fn group_norm(frames in 1..4usize, groups in 1..5usize, channels in 2..9usize, height in size(60), width in 3..40usize, silu: bool, trained: u8) {
+        let shapes: [&[usize]; 3] = [&[2 * frames, groups * channels, height, width], &[groups * channels], &[groups * channels]];
+        let with = |norm: fn(_, _, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| {
+            norm(ranked(&all[0]), [ranked(&all[1]), ranked(&all[2])], [frames, groups], 1e-2, silu).into()
+        };
+        assert_agree(&with(nn::group_norm), &with(plain::group_norm), &shapes, trained);
+    }
+
+    #[test]
+    fn layer_norm_geglu_and_transpose(rows in size(300), width in size(700), trained: u8) {
+        let with = |norm: fn(Tensor<3>, _, _) -> Tensor<3>| move |all: &[AnyTensor]| norm(ranked(&all[0]), [ranked(&all[1]), ranked(&all[2])], 1e-2).into();
+        assert_agree(&with(nn::layer_norm), &with(plain::layer_norm), &[&[2, rows, width], &[width], &[width]], trained);
+        let with = |operation: fn(Tensor<3>) -> Tensor<3>| move |all: &[AnyTensor]| operation(ranked(&all[0])).into();
+        assert_agree(&with(nn::geglu), &with(plain::geglu), &[&[2, rows, 2 * width]], trained);
+        assert_agree(&with(nn::transpose), &with(|x| x.swap_dims(1, 2)), &[&[2, rows, width]], trained);
+    }
+
+    #[test]
+    fn adamw_has_the_bits_of_burns(length in size(40_000), decay in 0..2u8) {
+        fn steps(optimizer: impl Optimizer, length: usize) -> u128 {
+            let mut rng = Rng::new(0);
+            let mut draw = || rng.normal(&[length], 1.0, &Device::flex()).into_ranked::<1>();
+            let (weight, _) = (0..4).fold((draw(), None), |(weight, state), _| {
+                // A step on a copy of the state, as a preview takes, must leave the state alone.
+                optimizer.step(0.1, weight.clone(), draw(), state.clone());
+                optimizer.step(0.1, weight, draw(), state)
+            });
+            stats::fingerprint(&weight.into())
+        }
+        let (decay, burns) = (0.1 * f32::from(decay), AdamWConfig::new().with_beta_1(0.8).with_beta_2(0.95).with_epsilon(1e-3));
+        assert_eq!(steps(FusedAdamW::new([0.8, 0.95], 1e-3, decay), length), steps(burns.with_weight_decay(decay).build(), length));
+    }
+}
+
+#[test]
+fn views_are_read_as_their_values() {
+    let view = |all: &[AnyTensor]| ranked::<3>(&all[0]).swap_dims(0, 2).narrow(1, 1, 3);
+    let with = |linear: fn(Tensor<3>, _, _, _) -> Tensor<3>| {
+        move |all: &[AnyTensor]| {
+            linear(view(all), ranked::<2>(&all[1]).narrow(0, 2, 4), None, None).swap_dims(0, 1).into()
+        }
+    };
+    assert_agree(&with(nn::linear), &with(plain::linear), &[&[5, 4, 3], &[7, 5]], 3);
+}
+
+#[test]
+fn a_single_key_gives_the_queries_and_the_keys_exactly_no_gradient() {
+    let attention =
+        |all: &[AnyTensor]| nn::attention(ranked(&all[0]), ranked(&all[1]), ranked(&all[2]), 2, false).into();
+    let results = run(&attention, &[&[2, 5, 14], &[2, 1, 14], &[2, 1, 14]], 7, [DType::F32; 2]);
+    assert_eq!(
+        Vec::from_iter(results.iter().flatten().map(|result| stats::norm(result) == 0.0)),
+        [false, true, true, false]
+    );
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit() {
+    let layers = |all: &[AnyTensor]| {
+        let x =
+            nn::conv2d(ranked(&all[0]), ranked(&all[1]), None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
+        let x = nn::transpose(
+            nn::group_norm(x, [ranked(&all[2]), ranked(&all[2])], [1, 4], 1e-5, true).flatten(2, 3),
+        );
+        let x = nn::linear(
+            nn::layer_norm(x, [ranked(&all[2]), ranked(&all[2])], 1e-5),
+            ranked(&all[3]),
+            None,
+            None,
+        );
+        nn::attention(x.clone(), x.clone(), x, 2, false).into()
+    };
+    let on = |threads| {
+        let work =
+            || run(&layers, &[&[1, 90, 40, 37], &[200, 90, 3, 3], &[200], &[150, 200]], 15, [DType::F32; 2]);
+        let results = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work);
+        Vec::from_iter(results.iter().flatten().map(stats::fingerprint))
+    };
+    assert_eq!([on(2), on(7)], [on(1), on(1)]);
+}

@@ -1,0 +1,43 @@
+"""Runs the same training step in gradzoo and in PyTorch, in turn, and prints the medians of the pairs' ratios."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+
+CASES = {
+    "headline": "--family sd15 --latent 64 --lora unet --ckpt off",
+    "checkpointed": "--family sd15 --latent 64 --lora unet --ckpt block",
+    "sdxl": "--family sdxl --latent 32 --lora unet --ckpt off",
+    "full": "--family sd15 --latent 64 --lora off --ckpt off",
+}
+SIDES = [["target/debug/gradzoo-bench", "step"], [sys.executable, "scripts/pytorch/step.py"]]
+
+
+def measure(command: list[str]) -> dict[str, float]:
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return dict(json.loads(lines[-1]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"some of {', '.join(CASES)}")
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--steps", default="3", help="the timed steps of each run")
+    options = parser.parse_args()
+    subprocess.run(["cargo", "build", "--quiet"], check=True)
+
+    print("| Case | gradzoo | PyTorch | Ratio | gradzoo | PyTorch | Ratio |\n|---|---|---|---|---|---|---|")
+    for case in options.cases:
+        arguments = [*CASES[case].split(), "--steps", options.steps]
+        pairs = [[measure(side + arguments) for side in SIDES] for _ in range(options.pairs)]
+        cells = [case]
+        for key, unit, scale in [("step_s", "s", 1), ("peak_rss_bytes", "GB", 1e-9)]:
+            cells += [f"{scale * statistics.median(pair[side][key] for pair in pairs):.1f} {unit}" for side in [0, 1]]
+            cells.append(f"{statistics.median(ours[key] / theirs[key] for ours, theirs in pairs):.2f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
