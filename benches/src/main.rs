@@ -21,6 +21,10 @@ enum Command {
     },
 }
 
+/// A step makes many small allocations, and large ones that the system's allocator would map anew each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Command::Step { benchmark, device } = Command::parse();
     let run = || Ok::<Timing, Box<dyn Error>>(benchmark.run(&devices::open(&device)?)?);

@@ -17,6 +17,10 @@ use args::{Audit, Check, Cli, Command};
 /// Whether all was well, or why the command could not say.
 type Outcome = Result<bool, Box<dyn Error>>;
 
+/// A step makes many small allocations, and large ones that the system's allocator would map anew each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
     let mut transport = None;

@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 use gradzoo_ops::AnyTensor;
 use gradzoo_ops::params::{self, BESIDE_WEIGHT, ParamInfo};
 
-use crate::attach::Factors;
+use crate::scale::Scale;
 
 pub(crate) const DOWN: &str = "lora_A.weight";
 pub(crate) const UP: &str = "lora_B.weight";
@@ -17,7 +17,7 @@ pub(crate) const UP: &str = "lora_B.weight";
 pub(crate) struct Adapter<const D: usize> {
     lora_A: Factor<D>,
     lora_B: Factor<D>,
-    pub(crate) scale: f64,
+    pub(crate) scale: Scale,
     /// Whether the weight is `[in, out]`, as in Burn's `Linear`.
     transposed: bool,
 }
@@ -30,16 +30,12 @@ struct Factor<const D: usize> {
 impl<const D: usize> Adapter<D> {
     pub(crate) fn new(down: AnyTensor, up: AnyTensor, scale: f64, transposed: bool) -> Self {
         let factor = |value: AnyTensor| Factor { weight: Param::from_tensor(value.into_ranked()) };
-        Self { lora_A: factor(down), lora_B: factor(up), scale, transposed }
+        Self { lora_A: factor(down), lora_B: factor(up), scale: Scale::new(scale), transposed }
     }
 
     /// The adapter on `weight`, if it has one that was made for a weight laid out `[out, in, …]`.
     pub(crate) fn on(weight: &Param<Tensor<D>>) -> Option<&Self> {
         weight.reparameterization::<Self>().filter(|adapter| !adapter.transposed)
-    }
-
-    pub(crate) fn factors(&self) -> Factors {
-        Factors { down: self.down().into(), up: self.up().into(), scale: self.scale }
     }
 
     pub(crate) fn down(&self) -> Tensor<D> {
@@ -52,7 +48,7 @@ impl<const D: usize> Adapter<D> {
 
     /// The up matrix times the scale, which is cheaper than scaling the layer's output.
     pub(crate) fn scaled_up(&self) -> Tensor<D> {
-        self.up() * self.scale
+        self.up() * self.scale.value
     }
 }
 

@@ -16,7 +16,7 @@ pub fn linear<const D: usize>(
     match Adapter::on(weight) {
         None => nn::linear(input, weight.val(), bias, None),
         Some(adapter) => {
-            nn::linear(input, weight.base(), bias, Some((adapter.down(), adapter.up(), adapter.scale)))
+            nn::linear(input, weight.base(), bias, Some((adapter.down(), adapter.up(), adapter.scale.value)))
         }
     }
 }

@@ -24,6 +24,7 @@ mod detach;
 mod error;
 mod files;
 mod layers;
+mod scale;
 
 pub use adapter::{adapter_names, is_up_matrix};
 pub use attach::{Lora, Matches};

@@ -20,6 +20,9 @@ use burn::tensor::{Device, GradientCheckpointingStrategy, Tensor};
 
 use crate::AnyTensor;
 
+/// The parents of one link. Each backward pass of Burn's takes time for every node that is alive, so they should be few.
+const LINK: usize = 16;
+
 type Vjp = Box<dyn FnOnce(Vec<Option<AnyTensor>>) -> Vec<Option<AnyTensor>> + Send>;
 type Attach = fn(Vec<AnyTensor>, &[AnyTensor], Vjp) -> Vec<AnyTensor>;
 
@@ -70,11 +73,15 @@ where
     let exchange =
         Exchange(Arc::new(Mutex::new(Slots { vjp: Some(vjp), gradients: vec![None; outputs.len()] })));
 
-    let mut chain = Autodiff::<B>::from_inner(token.clone());
-    for (index, parent) in tracked {
-        let link = Link { index, exchange: exchange.clone() };
-        let fallback = (!parent.is_trainable()).then(|| (parent.0.shape(), parent.dtype()));
-        chain = record::<B, _, 2>(link, [chain.node(), node::<B>(parent)], fallback, token.clone());
+    let idle = Autodiff::<B>::from_inner(token.clone());
+    let mut chain = idle.clone();
+    for group in tracked.chunks(LINK) {
+        let fallback =
+            |parent: &AnyTensor| (!parent.is_trainable()).then(|| (parent.0.shape(), parent.dtype()));
+        let state = group.iter().map(|(index, parent)| (*index, fallback(parent))).collect();
+        let mut nodes = [chain.node()].into_iter().chain(group.iter().map(|(_, parent)| node::<B>(parent)));
+        let nodes = std::array::from_fn(|_| nodes.next().unwrap_or_else(|| idle.node()));
+        chain = record::<B, _, { LINK + 1 }>(Link(exchange.clone()), nodes, state, token.clone());
     }
     let head = record::<B, _, 1>(Head(exchange.clone()), [chain.node()], (), token.clone());
     let tap = |(index, output)| {
@@ -182,28 +189,25 @@ impl<B: Backend> Backward<B, 1> for Head {
 }
 
 #[derive(Debug)]
-struct Link {
-    index: usize,
-    exchange: Exchange,
-}
+struct Link(Exchange);
 
-impl<B: Backend> Backward<B, 2> for Link
+impl<B: Backend> Backward<B, { LINK + 1 }> for Link
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    /// The shape and type of the zeros that a parent other than a leaf gets in place of no gradient.
-    type State = Option<(burn::tensor::Shape, burn::tensor::DType)>;
+    /// Each parent's index, and unless it is a leaf the shape and type of the zeros that it gets for no gradient.
+    type State = Vec<(usize, Option<(burn::tensor::Shape, burn::tensor::DType)>)>;
 
-    fn backward(self, ops: Ops<Self::State, 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<Self::State, { LINK + 1 }>, grads: &mut Gradients, _: &mut Checkpointer) {
         let token = grads.consume::<B>(&ops.node);
-        let given = self.exchange.slots().gradients.get_mut(self.index).and_then(Option::take);
-        let gradient = given.map(unwrap::<B>).or_else(|| {
-            let (shape, dtype) = ops.state?;
-            Some(B::float_zeros(shape, &token.device(), dtype.into()))
-        });
-        let [previous, parent] = ops.parents;
-        if let (Some(parent), Some(gradient)) = (parent, gradient) {
-            grads.register::<B>(parent.id, gradient);
+        let [previous, parents @ ..] = ops.parents;
+        for (parent, (index, fallback)) in parents.into_iter().zip(ops.state) {
+            let given = self.0.slots().gradients.get_mut(index).and_then(Option::take);
+            let zeros =
+                || fallback.map(|(shape, dtype)| B::float_zeros(shape, &token.device(), dtype.into()));
+            if let (Some(parent), Some(gradient)) = (parent, given.map(unwrap::<B>).or_else(zeros)) {
+                grads.register::<B>(parent.id, gradient);
+            }
         }
         if let Some(previous) = previous {
             grads.register::<B>(previous.id, token);

@@ -146,7 +146,7 @@ class Exchange:
 
 
 def main() -> None:
-    subprocess.run(["cargo", "build", "--quiet"], check=True)
+
     table: dict[str, list[float]] = {}
     for is_sdxl in [False, True]:
         with tempfile.TemporaryDirectory() as root:

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--steps", default="3", help="the timed steps of each run")
     options = parser.parse_args()
-    subprocess.run(["cargo", "build", "--quiet"], check=True)
+
 
     print("| Case | gradzoo | PyTorch | Ratio | gradzoo | PyTorch | Ratio |\n|---|---|---|---|---|---|---|")
     for case in options.cases:

@@ -163,7 +163,9 @@ impl Evidence<'_> {
         // On a weight of zeros nothing rounds, so this is the update that the optimizer wants.
         let update = (self.preview)(&self.before.zeros_like(), gradient);
         let moved = self.before.without_autodiff() + update.clone();
-        if stats::norm(&update) > 0.0 && stats::fingerprint(&moved) == stats::fingerprint(self.before) {
+        // It is the next step's update, which may just move an element near zero that this one did not.
+        let kept = stats::norm(&(moved + self.before.without_autodiff() * -1.0));
+        if kept < 0.5 * stats::norm(&update) {
             (
                 Verdict::RoundedAway,
                 format!(

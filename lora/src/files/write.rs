@@ -11,8 +11,9 @@ use gradzoo_ops::params::ModulePath;
 use serde_json::{Map, Value, json};
 
 use super::{DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, PEFT_PREFIX, VERSION, keys, settings, split_component};
-use crate::adapter::{Adapter, DOWN, UP};
+use crate::adapter::{DOWN, UP};
 use crate::attach::Factors;
+use crate::scale::Scale;
 
 /// Saves all adapters of `model`, in f32. Each file is replaced atomically.
 pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), FileError> {
@@ -63,6 +64,8 @@ fn kohya(found: &Collector) -> TensorWriter<'static> {
         .any(|layer| layer.starts_with("unet.add_embedding.") || layer.starts_with("text_encoder_2."));
     let (original, mut writer) =
         (keys::original_names(found.layers.iter().map(String::as_str)), new_writer());
+    // diffusers loses the alphas of some kinds of layer if they differ. So all get the highest, and the rest is folded in.
+    let alpha = found.adapters.iter().map(|(_, factors)| factors.alpha().abs()).fold(1e-6, f64::max) as f32;
     for (layer, factors) in &found.adapters {
         let stem = match split_component(layer) {
             (Some("unet"), path) => {
@@ -72,9 +75,9 @@ fn kohya(found: &Collector) -> TensorWriter<'static> {
             (Some(_), path) => format!("te2.{path}"),
             (None, path) => path.to_owned(),
         };
-        let (stem, alpha) = (format!("lora_{}", stem.replace('.', "_")), factors.alpha() as f32);
+        let stem = format!("lora_{}", stem.replace('.', "_"));
         add(&mut writer, format!("{stem}.lora_down.weight"), &factors.down, 1.0);
-        add(&mut writer, format!("{stem}.lora_up.weight"), &factors.up, 1.0);
+        add(&mut writer, format!("{stem}.lora_up.weight"), &factors.up, factors.alpha() / f64::from(alpha));
         writer.add(&format!("{stem}.alpha"), DType::F32, &[], move || TensorData::from([alpha]));
     }
     writer.note("ss_network_module", "networks.lora");
@@ -116,11 +119,18 @@ struct Collector {
     /// The path of every module that has a `weight`.
     layers: Vec<String>,
     adapters: Vec<(String, Factors)>,
+    /// Those since the last layer. An adapter has its scale after its factors.
+    factors: Vec<AnyTensor>,
 }
 
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.path.enter(name, container);
+        if let (Some(scale), Some(layer), [down, up]) =
+            (Scale::entered(name, container), self.layers.last(), &self.factors[..])
+        {
+            self.adapters.push((layer.clone(), Factors { down: down.clone(), up: up.clone(), scale }));
+        }
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
@@ -128,11 +138,12 @@ impl ModuleVisitor for Collector {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if let Some(layer) = self.path.name().strip_suffix("weight").map(|path| path.trim_end_matches('.')) {
-            self.adapters.extend(
-                param.reparameterization::<Adapter<D>>().map(|adapter| (layer.to_owned(), adapter.factors())),
-            );
-            self.layers.push(layer.to_owned());
+        let name = self.path.name();
+        if name.ends_with(DOWN) || name.ends_with(UP) {
+            self.factors.push(param.base().into());
+        } else if let Some(layer) = name.strip_suffix("weight") {
+            self.layers.push(layer.trim_end_matches('.').to_owned());
+            self.factors.clear();
         }
     }
 }

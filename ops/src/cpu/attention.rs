@@ -25,6 +25,9 @@ pub(crate) struct Attention {
     pub(crate) is_causal: bool,
 }
 
+/// One head's keys and values, or their gradients. In the whole tensor its rows are too far apart to be prefetched.
+type Compact = [Vec<f32>; 2];
+
 #[derive(Default)]
 struct Scratch {
     queries: Panels,
@@ -40,7 +43,7 @@ struct Scratch {
 impl Attention {
     /// The output, and for each query and head the highest score and the inverse of the softmax's denominator.
     pub(crate) fn forward(&self, [queries, keys, values]: [&[f32]; 3]) -> (Vec<f32>, Vec<f32>) {
-        let (all, height) = (self.heads * self.width, 4 * PANEL);
+        let (all, height) = (self.heads * self.width, 16 * PANEL);
         let (mut out, mut totals) = (vec![0.0; queries.len()], vec![0.0; 2 * queries.len() / self.width]);
         let samples =
             out.chunks_mut(self.queries * all).zip(totals.chunks_mut(2 * self.queries * self.heads));
@@ -53,9 +56,9 @@ impl Attention {
         spread(
             self.cost(queries),
             tasks,
-            |scratch: &mut Scratch, (sample, [row, column], mut out, mut totals)| {
+            |(scratch, compact): &mut (Scratch, Compact), (sample, [row, column], mut out, mut totals)| {
                 let queries = self.head(queries, self.queries, sample, column);
-                let [keys, values] = [keys, values].map(|own| self.head(own, self.keys, sample, column));
+                let [keys, values] = self.compact([keys, values], sample, column, compact);
                 for own in stretches(out.shape[0], PANEL) {
                     let (first, count) = (row + own.start, own.len());
                     self.lay_out_queries(
@@ -106,13 +109,17 @@ impl Attention {
         spread(
             2 * self.cost(gradient),
             tasks,
-            |scratch: &mut Scratch,
-             ((([row, column], mut of_queries), (_, mut of_keys)), (_, mut of_values))| {
+            |(scratch, compact, sums): &mut (Scratch, Compact, Compact),
+             ((([row, column], mut of_queries), (_, keys_tile)), (_, values_tile))| {
                 let (sample, width, scale) = (row / self.queries, 0..self.width, self.scale());
                 let [queries, out, gradient] =
                     [inputs[0], out, gradient].map(|own| self.head(own, self.queries, sample, column));
-                let [keys, values] =
-                    [inputs[1], inputs[2]].map(|own| self.head(own, self.keys, sample, column));
+                let [keys, values] = self.compact([inputs[1], inputs[2]], sample, column, compact);
+                let [mut of_keys, mut of_values] = sums.each_mut().map(|sums| {
+                    sums.clear();
+                    sums.resize(self.keys * self.width, 0.0);
+                    Tile::new(sums, self.width)
+                });
                 for own in stretches(self.queries, PANEL) {
                     let (count, [queries, gradient, out]) =
                         (own.len(), [queries, gradient, out].map(|all| all.part(own.clone(), width.clone())));
@@ -170,6 +177,9 @@ impl Attention {
                             .for_each(|(out, sums)| *out = sums[query]);
                     }
                 }
+                for (mut tile, mut sums) in [(keys_tile, of_keys), (values_tile, of_values)] {
+                    (0..self.keys).for_each(|key| tile.row(key).copy_from_slice(sums.row(key)));
+                }
             },
         );
         results
@@ -187,6 +197,20 @@ impl Attention {
     fn head<'a>(&self, all: &'a [f32], length: usize, sample: usize, column: usize) -> Matrix<'a> {
         Matrix::new(all, self.heads * self.width)
             .part(sample * length..(sample + 1) * length, column..column + self.width)
+    }
+
+    fn compact<'a>(
+        &self,
+        both: [&[f32]; 2],
+        sample: usize,
+        column: usize,
+        memory: &'a mut Compact,
+    ) -> [Matrix<'a>; 2] {
+        for (all, memory) in both.into_iter().zip(&mut *memory) {
+            memory.resize(self.keys * self.width, 0.0);
+            self.head(all, self.keys, sample, column).copy_to(memory, self.width);
+        }
+        memory.each_ref().map(|memory| Matrix::new(memory, self.width))
     }
 
     /// The tiles of keys that the queries before `end` see.

@@ -14,6 +14,8 @@ use pulp::{Simd, WithSimd};
 pub(crate) const PANEL: usize = 64;
 /// The rows whose sums are in registers at once.
 const ROWS: usize = 6;
+/// The elements of a cache line.
+const LINE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
@@ -97,10 +99,10 @@ pub(crate) struct Panels {
 impl Panels {
     pub(crate) fn resized(&mut self, depth: usize, columns: usize) -> &mut [f32] {
         let length = depth * columns.next_multiple_of(PANEL);
-        if self.memory.len() < length + 16 {
-            self.memory = vec![0.0; length + 16];
+        if self.memory.len() < length + LINE {
+            self.memory = vec![0.0; length + LINE];
         }
-        let start = self.memory.as_ptr().align_offset(64).min(16);
+        let start = self.memory.as_ptr().align_offset(4 * LINE).min(LINE);
         self.used = start..start + length;
         &mut self.memory[self.used.clone()]
     }
@@ -199,6 +201,17 @@ impl WithSimd for Product<'_> {
         let most = if S::REGISTER_COUNT >= 32 { 4 } else { 2 };
         for row in (0..rows).step_by(ROWS) {
             for column in (0..columns).step_by(most * S::F32_LANES) {
+                // Each block asks for its share of the next rows of a left factor that is read where it lies.
+                if along == 1 && down > depth {
+                    let share =
+                        |column: usize| (depth * column.min(columns) / columns).next_multiple_of(LINE);
+                    for next in row + ROWS..row + 2 * ROWS {
+                        let levels = (share(column)..share(column + most * S::F32_LANES)).step_by(LINE);
+                        levels.for_each(|level| {
+                            prefetch(self.left.data.as_ptr().wrapping_add(next * down + level))
+                        });
+                    }
+                }
                 match (columns - column).div_ceil(S::F32_LANES).min(most) {
                     1 => self.block::<S, 1>(simd, row, column),
                     2 => self.block::<S, 2>(simd, row, column),
@@ -221,6 +234,10 @@ impl Product<'_> {
             left[index] = left[index].wrapping_add((row + index).min(rows - 1) * down);
         }
         let right = self.panels[column / PANEL * depth * PANEL + column % PANEL..].as_ptr();
+        for index in 0..ROWS {
+            let out = self.out.start.wrapping_add((row + index) * self.out.step + column);
+            (0..N * lanes).step_by(LINE).for_each(|offset| prefetch(out.wrapping_add(offset)));
+        }
         let mut sums = [[simd.splat_f32s(0.0); N]; ROWS];
         for level in 0..depth {
             // SAFETY: `with_simd` has checked both factors, and the vectors of a block lie in one panel.
@@ -252,5 +269,15 @@ impl Product<'_> {
                 }
             }
         }
+    }
+}
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn prefetch(place: *const f32) {
+    // SAFETY: it reads nothing, so any address will do.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(place.cast());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -12,7 +13,8 @@ use super::{FileError, read_text};
 #[derive(Clone, Debug)]
 pub struct JsonFile {
     path: PathBuf,
-    keys: Map<String, Value>,
+    /// Shared, since a model holds its config and is cloned often.
+    keys: Arc<Map<String, Value>>,
 }
 
 impl JsonFile {
@@ -31,7 +33,7 @@ impl JsonFile {
     /// Wraps an object that is already in memory. `path` is what errors call it.
     pub fn from_value(path: &Path, value: Value) -> Result<Self, FileError> {
         match value {
-            Value::Object(keys) => Ok(Self { path: path.to_owned(), keys }),
+            Value::Object(keys) => Ok(Self { path: path.to_owned(), keys: Arc::new(keys) }),
             other => Err(FileError::malformed(path, "a JSON object", excerpt(&other))),
         }
     }

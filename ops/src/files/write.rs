@@ -1,6 +1,6 @@
 //! Writing so that a reader, or a crash, finds either the old file or the whole new one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -75,23 +75,24 @@ impl<'a> TensorWriter<'a> {
         // The widest first, so that every tensor is aligned.
         self.tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.size()));
         let size = |tensor: &Pending| tensor.shape.iter().product::<usize>() * tensor.dtype.size();
-        let (mut header, mut end) = (json!({}), 0);
+        let (mut entries, mut names, mut end) = (Vec::new(), HashSet::new(), 0);
+        if !self.metadata.is_empty() {
+            entries.push(format!(r#""__metadata__":{}"#, json!(self.metadata)));
+        }
         for tensor in &self.tensors {
             let dtype = format!("{:?}", tensor.dtype);
             if !["F64", "F32", "F16", "BF16", "I64", "U64"].contains(&dtype.as_str()) {
                 return Err(FileError::value(path, &tensor.name, "floats or 64-bit integers", dtype));
             }
-            let entry =
-                json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": [end, end + size(tensor)]});
-            if !std::mem::replace(&mut header[&tensor.name], entry).is_null() {
+            let [name, shape, offsets] =
+                [json!(tensor.name), json!(tensor.shape), json!([end, end + size(tensor)])];
+            entries.push(format!(r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}"#));
+            if !names.insert(&tensor.name) {
                 return Err(FileError::value(path, &tensor.name, "one tensor of this name", "two"));
             }
             end += size(tensor);
         }
-        if !self.metadata.is_empty() {
-            header["__metadata__"] = json!(self.metadata);
-        }
-        let mut header = header.to_string().into_bytes();
+        let mut header = format!("{{{}}}", entries.join(",")).into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
         replace(path, |file| {
             file.write_all(&(header.len() as u64).to_le_bytes())?;

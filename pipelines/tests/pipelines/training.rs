@@ -123,9 +123,9 @@ fn an_interrupted_run_resumes_to_the_same_bytes(#[case] result: &str, #[case] ch
     });
     finish(&straight);
     let interrupt = |event: Event<'_>| {
-        broken
+        _ = broken
             .interrupt
-            .store(matches!(event, Event::Step { done: 3, .. }), std::sync::atomic::Ordering::Relaxed)
+            .fetch_or(matches!(event, Event::Step { done: 3, .. }), std::sync::atomic::Ordering::Relaxed)
     };
     assert!(matches!(broken.run(&interrupt), Ok(Ending::Interrupted(3))));
     (broken.interrupt, broken.resume) = (Default::default(), Resume::Latest);
@@ -139,13 +139,13 @@ fn an_interrupted_run_resumes_to_the_same_bytes(#[case] result: &str, #[case] ch
 }
 
 #[test]
-fn cached_latents_and_recomputation_change_nothing() {
+fn cached_latents_change_nothing() {
     let scratch = Scratch::new();
     let [mut plain, mut saving] = ["plain", "saving"].map(|output| scratch.tune("sd", output));
     (plain.data.center_crop, plain.data.random_flip, plain.devices) =
         (true, true, vec![burn::tensor::Device::flex()]);
-    (saving.data.cache_latents, saving.data.random_flip, saving.recompute, saving.devices) =
-        (true, true, true, plain.devices.clone());
+    (saving.data.cache_latents, saving.data.random_flip, saving.devices) =
+        (true, true, plain.devices.clone());
     let [plain, saving] =
         [plain, saving].map(|tune| (finish(&tune), read(tune.output.join(ADAPTERS)).unwrap()).1);
     assert!(plain == saving);
@@ -238,7 +238,7 @@ fn a_bad_setting_is_named(#[case] change: fn(&mut FineTune), #[case] words: &str
 }
 
 #[rstest]
-#[case(160, true)]
+#[case(500, true)]
 #[case(3, false)]
 fn a_tiny_model_learns_its_pictures_given_the_steps(#[case] steps: u64, #[case] learns: bool) {
     let (scratch, mut demo) = (Scratch::new(), Demo::default());

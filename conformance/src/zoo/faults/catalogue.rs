@@ -140,7 +140,9 @@ pub(super) const FAULTS: [Fault; 23] = [
         ..toy
     }),
     toy("ddp-same-data", "every rank draws its data from the same seed", two_ranks, |toy| Toy {
-        data: |request| Rng::new(0).normal(&[5, WIDTH], 1.0, request.device()).into_ranked(),
+        data: |request| {
+            Rng::new(0).normal(&[5, WIDTH], 1.0, request.device()).cast(request.dtype()).into_ranked()
+        },
         ..toy
     }),
     toy("ddp-lost-rank", "one rank stops early", two_ranks, |toy| Toy {
@@ -233,7 +235,7 @@ fn cloned_head(device: &Device) -> Net {
 }
 
 fn through_host(x: Tensor<2>) -> Tensor<2> {
-    Tensor::from_data(x.to_data(), &x.device())
+    Tensor::from_data(x.to_data(), (&x.device(), x.dtype()))
 }
 
 fn with_a_blank_feature(request: &mut BatchRequest) -> Tensor<2> {

@@ -9,6 +9,9 @@ use super::post::{self, Letter};
 use crate::transport::Place;
 use crate::{CollectiveError, TrainError};
 
+/// After this long a rank says whom it is waiting for, so that it is not blamed for that one.
+const A_WHILE: Duration = Duration::from_millis(100);
+
 /// A *line* is one connection of all ranks. Each process numbers its lines as it opens them.
 #[derive(Debug)]
 pub(in crate::transport) struct Job {
@@ -32,10 +35,21 @@ struct State {
     waiting: HashMap<(u64, usize), VecDeque<Option<Vec<u8>>>>,
     lines_opened: u64,
     open: HashSet<u64>,
+    /// For each rank that has been waiting a while, for which.
+    held_up: HashMap<usize, Option<usize>>,
     /// The ranks that have left the job.
     gone: HashSet<usize>,
     /// The first timeout. What a stalled rank will still send is unknown, so nothing works after it.
     broken: Option<CollectiveError>,
+}
+
+impl State {
+    /// The rank that `late` is waiting for in its turn, and so on.
+    fn culprit(&self, late: usize, own: usize) -> usize {
+        let chain =
+            std::iter::successors(Some(late), |rank| (*self.held_up.get(rank)?).filter(|&next| next != own));
+        chain.take(self.held_up.len() + 1).last().unwrap_or(late)
+    }
 }
 
 impl Inbox {
@@ -48,6 +62,7 @@ impl Inbox {
         match letter {
             Letter::OnLine(line, _) if line < state.lines_opened && !state.open.contains(&line) => {}
             Letter::OnLine(line, bytes) => state.waiting.entry((line, from)).or_default().push_back(bytes),
+            Letter::Waiting(rank) => drop(state.held_up.insert(from, rank)),
             Letter::Leaving => drop(state.gone.insert(from)),
         }
         self.arrived.notify_all();
@@ -105,30 +120,40 @@ impl Job {
         start: Instant,
         timeout: Duration,
     ) -> Result<Vec<u8>, CollectiveError> {
-        let mut state = self.inbox.state();
-        loop {
+        let (mut state, mut has_told) = (self.inbox.state(), false);
+        let outcome = loop {
             if let Some(error) = &state.broken {
                 return Err(error.clone());
             }
             let queue = state.waiting.entry((line, from)).or_default();
             if let Some(bytes) = queue.pop_front_if(|letter| letter.is_some()).flatten() {
-                return Ok(bytes);
+                break Ok(bytes);
             }
             if !queue.is_empty() || state.gone.contains(&from) {
-                return Err(CollectiveError::Lost(from));
+                break Err(CollectiveError::Lost(from));
             }
-            match timeout.checked_sub(start.elapsed()) {
+            if !has_told && start.elapsed() >= A_WHILE {
+                self.tell_others(|| Letter::Waiting(Some(from)));
+                has_told = true;
+            }
+            match timeout
+                .checked_sub(start.elapsed())
+                .map(|left| if has_told { left } else { left.min(A_WHILE) })
+            {
                 Some(left) => {
-                    state = self
-                        .inbox
-                        .arrived
-                        .wait_timeout(state, left)
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .0;
+                    state =
+                        self.inbox.arrived.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0
                 }
-                None => state.broken = Some(CollectiveError::Timeout(from, timeout)),
+                None => {
+                    state.broken =
+                        Some(CollectiveError::Timeout(state.culprit(from, self.place.rank), timeout))
+                }
             }
+        };
+        if has_told {
+            self.tell_others(|| Letter::Waiting(None));
         }
+        outcome
     }
 
     fn tell_others(&self, letter: impl Fn() -> Letter) {

@@ -13,6 +13,8 @@ use crate::transport::Place;
 pub(super) enum Letter {
     /// Bytes on this line, or none to close it.
     OnLine(u64, Option<Vec<u8>>),
+    /// The sender has been waiting a while for this rank, or is waiting no longer.
+    Waiting(Option<usize>),
     /// The sender's last.
     Leaving,
 }
@@ -20,6 +22,7 @@ pub(super) enum Letter {
 const BYTES: i32 = 0;
 const CLOSED: i32 = 1;
 const LEAVING: i32 = 2;
+const WAITING: i32 = 3;
 
 impl Letter {
     /// MPI's tag, and the bytes with the line's number after them.
@@ -27,6 +30,7 @@ impl Letter {
         let (tag, mut bytes, line) = match self {
             Self::OnLine(line, Some(bytes)) => (BYTES, bytes, line),
             Self::OnLine(line, None) => (CLOSED, Vec::new(), line),
+            Self::Waiting(rank) => (WAITING, Vec::new(), rank.map_or(0, |rank| rank as u64 + 1)),
             Self::Leaving => (LEAVING, Vec::new(), 0),
         };
         bytes.extend(line.to_le_bytes());
@@ -38,6 +42,9 @@ impl Letter {
         else {
             return Self::Leaving;
         };
+        if tag == WAITING {
+            return Self::Waiting((line as usize).checked_sub(1));
+        }
         bytes.truncate(bytes.len() - size_of::<u64>());
         Self::OnLine(line, (tag == BYTES).then_some(bytes))
     }
