@@ -10,12 +10,16 @@ use burn::tensor::{Device, Tensor, module};
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use gradzoo_ops::nn::{self, plain};
-use gradzoo_ops::{Rng, custom_vjp};
+use gradzoo_ops::{Rng, allocator, custom_vjp};
 use pulp::{Simd, WithSimd};
 
 const SIDES: [&str; 2] = ["gradzoo", "burn"];
 
+#[global_allocator]
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
+
 fn main() {
+    allocator::keep_freed_memory();
     divan::Divan::default().sample_count(5).sample_size(1).config_with_args().main();
 }
 

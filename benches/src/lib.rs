@@ -16,7 +16,7 @@ use std::time::Instant;
 use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_lora::Lora;
-use gradzoo_ops::{Precision, Rng};
+use gradzoo_ops::{AnyTensor, Precision, Rng, params};
 use gradzoo_training::{Objective, StepConfig, Techniques, TrainError, Trainer};
 
 pub use timing::Timing;
@@ -161,7 +161,11 @@ impl StepBenchmark {
                 times.push(start.elapsed().as_secs_f64());
             }
             if times.len() == self.steps {
-                return Ok(Timing::new(self, device, warm_up, times, step.loss()));
+                let size = |(_, value): (String, AnyTensor)| {
+                    value.shape().iter().product::<usize>() * value.dtype().size()
+                };
+                let weight_bytes = params::values(trainer.model()).into_iter().map(size).sum();
+                return Ok(Timing::new(self, device, warm_up, weight_bytes, times, step.loss()));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use gradzoo_benches::{StepBenchmark, Timing};
-use gradzoo_ops::devices;
+use gradzoo_ops::{allocator, devices};
 
 /// Measures gradzoo's speed and memory.
 #[derive(Parser)]
@@ -21,11 +21,11 @@ enum Command {
     },
 }
 
-/// A step makes many small allocations, and large ones that the system's allocator would map anew each time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
     let Command::Step { benchmark, device } = Command::parse();
     let run = || Ok::<Timing, Box<dyn Error>>(benchmark.run(&devices::open(&device)?)?);
     match run() {

@@ -23,6 +23,8 @@ pub struct Timing {
     warm_up_s: f64,
     /// The median.
     step_s: f64,
+    /// As the trainer stores them.
+    weight_bytes: usize,
     /// Where the system says.
     peak_rss_bytes: Option<u64>,
     /// What a GPU's pools hold after the last step.
@@ -34,6 +36,7 @@ impl Timing {
         benchmark: &StepBenchmark,
         device: &Device,
         warm_up_s: f64,
+        weight_bytes: usize,
         mut times: Vec<f64>,
         loss: f64,
     ) -> Self {
@@ -49,6 +52,7 @@ impl Timing {
             loss,
             warm_up_s,
             step_s: times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]),
+            weight_bytes,
             peak_rss_bytes: peak_resident_bytes(),
             device_bytes: device.memory_pool_usage().map(|usage| usage.bytes_reserved),
         }

@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use gradzoo_conformance::{Report, Status, Transport, audit, devices, zoo};
+use gradzoo_ops::allocator;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use args::{Audit, Check, Cli, Command};
@@ -17,11 +18,11 @@ use args::{Audit, Check, Cli, Command};
 /// Whether all was well, or why the command could not say.
 type Outcome = Result<bool, Box<dyn Error>>;
 
-/// A step makes many small allocations, and large ones that the system's allocator would map anew each time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
     // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
     let mut transport = None;
     match run(Cli::read(), &mut transport) {

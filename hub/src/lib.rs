@@ -24,11 +24,11 @@ pub struct HubError {
 }
 
 /// A model on Hugging Face.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repository {
     name: String,
     revision: String,
-    #[cfg_attr(not(feature = "download"), allow(dead_code))]
+
     variant: Option<String>,
 }
 

@@ -3,6 +3,8 @@
 //! This is the only crate that touches Burn's backend layer. The others work with [`AnyTensor`], a float
 //! tensor of any rank, and reach a module's parameters by name through [`params`].
 
+#[cfg(feature = "allocator")]
+pub mod allocator;
 mod any_tensor;
 mod cpu;
 pub mod devices;

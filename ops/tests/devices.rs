@@ -1,7 +1,11 @@
 //! Device names, and what must hold on every device. `GRADZOO_DEVICE` chooses the one that is tried.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use gradzoo_ops::{AnyTensor, Rng, devices, nn::gelu, stats};
+use gradzoo_ops::{
+    AnyTensor, Rng, devices,
+    nn::{self, gelu},
+    stats,
+};
 use rstest::rstest;
 
 fn device() -> Device {
@@ -76,4 +80,24 @@ fn gelu_has_the_gradient_of_the_exact_form() {
     {
         assert!((found - expected).abs() < 5e-6, "{found}, {expected}");
     }
+}
+
+#[rstest]
+fn the_gradient_through_a_transpose_is_that_of_the_cpu(
+    #[values([1, 2], [1, 3], [2, 1], [2, 2])] size: [usize; 2],
+) {
+    let [expected, found] = [Device::flex(), devices::from_env().unwrap().remove(0)].map(|device| {
+        let (device, mut rng) = (device.autodiff(), Rng::new(0));
+        let leaves = [[2, 16, size[0], size[1]], [1, 16, 1, 1]]
+            .map(|shape| rng.normal(&shape, 1.0, &device).into_leaf(true));
+        let tokens = nn::transpose(
+            (leaves[0].clone().into_ranked::<4>() * leaves[1].clone().into_ranked()).flatten(2, 3),
+        );
+        let output = nn::linear(tokens, rng.normal(&[16, 16], 1.0, &device).into_ranked(), None, None);
+        let mut gradients = output.square().sum().backward();
+        leaves.map(|leaf| leaf.take_gradient(&mut gradients).unwrap())
+    });
+    assert!(
+        found.iter().zip(&expected).all(|(found, expected)| stats::relative_error(found, expected) < 1e-2)
+    );
 }

@@ -121,8 +121,14 @@ class Exchange:
             pipeline.load_textual_inversion(str(token / f"learned_embeds{suffix}.safetensors"), **parts)
             # With the published value of 2, transformers pools at the new token and not at the end.
             parts["text_encoder"].config.eos_token_id = parts["tokenizer"].eos_token_id
-            getattr(parts["text_encoder"], "text_model", parts["text_encoder"]).eos_token_id = parts["tokenizer"].eos_token_id
-        yield "They load our new token", self.ours("--embedding", token, prompt=prompt), tiny.draw(pipeline, prompt=prompt)
+            getattr(parts["text_encoder"], "text_model", parts["text_encoder"]).eos_token_id = parts[
+                "tokenizer"
+            ].eos_token_id
+        yield (
+            "They load our new token",
+            self.ours("--embedding", token, prompt=prompt),
+            tiny.draw(pipeline, prompt=prompt),
+        )
 
         pipeline, single = tiny.load(self.model), self.root / "single.safetensors"
         expected = tiny.draw(pipeline)

@@ -27,7 +27,6 @@ def main() -> None:
     parser.add_argument("--steps", default="3", help="the timed steps of each run")
     options = parser.parse_args()
 
-
     print("| Case | gradzoo | PyTorch | Ratio | gradzoo | PyTorch | Ratio |\n|---|---|---|---|---|---|---|")
     for case in options.cases:
         arguments = [*CASES[case].split(), "--steps", options.steps]

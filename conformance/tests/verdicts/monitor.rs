@@ -218,3 +218,18 @@ fn it_watches_a_trainer_too() {
 fn plain_device() -> Device {
     gradzoo_ops::devices::from_env().unwrap().remove(0)
 }
+
+#[test]
+fn a_run_that_ends_early_is_judged_on_its_rows_too() {
+    let (device, subject) = (plain_device().autodiff(), Toy::computing(Net::features));
+    let net = seeded(0, &device, || params::replica(&toy(&device), &device));
+    let mut trainer = Trainer::new(&net, &device, StepConfig::new()).unwrap();
+    let mut monitor = Monitor::new(everything().only_rows("body.weight", [0]));
+    let batch = [(Rng::new(0).normal(&[5, 4], 1.0, &device).into_ranked(), false)];
+    assert!((0..3).all(|_| monitor.step(&mut trainer, &subject, &batch).unwrap().1.is_none()));
+    let report = monitor.finish(trainer.model()).unwrap();
+    assert_findings(
+        &report.cells()[0],
+        &[(Verdict::NoGradient, HEAD), (Verdict::FrozenMoved, &["body.weight"])],
+    );
+}

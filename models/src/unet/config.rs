@@ -117,8 +117,8 @@ impl UnetConfig {
     pub fn activations(&self, side: usize) -> f64 {
         let at_level = |(index, level): (usize, &Level)| {
             let pixels = (side.div_ceil(1 << index) as f64).powi(2);
-            let per_pixel = 20.0 * level.width as f64;
-            let transformer = level.depth as f64 * (2.0 * per_pixel + 2.0 * level.heads as f64 * pixels);
+            let per_pixel = 12.0 * level.width as f64;
+            let transformer = 2.0 * level.depth as f64 * per_pixel;
             let attends = level.attends_down || level.attends_up;
             (2 * level.layers + 1) as f64 * pixels * (per_pixel + if attends { transformer } else { 0.0 })
         };

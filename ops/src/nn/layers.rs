@@ -128,7 +128,14 @@ pub fn geglu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 pub fn transpose(x: Tensor<3>) -> Tensor<3> {
     let [batch, rows, columns] = x.dims();
     let Some((inputs, [Some(x)])) = Inputs::of([any(&x)]) else {
-        return x.swap_dims(1, 2);
+        // Going through one dimension copies, here and in the backward pass. Without that, Burn's fusion gives wrong
+        // gradients where the view is reshaped to a picture of one row and then meets a broadcast.
+        return x
+            .reshape([-1])
+            .reshape([batch, rows, columns])
+            .swap_dims(1, 2)
+            .reshape([-1])
+            .reshape([batch, columns, rows]);
     };
     let out = Host::new(product::transpose(&x.floats(), rows, columns), [batch, columns, rows], x.dtype());
     inputs.attach(out, move |gradient| [Some(product::transpose(gradient, columns, rows))])

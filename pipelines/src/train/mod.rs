@@ -196,6 +196,7 @@ impl FineTune {
         let pipeline = &prepared.pipeline;
         self.check_captions(pipeline, &catalogue, tell)?;
         let on_device = if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(devices.len()) };
+        check_optimizer_fits(pipeline, on_device)?;
         let rows = (self.batch_size * on_device) as f64 / if self.recompute { 8.0 } else { 2.0 };
         let size = pipeline.size("resolution", self.data.size, rows)?;
         let data = catalogue.read(&pipeline.vae, size, &device, tell)?;
@@ -326,4 +327,17 @@ impl FineTune {
             Decay::Cosine => 0.5 + 0.5 * (PI * gone).cos(),
         }
     }
+}
+
+/// Each of the `ranks` on a device has a gradient and two moments for every trainable weight.
+fn check_optimizer_fits(pipeline: &Pipeline, ranks: usize) -> Result<(), PipelineError> {
+    let trainable = params::values(&pipeline.model).into_iter().filter(|(_, value)| value.is_trainable());
+    let values: usize = trainable.map(|(_, value)| value.shape().iter().product::<usize>()).sum();
+    let (needed, free) = (12.0 * (values * ranks) as f64, devices::memory(&pipeline.device));
+    if needed > free {
+        let expected =
+            format!("weights whose gradients and moments fit in {:.1} GB of free memory", free / 1e9);
+        return refuse("train", expected, format!("{values}, which need {:.1} GB", needed / 1e9));
+    }
+    Ok(())
 }
