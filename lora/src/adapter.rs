@@ -4,8 +4,8 @@
 
 use burn::module::{Module, Param, Reparameterization};
 use burn::tensor::Tensor;
-use gradzoo_ops::AnyTensor;
 use gradzoo_ops::params::{self, BESIDE_WEIGHT, ParamInfo};
+use gradzoo_ops::{AnyTensor, cast, widened};
 
 use crate::scale::Scale;
 
@@ -58,8 +58,9 @@ impl<const D: usize> Reparameterization for Adapter<D> {
     fn apply<const N: usize>(&self, base: Tensor<N>) -> Tensor<N> {
         let delta = self.scaled_up().flatten::<2>(1, D - 1).matmul(self.down().flatten(1, D - 1));
         let delta = if self.transposed { delta.transpose() } else { delta };
-        let shape = base.shape();
-        base + delta.reshape(shape)
+        // In mixed precision the base is in half precision and the factors are not.
+        let (shape, dtype) = (base.shape(), base.dtype());
+        cast(widened(base) + widened(delta).reshape(shape), dtype)
     }
 }
 

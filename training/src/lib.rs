@@ -59,4 +59,4 @@ pub use optimizer::{AdamW, Optimizer};
 pub use techniques::Techniques;
 
 pub use trainer::{Step, Trainer};
-pub use transport::{ThreadRank, Transport};
+pub use transport::{Connection, ThreadRank, Transport};

@@ -128,7 +128,6 @@ fn the_loss_scale_is_saved_and_a_state_of_version_2_opens() {
     let (first, file) = (after_overflows(), NamedTempFile::new().unwrap());
     first.save_state(file.path()).unwrap();
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/states/version-2.safetensors");
-    first.save_state(&stored).unwrap(); //TMP
     for path in [file.path(), &stored] {
         let mut resumed = alone(Precision::F16, 0.125);
         resumed.load_state(path).unwrap();

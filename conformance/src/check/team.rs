@@ -1,7 +1,7 @@
 //! The ranks of one run, whether they are threads of this process or other processes.
 
 use burn::tensor::Device;
-use gradzoo_training::{Collective, ThreadRank, TrainError, Trainer};
+use gradzoo_training::{Connection, ThreadRank, TrainError, Trainer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,9 @@ struct Member<M> {
     trainer: Trainer<M>,
     counter: Counter,
 }
+
+/// A member, with what it has found.
+type Returned<M, T> = (Member<M>, T);
 
 /// What one rank has to show at the end.
 #[derive(Serialize, Deserialize)]
@@ -95,7 +98,7 @@ impl<'a, S: Subject> Team<'a, S> {
     /// Takes the members back, and returns what all ranks of all processes found.
     fn pool<T: Serialize + DeserializeOwned>(
         &mut self,
-        results: Result<Vec<(Member<S::Model>, T)>, Stop>,
+        results: Result<Vec<Returned<S::Model, T>>, Stop>,
     ) -> Result<Vec<T>, Stop> {
         let own = results.map(|results| {
             let found: Vec<T>;
@@ -108,8 +111,6 @@ impl<'a, S: Subject> Team<'a, S> {
         }
     }
 }
-
-type Connection = (Device, Box<dyn Collective>);
 
 fn connect<S: Subject>(context: &Context<'_, S>) -> Result<Vec<Connection>, TrainError> {
     let (checker, size) = (context.checker, context.cell.ranks);

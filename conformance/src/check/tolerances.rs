@@ -24,7 +24,7 @@ impl Tolerances {
         Self { gradient: 1e-3, forward: 1e-5, repeat: 0.0, noise_share: 1e-6, noise_change: 0.01 };
     const GPU: Self = Self { repeat: 1e-6, ..Self::CPU };
     const TF32: Self =
-        Self { gradient: 3e-2, forward: 2e-3, noise_share: 1e-4, noise_change: 0.1, ..Self::GPU };
+        Self { gradient: 3e-2, forward: 2e-3, noise_share: 1e-5, noise_change: 0.1, ..Self::GPU };
 
     pub(super) fn of(device: &Device, dtype: DType) -> Self {
         match dtype {

@@ -12,6 +12,9 @@ use std::path::{Path, PathBuf};
 use gradzoo_conformance::CellReport;
 use gradzoo_conformance::zoo::Suite;
 
+#[global_allocator]
+static ALLOCATOR: gradzoo_ops::allocator::Allocator = gradzoo_ops::allocator::Allocator;
+
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }

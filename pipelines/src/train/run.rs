@@ -8,7 +8,9 @@ use burn::tensor::{Device, Tensor};
 use gradzoo_conformance::{Monitor, Report, Status};
 use gradzoo_models::{Prompt, StableDiffusion};
 use gradzoo_ops::{AnyTensor, Precision, Rng, params};
-use gradzoo_training::{Collective, CollectiveError, LossError, Objective, StepConfig, TrainError, Trainer};
+use gradzoo_training::{
+    Collective, CollectiveError, Connection, LossError, Objective, StepConfig, TrainError, Trainer,
+};
 use serde_json::Value;
 
 use super::output::{Output, STATE};
@@ -67,10 +69,7 @@ impl Run<'_> {
         drop(model);
 
         let mut results = std::thread::scope(|scope| {
-            let start = |(((device, ranks), (_, others)), model): (
-                ((Device, Box<dyn Collective>), (Device, _)),
-                _,
-            )| {
+            let start = |(((device, ranks), (_, others)), model): ((Connection, Connection), _)| {
                 let (run, recipe, words) = (&self, recipe.clone(), (&tokenizers[..], positions));
                 // Burn walks its graph by recursion, and a full-size one is deep.
                 std::thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, move || {

@@ -17,6 +17,9 @@ pub use threads::ThreadRank;
 use crate::error::require;
 use crate::{Collective, TrainError};
 
+/// A rank's device, and its line to the others.
+pub type Connection = (Device, Box<dyn Collective>);
+
 /// How ranks reach each other: as threads, through NCCL or through MPI.
 ///
 /// The same program serves all three, since it runs whichever ranks [`connect`](Self::connect) gives it.
@@ -119,11 +122,7 @@ impl Transport {
     /// Connects `size` ranks, and returns those that live in this process, each with one of the `devices`.
     ///
     /// Processes must all call it, equally often and in the same order.
-    pub fn connect(
-        &self,
-        size: usize,
-        devices: &[Device],
-    ) -> Result<Vec<(Device, Box<dyn Collective>)>, TrainError> {
+    pub fn connect(&self, size: usize, devices: &[Device]) -> Result<Vec<Connection>, TrainError> {
         require(size > 0, "the number of ranks", "at least 1", size)?;
         require(!devices.is_empty(), "the ranks' devices", "at least one", 0)?;
         let devices = Vec::from_iter(self.share(devices).iter().cycle().take(size).cloned());

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use burn::tensor::DType;
 use gradzoo_lora::{Dialect, Lora};
 use gradzoo_ops::files::{FileError, TensorFile, write_tensors};
 use gradzoo_ops::{Rng, params};
@@ -19,7 +20,10 @@ pub(super) fn through_adapter_file(trained: &Net, folder: &Path, kept: Kept) -> 
     let path = folder.join(Dialect::Kohya.file_name());
     gradzoo_lora::save(trained, &path, Dialect::Kohya)?;
     retain(&path, kept)?;
-    Ok(Lora::from_path(&path)?.attach(gradzoo_lora::remove(trained.clone())?, &Rng::new(0))?.0)
+    // Adapters take the type of their base, which a trainer in mixed precision has narrowed.
+    let base =
+        params::map(gradzoo_lora::remove(trained.clone())?, |_, value| Some(value.clone().cast(DType::F32)));
+    Ok(Lora::from_path(&path)?.attach(base, &Rng::new(0))?.0)
 }
 
 /// A weight gets its moments back only if it has the same `key` in both models.

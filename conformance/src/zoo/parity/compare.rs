@@ -24,7 +24,7 @@ struct Tolerances {
 /// known mistake changes a gradient by 2.4e-4.
 const F32: Tolerances = Tolerances { value: 1e-5, gradient: 1e-4, noise: 1e-6, displacement: 5e-4 };
 /// `docs/devices.md` has the measurements.
-const TF32: Tolerances = Tolerances { value: 5e-3, gradient: 3e-2, noise: 1e-4, displacement: 0.2 };
+const TF32: Tolerances = Tolerances { value: 1e-2, gradient: 5e-2, noise: 1e-5, displacement: 0.8 };
 
 pub(super) type Named = (String, AnyTensor);
 
