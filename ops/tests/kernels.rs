@@ -86,6 +86,25 @@ proptest! {
         assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, trained);
     }
 
+    /// The sizes at which Winograd's method takes over, with several bands, depths, panels and strips.
+    #[test]
+    fn wide_conv2d_3x3(
+        (inputs, outputs, height, width) in prop_oneof![
+            4 => (32..48usize, 32..48usize, 11..18usize, 11..18usize),
+            1 => (120..270usize, 32..60usize, 11..14usize, 11..14usize),
+            1 => (32..60usize, 120..270usize, 11..14usize, 11..14usize),
+            1 => (32..36usize, 32..36usize, 30..44usize, 30..44usize),
+            1 => (32..36usize, 32..36usize, 3..5usize, 60..300usize),
+            1 => (32..36usize, 32..36usize, 60..300usize, 3..5usize),
+        ],
+        padding in [(0..3usize, 0..3usize), (0..3, 0..3)],
+    ) {
+        let shapes: [&[usize]; 3] = [&[2, inputs, height, width], &[outputs, inputs, 3, 3], &[outputs]];
+        let options = || ConvOptions { padding, ..ConvOptions::new([1, 1], [0, 0], [1, 1], 1) };
+        let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into();
+        assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, 1);
+    }
+
     #[test]
     fn attention(queries in size(300), keys in size(300), heads in 1..4usize, width in size(80), is_causal: bool, trained: u8) {
         let shapes: [&[usize]; 3] = [&[2, queries, heads * width], &[2, keys, heads * width], &[2, keys, heads * width]];
@@ -141,6 +160,21 @@ fn views_are_read_as_their_values() {
         }
     };
     assert_agree(&with(nn::linear), &with(plain::linear), &[&[5, 4, 3], &[7, 5]], 3);
+}
+
+#[test]
+fn a_pixel_of_a_wide_convolution_depends_on_its_own_patch_alone() {
+    let device = Device::flex();
+    let weight = Rng::new(0).normal(&[32, 32, 3, 3], 1.0, &device).into_ranked::<4>();
+    for (y, x) in [(4, 6), (5, 6), (4, 7), (5, 7)] {
+        let place = [0..1, 3..4, y..y + 1, x..x + 1];
+        let image = Tensor::<4>::zeros([1, 32, 13, 13], &device).slice_fill(place, f32::NAN);
+        let out = nn::conv2d(image, weight.clone(), None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
+        for (index, value) in out.into_data().iter::<f32>().enumerate() {
+            let is_near = (index / 13 % 13).abs_diff(y) <= 1 && (index % 13).abs_diff(x) <= 1;
+            assert!(if is_near { value.is_nan() } else { value == 0.0 }, "{index} is {value}");
+        }
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::elements::exp;
 use super::matrix::{Matrix, PANEL, Panels, Tile};
-use super::{spread, vectorised};
+use super::{spread, stretches, vectorised};
 
 /// The keys of a tile. Its queries are one panel.
 const KEYS: usize = 96;
@@ -241,23 +241,20 @@ impl Attention {
     }
 }
 
-fn stretches(all: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..all).step_by(length).map(move |start| start..all.min(start + length))
-}
-
 fn rows(panel: &mut Panels) -> &mut [Row] {
     panel.get_mut().as_chunks_mut().0
 }
 
-/// The first `count` columns of a panel.
+/// The first `count` columns of a panel, and the rest of their lanes, since whole vectors are quicker to store.
 fn columns(panel: &mut Panels, count: usize) -> Tile<'_> {
-    Tile::new(panel.get_mut(), PANEL).narrowed(count)
+    Tile::new(panel.get_mut(), PANEL).narrowed(count.next_multiple_of(LANES))
 }
 
 /// Turns scores into weights that are relative to the highest score so far, and rescales what has been added up.
 #[inline(always)]
 fn absorb(scores: &mut [Row], count: usize, highest: &mut Row, total: &mut Row, sums: &mut [Row]) {
-    for group in 0..count.div_ceil(LANES) {
+    let (mut shrinks, count) = ([0.0; PANEL], count.next_multiple_of(LANES).min(PANEL));
+    for group in 0..count / LANES {
         let (old, mut sum) = (*lanes(highest, group), [0.0; LANES]);
         let mut new = old;
         for row in scores.iter_mut() {
@@ -274,18 +271,18 @@ fn absorb(scores: &mut [Row], count: usize, highest: &mut Row, total: &mut Row, 
                 sum[lane] += row[lane];
             }
         }
-        let (mut shrink, total) = ([0.0; LANES], lanes(total, group));
+        let (shrink, total) = (lanes(&mut shrinks, group), lanes(total, group));
         for lane in 0..LANES {
             shrink[lane] = exp(old[lane] - new[lane]);
             total[lane] = total[lane] * shrink[lane] + sum[lane];
         }
-        for row in sums.iter_mut() {
-            let row = lanes(row, group);
-            for lane in 0..LANES {
-                row[lane] *= shrink[lane];
-            }
-        }
         *lanes(highest, group) = new;
+    }
+    // With a fixed length here, the compiler vectorises across the rows, by slow gathers.
+    for row in sums {
+        for query in 0..count {
+            row[query] *= shrinks[query];
+        }
     }
 }
 

@@ -1,11 +1,14 @@
 //! A 2D convolution and its gradients, each as one product with patches that are gathered as they are needed.
+//!
+//! Where [`Winograd`] pays, it computes the output and the input's gradient.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use super::matrix::{Matrix, PANEL, Panels};
 use super::product::{Left, Right, add_product};
-use super::sums;
+use super::winograd::Winograd;
+use super::{spread, sums};
 
 /// Without groups or dilation, and with padding below the kernel's size. All pairs are height and width.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +33,13 @@ impl Conv {
         for plane in 0..images.len() * self.outputs {
             out.resize(out.len() + pixels, bias.map_or(0.0, |bias| bias[plane % self.outputs]));
         }
+        if let Some(winograd) = self.winograd(weight, false) {
+            let start = self.padding.map(|(before, _)| before);
+            for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
+                winograd.add_to(out, &framed(x, self.size, winograd.frame(), start, [1, 1]));
+            }
+            return out;
+        }
         let (weight, (taps, corners)) =
             (Matrix::new(weight, self.inputs * area(self.kernel)), self.offsets());
         for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
@@ -48,10 +58,17 @@ impl Conv {
         let (own, images) = (self.output_size(), gradient.chunks(self.outputs * area(self.output_size())));
         let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
         let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
+        let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
+        if let Some(winograd) = self.winograd(weight, true) {
+            for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
+                winograd.add_to(out, &framed(gradient, own, winograd.frame(), start, [1, 1]));
+            }
+            return out;
+        }
         let mut taps = offsets(self.outputs, frame, self.kernel, [1, 1]);
         taps.chunks_mut(area(self.kernel)).for_each(<[usize]>::reverse);
         let (corners, weight) = (offsets(1, frame, self.size, [1, 1]), ByInput { weight, conv: self });
-        let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
+
         for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
             let data = &framed(gradient, own, frame, start, self.stride);
             add_product(out, area(self.size), &weight, &Gather { data, rows: &taps, columns: &corners });
@@ -77,6 +94,16 @@ impl Conv {
             out[index % self.outputs] += sums(plane, plane, |value, _| [value])[0] as f32;
         }
         out
+    }
+
+    /// For the output, or if it `is_turned` for the input's gradient.
+    fn winograd<'a>(&self, weight: &'a [f32], is_turned: bool) -> Option<Winograd<'a>> {
+        let (inputs, outputs, size) = match is_turned {
+            true => (self.outputs, self.inputs, self.size),
+            false => (self.inputs, self.outputs, self.output_size()),
+        };
+        let winograd = Winograd { weight, is_turned, inputs, outputs, size };
+        (self.kernel == [3, 3] && self.stride == [1, 1] && winograd.pays()).then_some(winograd)
     }
 
     fn padded_size(&self) -> [usize; 2] {
@@ -123,7 +150,8 @@ fn framed(
         return planes.into();
     }
     let mut out = vec![0.0; planes.len() / area(size) * area(frame)];
-    for (plane, out) in planes.chunks(area(size)).zip(out.chunks_mut(area(frame))) {
+    let pairs = planes.chunks(area(size)).zip(out.chunks_mut(area(frame)));
+    spread(4 * planes.len(), pairs, |(), (plane, out)| {
         for (y, row) in plane.chunks(size[1]).enumerate() {
             let out = &mut out[(start[0] + y * stride[0]) * frame[1] + start[1]..];
             match stride[1] {
@@ -131,7 +159,7 @@ fn framed(
                 stride => out.iter_mut().step_by(stride).zip(row).for_each(|(out, value)| *out = *value),
             }
         }
-    }
+    });
     out.into()
 }
 

@@ -5,6 +5,7 @@
     reason = "a tile is a rectangle of a slice, and bounds are checked once for a whole product"
 )]
 
+use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -90,10 +91,31 @@ impl<'a> Matrix<'a> {
 }
 
 /// Memory for panels that begins on a cache line. Columns past a matrix's last hold anything.
-#[derive(Default)]
 pub(crate) struct Panels {
     memory: Vec<f32>,
     used: Range<usize>,
+}
+
+/// The most elements that a thread keeps of one [`Panels`].
+const MOST_SPARE: usize = 1 << 18;
+
+thread_local! {
+    /// The memory of this thread's earlier panels. Clearing new memory takes longer than a small product.
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Default for Panels {
+    fn default() -> Self {
+        Self { memory: SPARE.with_borrow_mut(Vec::pop).unwrap_or_default(), used: 0..0 }
+    }
+}
+
+impl Drop for Panels {
+    fn drop(&mut self) {
+        if self.memory.len() <= MOST_SPARE {
+            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.memory)));
+        }
+    }
 }
 
 impl Panels {
@@ -270,6 +292,12 @@ impl Product<'_> {
             }
         }
     }
+}
+
+/// Asks for `values` to be brought into the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_all(values: &[f32]) {
+    values.chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
 }
 
 #[inline(always)]

@@ -8,6 +8,9 @@ pub(crate) mod elements;
 pub(crate) mod matrix;
 pub(crate) mod norm;
 pub(crate) mod product;
+mod winograd;
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -28,6 +31,11 @@ fn spread<T: Send, S: Default>(cost: usize, tasks: impl Iterator<Item = T>, work
     } else {
         Vec::from_iter(tasks).into_par_iter().for_each_init(S::default, &work);
     }
+}
+
+/// Cuts `0..all` into ranges of at most this `length`.
+fn stretches(all: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..all).step_by(length).map(move |start| start..all.min(start + length))
 }
 
 /// The sums of `N` terms of the pairs in `a` and `b`. Lanes of f32 add short stretches, and f64 adds those.

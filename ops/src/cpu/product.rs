@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::matrix::{Matrix, PANEL, Panels, Tile};
-use super::spread;
+use super::{spread, stretches};
 
 /// How much of the right factor is laid out at once, in elements. It stays in the second-level cache.
 const BLOCK: usize = 1 << 16;
@@ -70,9 +70,9 @@ pub(crate) fn add_product(out: &mut [f32], columns: usize, left: &dyn Left, righ
     let tiles = Tile::new(out, columns).grid([rows.div_ceil(cuts).next_multiple_of(6), width]);
     spread(cost, tiles, |(panels, scratch): &mut (Panels, Vec<f32>), ([row, column], mut tile)| {
         let [height, width] = tile.shape;
-        for levels in (0..depth).step_by(stride).map(|start| start..depth.min(start + stride)) {
+        for levels in stretches(depth, stride) {
             right.lay_out(levels.clone(), column..column + width, panels);
-            for band in (0..height).step_by(BAND).map(|start| start..height.min(start + BAND)) {
+            for band in stretches(height, BAND) {
                 let block = left.block(row + band.start..row + band.end, levels.clone(), scratch);
                 tile.part(band, 0..width).multiply(block, panels.get(), true);
             }
