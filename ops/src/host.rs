@@ -3,9 +3,9 @@
 use std::ops::Deref;
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
-use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+
 use burn::backend::autodiff::grads::Gradients;
-use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops, OpsKind};
+use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::backend::flex::FlexTensor;
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{
@@ -15,6 +15,7 @@ use burn::backend::{
 use burn::tensor::{DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
 
 use crate::AnyTensor;
+use crate::vjp::record;
 
 /// The values of a tensor on the CPU, in its own type and layout.
 #[derive(Clone)]
@@ -134,25 +135,19 @@ impl<const N: usize> Inputs<N> {
         else {
             return output.into_tensor();
         };
-        let tracked = (0..N)
-            .filter(|&index| self.wanted[index])
-            .filter_map(|index| Some((index, with_graph(self.tensors[index].as_ref()?)?)));
-        let (places, nodes): (Vec<_>, Vec<_>) =
-            tracked.map(|(index, own)| ((index, own.shape(), own.dtype()), own.node())).unzip();
-        let step = Step(Box::new(move |gradient| {
-            let mut found = backward(&Host(gradient).into_floats());
-            let typed = |(index, shape, dtype): (usize, _, _)| {
-                Host::new(found[index].take().expect("it is wanted"), shape, dtype).0
-            };
-            places.into_iter().map(typed).collect()
-        }));
-        let output = match nodes.len() {
-            0 => Autodiff::<Flex>::from_inner(output.0),
-            1 => step.record::<1>(nodes, output),
-            2 => step.record::<2>(nodes, output),
-            3 => step.record::<3>(nodes, output),
-            4 => step.record::<4>(nodes, output),
-            _ => step.record::<5>(nodes, output),
+        let tracked: [_; N] = std::array::from_fn(|index| {
+            self.tensors[index].as_ref().filter(|_| self.wanted[index]).and_then(with_graph)
+        });
+        let idle = Autodiff::<Flex>::from_inner(output.0.clone());
+        let output = match self.wanted.contains(&true) {
+            true => {
+                let step = Step {
+                    backward: Box::new(backward),
+                    forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))),
+                };
+                record::<Flex, _, N>(step, tracked.map(|own| own.unwrap_or(&idle).node()), (), output.0)
+            }
+            false => idle,
         };
         let kind =
             DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Flex(BackendTensor::Autodiff(output))));
@@ -160,35 +155,28 @@ impl<const N: usize> Inputs<N> {
     }
 }
 
-type Pass = Box<dyn FnOnce(FlexTensor) -> Vec<FlexTensor> + Send>;
+type Pass<const N: usize> = Box<dyn FnOnce(&[f32]) -> [Option<Vec<f32>>; N] + Send>;
 
-struct Step(Pass);
-
-impl Step {
-    /// It is compute-bound, which means the same under either of Burn's strategies.
-    fn record<const N: usize>(self, nodes: Vec<NodeGuard>, output: Host) -> WithGraph {
-        let nodes =
-            <[NodeGuard; N]>::try_from(nodes).unwrap_or_else(|_| panic!("a kernel has at most {N} inputs"));
-        match Backward::<Flex, N>::prepare::<NoCheckpointing>(self, nodes).compute_bound().stateful() {
-            OpsKind::Tracked(step) => step.finish((), output.0),
-            OpsKind::UnTracked(step) => step.finish(output.0),
-        }
-    }
+struct Step<const N: usize> {
+    backward: Pass<N>,
+    /// Of the gradients that are wanted.
+    forms: [Option<(Shape, DType)>; N],
 }
 
-impl std::fmt::Debug for Step {
+impl<const N: usize> std::fmt::Debug for Step<N> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Step")
     }
 }
 
-impl<const N: usize> Backward<Flex, N> for Step {
+impl<const N: usize> Backward<Flex, N> for Step<N> {
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        for (parent, gradient) in ops.parents.into_iter().zip(self.0(grads.consume::<Flex>(&ops.node))) {
-            if let Some(parent) = parent {
-                grads.register::<Flex>(parent.id, gradient);
+        let found = (self.backward)(&Host(grads.consume::<Flex>(&ops.node)).into_floats());
+        for ((parent, form), gradient) in ops.parents.into_iter().zip(self.forms).zip(found) {
+            if let Some((parent, (shape, dtype))) = parent.zip(form) {
+                grads.register::<Flex>(parent.id, Host::new(gradient.expect("it is wanted"), shape, dtype).0);
             }
         }
     }

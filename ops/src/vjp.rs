@@ -95,7 +95,7 @@ where
 }
 
 /// The steps are compute-bound, which means the same under either of Burn's strategies.
-fn record<B: Backend, S: Backward<B, N>, const N: usize>(
+pub(crate) fn record<B: Backend, S: Backward<B, N>, const N: usize>(
     step: S,
     parents: [NodeGuard; N],
     state: S::State,

@@ -13,6 +13,7 @@ use std::path::Path;
 
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
+#[doc(hidden)]
 pub use original::OriginalNames;
 pub use tensors::TensorFile;
 pub use text::read_text;
