@@ -34,10 +34,17 @@ fn main() -> ExitCode {
             } else {
                 ("error: ", 2)
             };
-            writeln!(std::io::stderr(), "{prefix}{error}").ok();
+            say(format_args!("{prefix}{error}"));
             ExitCode::from(status)
         }
     }
+}
+
+/// Writes a line to stderr in one piece, so that those of an MPI job's processes do not mix.
+///
+/// A log that cannot be written, as on a full disk, does not end the run.
+fn say(line: impl Display) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }
 
 fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {

@@ -41,7 +41,7 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         if interrupt.swap(true, Ordering::Relaxed) {
             std::process::exit(INTERRUPTED.into());
         }
-        eprintln!("saving after this step; press Ctrl-C again to stop at once");
+        crate::say("saving after this step; press Ctrl-C again to stop at once");
     };
     let listen = || has_begun.call_once(|| drop(ctrlc::set_handler(handler.clone())));
     // Until the first step there is nothing to save, so Ctrl-C ends the process at once.

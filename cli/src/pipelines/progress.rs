@@ -1,6 +1,5 @@
 //! A run's progress on stderr: a bar in a terminal, and otherwise a line every few seconds.
 
-use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -75,8 +74,7 @@ impl Progress {
         state.first.take_if(|_| done == of);
     }
 
-    /// A log that cannot be written, as on a full disk, does not end the run.
     pub(super) fn say(&self, line: &str) {
-        self.bar.suspend(|| writeln!(std::io::stderr(), "{line}").ok());
+        self.bar.suspend(|| crate::say(line));
     }
 }
