@@ -1,5 +1,6 @@
 //! A trainer's state in a file. `docs/techniques.md` gives the format.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
@@ -24,6 +25,8 @@ impl<M: Module> Trainer<M> {
         let mut numbers =
             vec![("version", vec![1 + i64::from(self.scale.is_some())]), ("steps", vec![self.steps as i64])];
         numbers.extend(self.scale.map(|scale| (SCALE, scale.numbers().to_vec())));
+        // The parts of one weight that are still to be written.
+        let held = RefCell::new(HashMap::new());
         let (changing, mut writer) = (self.changing(), TensorWriter::default());
         for (name, values) in numbers {
             let shape = [values.len()];
@@ -32,10 +35,16 @@ impl<M: Module> Trainer<M> {
         for (name, value) in &changing {
             writer.add(&format!("weight/{name}"), value.dtype(), &value.shape(), || value.to_data());
             let Some(state) = self.states.get(name) else { continue };
-            // They are copied again when their turn comes. All at once would double the memory of a full fine-tune.
-            for (index, (part, data)) in self.parts(name, state).into_iter().enumerate() {
-                writer.add(&part, data.dtype(), data.shape().as_slice(), move || {
-                    self.parts(name, state).swap_remove(index).1
+            for (part, data) in self.parts(name, state) {
+                let (key, held, dtype, shape) = (part.clone(), &held, data.dtype(), data.shape().clone());
+                // Tensors are copied again when their turn comes. All at once would double a full fine-tune's memory.
+                let number = (!part.starts_with("tensor/")).then_some(data);
+                writer.add(&part, dtype, shape.as_slice(), move || {
+                    let mut held = held.borrow_mut();
+                    number.or_else(|| held.remove(&key)).unwrap_or_else(|| {
+                        *held = self.parts(name, state).into_iter().collect();
+                        held.remove(&key).expect("the state has not changed")
+                    })
                 });
             }
         }
