@@ -17,6 +17,7 @@ use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_lora::Lora;
 use gradzoo_ops::{AnyTensor, Precision, Rng, params};
+use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{Objective, StepConfig, Techniques, TrainError, Trainer};
 
 pub use timing::Timing;
@@ -121,15 +122,7 @@ impl StepBenchmark {
             "ops" => device.gradient_checkpointing(),
             other => return Err(TrainError::setting("ckpt", "off, ops or block", other)),
         };
-        // Burn walks its graph by recursion, and a full-size one is deep.
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(64 << 20);
-            let thread = thread.spawn_scoped(scope, || work::time(self, &device));
-            thread
-                .expect("the system allows another thread")
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        joined(on_threads("steps", [&device], |device| work::time(self, device)).remove(0))
     }
 
     /// `trained` is the family's own trainable set, and `denoiser` the path of what gets adapters.

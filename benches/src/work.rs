@@ -36,10 +36,7 @@ pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing,
             .with_added(normal(&[1, width]).into_ranked(), &[[1024.0, 1024.0, 0.0, 0.0, 1024.0, 1024.0]]);
     }
     let loss = Loss(|unet: &Unet, _: &mut Rng| {
-        let prediction = match config.is_inflated() {
-            true => unet.forward_video(noisy.clone(), &[500.0], context.clone())?,
-            false => unet.forward(noisy.clone().squeeze_dim(2), &[500.0], context.clone())?.unsqueeze_dim(2),
-        };
+        let prediction = unet.forward_video(noisy.clone(), &[500.0], context.clone())?;
         Ok((widened(prediction) - noise.clone()).square().mean())
     });
     benchmark.time(config.init(&Rng::new(0), device), ("", trained), &loss, device)

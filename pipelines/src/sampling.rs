@@ -97,10 +97,7 @@ impl Pipeline {
             };
 
         let predict = |input: Tensor<5>, timestep: f32, context: &Context| {
-            let output = match unet.config().is_inflated() {
-                true => unet.forward_video(input, &[timestep], context.clone())?,
-                false => unet.forward(input.squeeze_dim(2), &[timestep], context.clone())?.unsqueeze_dim(2),
-            };
+            let output = unet.forward_video(input, &[timestep], context.clone())?;
             Ok::<_, PipelineError>(widened(output).detach())
         };
         let mut done = 0;

@@ -45,6 +45,8 @@ mod scaling;
 mod state;
 mod sync;
 mod techniques;
+#[doc(hidden)]
+pub mod threads;
 mod trainer;
 mod transport;
 

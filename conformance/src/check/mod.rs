@@ -32,8 +32,6 @@ use declaration::Declaration;
 use ledger::Ledger;
 use link::Link;
 pub use monitor::Monitor;
-#[cfg(feature = "zoo")]
-pub(crate) use ranks::spawn;
 
 use crate::{Cell, CellReport, Checkpointing, Finding, Recipe, Subject, Verdict};
 

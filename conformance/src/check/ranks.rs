@@ -2,27 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::thread::{Scope, ScopedJoinHandle};
 
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 use gradzoo_ops::devices::Queue;
 use gradzoo_ops::{params, stats};
+use gradzoo_training::threads::on_threads;
 use gradzoo_training::{Gradients, StepObserver, TrainError, Trainer};
 use serde::{Deserialize, Serialize};
 
 use super::Stop;
 use super::link::bits;
 use crate::Subject;
-
-/// Starts a thread with a large stack: Burn walks its graph by recursion, and a full-size one is deep.
-pub(crate) fn spawn<'scope, T: Send + 'scope>(
-    scope: &'scope Scope<'scope, '_>,
-    name: String,
-    work: impl FnOnce() -> T + Send + 'scope,
-) -> ScopedJoinHandle<'scope, T> {
-    let thread = std::thread::Builder::new().name(name).stack_size(64 << 20);
-    thread.spawn_scoped(scope, work).expect("the system allows another thread")
-}
 
 thread_local! {
     /// For each rank that this thread starts. The first is its own, which is idle meanwhile.
@@ -38,14 +28,8 @@ pub(super) fn on_each_rank<R: Send, T: Send>(
         queues.resize_with(queues.len().max(ranks.len()), Queue::unused);
         queues.clone()
     });
-    let work = &work;
-    Stop::first_cause(std::thread::scope(|scope| {
-        let start = |(index, (rank, queue)): (usize, (R, Queue))| {
-            spawn(scope, format!("rank {index}"), move || queue.run(|| work(rank)))
-        };
-        let threads: Vec<_> = ranks.into_iter().zip(queues).enumerate().map(start).collect();
-        threads.into_iter().map(|thread| Ok(thread.join().map_err(Stop::from_panic)??)).collect()
-    }))
+    let ended = on_threads("rank", ranks.into_iter().zip(queues), |(rank, queue)| queue.run(|| work(rank)));
+    Stop::first_cause(ended.into_iter().map(|ended| Ok(ended.map_err(Stop::from_panic)??)).collect())
 }
 
 /// One rank's view of one step.

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use gradzoo_training::threads::{joined, on_threads};
+
 use super::ZooError;
 use super::family::{Family, Member};
 use super::faults::Setup;
 use super::memory::shortage;
 use super::source::Source;
-use crate::check::spawn;
 use crate::{Cell, CellReport, Checker, Report};
 
 /// Cells that need less than this many bytes run side by side. Larger ones use all cores by themselves.
@@ -61,22 +62,15 @@ impl Plan {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = if is_small && !self.takes_turns { cores.min(self.cells.len()) } else { 1 };
         let next = AtomicUsize::new(0);
-        let work = || {
+        let work = |_| {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let cells = indices.map_while(|index| Some((index, self.cells.get(index)?)));
             cells
                 .map(|(index, cell)| Ok((index, self.check(cell).inspect(&done)?)))
                 .collect::<Result<Vec<_>, ZooError>>()
         };
-        let mut reports = std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                (0..workers).map(|index| spawn(scope, format!("cells {index}"), work)).collect();
-            let joined = threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            joined.collect::<Result<Vec<_>, _>>()
-        })?
-        .concat();
+        let ended = on_threads("cells", 0..workers, work);
+        let mut reports = ended.into_iter().map(joined).collect::<Result<Vec<_>, _>>()?.concat();
         reports.sort_by_key(|(index, _)| *index);
         let report = Report::new(reports.into_iter().map(|(_, report)| report).collect());
         Ok(report.out_of(self.all).leaving_unchecked(

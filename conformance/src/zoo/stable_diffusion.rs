@@ -102,10 +102,7 @@ impl Objective<StableDiffusion> for Sd {
         (latents, prompt): &Self::Batch,
         rng: &mut Rng,
     ) -> Result<Tensor<1>, LossError> {
-        Ok(match self.config.unet().is_inflated() {
-            true => model.video_loss(latents.clone(), prompt, rng)?,
-            false => model.loss(latents.clone().squeeze_dim(2), prompt, rng)?,
-        })
+        Ok(model.video_loss(latents.clone(), prompt, rng)?)
     }
 
     fn draws_from_burn(&self) -> bool {
@@ -153,11 +150,7 @@ impl Subject for Sd {
         (latents, prompt): &Self::Batch,
         _: &mut Rng,
     ) -> Result<AnyTensor, LossError> {
-        let (unet, timesteps, context) =
-            (model.unet(), vec![500.0; self.size.latents[0]], model.encode(prompt)?);
-        Ok(match unet.config().is_inflated() {
-            true => unet.forward_video(latents.clone(), &timesteps, context)?.into(),
-            false => unet.forward(latents.clone().squeeze_dim(2), &timesteps, context)?.into(),
-        })
+        let timesteps = vec![500.0; self.size.latents[0]];
+        Ok(model.unet().forward_video(latents.clone(), &timesteps, model.encode(prompt)?)?.into())
     }
 }

@@ -149,6 +149,8 @@ impl StableDiffusion {
     }
 
     /// Tune-A-Video's loss: the [same](Self::loss) on clips `[B, C, F, H, W]`, with one timestep a clip.
+    ///
+    /// A model that is not inflated takes clips of one frame.
     pub fn video_loss(
         &self,
         latents: Tensor<5>,

@@ -83,17 +83,20 @@ impl Unet {
 
     /// Like [`forward`](Self::forward) for clips `[B, C, F, H, W]`, on an [inflated](Self::inflate) UNet.
     ///
-    /// All frames of a clip share its timestep and its context.
+    /// All frames of a clip share its timestep and its context. Any other UNet takes only clips of one frame.
     pub fn forward_video(
         &self,
         sample: Tensor<5>,
         timesteps: &[f32],
         context: impl Into<Context>,
     ) -> Result<Tensor<5>, InputError> {
-        if !self.config.is_inflated() {
-            return Err(InputError::new("sample", "images, since the UNet is not inflated", "clips"));
-        }
         let [batch, _, frames, ..] = sample.dims();
+        if !self.config.is_inflated() {
+            return match frames {
+                1 => Ok(self.forward(sample.squeeze_dim(2), timesteps, context)?.unsqueeze_dim(2)),
+                _ => Err(InputError::new("sample", "images, since the UNet is not inflated", "clips")),
+            };
+        }
         check_shape("sample", sample.dims(), [ANY, self.config.in_channels, ANY, ANY, ANY])?;
         check_shape("timestep", [timesteps.len()], [batch])?;
         Ok(unfold(self.run(fold(sample), timesteps, context.into(), None, Vec::new())?.x, frames))

@@ -74,6 +74,16 @@ fn the_loss_has_one_timestep_a_clip() {
 }
 
 #[test]
+fn a_unet_for_images_takes_a_clip_of_one_frame_as_an_image() {
+    let (unet, clips, context) = (flat(), normal([2, 4, 1, 9, 11], 1), normal([2, 2, 12], 2));
+    let images = unet.forward(clips.clone().squeeze_dim(2), &[5.0, 400.0], context.clone()).unwrap();
+    assert_eq!(
+        distance(&unet.forward_video(clips, &[5.0, 400.0], context).unwrap(), &images.unsqueeze_dim(2)),
+        0.0
+    );
+}
+
+#[test]
 fn what_does_not_fit_is_named() {
     let inflated = flat().inflate(&Rng::new(0)).unwrap();
     let refused = |unet: &Unet, shape, timesteps: &[f32], rows| {

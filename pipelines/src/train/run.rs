@@ -8,9 +8,8 @@ use burn::tensor::{Device, Tensor};
 use gradzoo_conformance::{Monitor, Report, Status};
 use gradzoo_models::{Prompt, StableDiffusion};
 use gradzoo_ops::{AnyTensor, Precision, Rng, params};
-use gradzoo_training::{
-    Collective, CollectiveError, Connection, LossError, Objective, StepConfig, TrainError, Trainer,
-};
+use gradzoo_training::threads::{joined, on_threads};
+use gradzoo_training::{Collective, CollectiveError, LossError, Objective, StepConfig, TrainError, Trainer};
 use serde_json::Value;
 
 use super::output::{Output, STATE};
@@ -68,30 +67,18 @@ impl Run<'_> {
         let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone())));
         drop(model);
 
-        let mut results = std::thread::scope(|scope| {
-            let start = |(((device, ranks), (_, others)), model): ((Connection, Connection), _)| {
-                let (run, recipe, words) = (&self, recipe.clone(), (&tokenizers[..], positions));
-                // Burn walks its graph by recursion, and a full-size one is deep.
-                std::thread::Builder::new().stack_size(64 << 20).spawn_scoped(scope, move || {
-                    let (device, monitor) = (
-                        device.without_autodiff().autodiff(),
-                        (ranks.rank() == 0).then(|| Monitor::new(recipe)),
-                    );
-                    let trainer = Trainer::distributed(&model, &device, run.config.clone(), ranks)?;
-                    drop(model);
-                    let mut rank = Rank { trainer, others, device, monitor, words, is_whole };
-                    Ok((run.train(&mut rank)?, rank.trainer.into_model()))
-                })
-            };
-            let threads = Vec::from_iter(
-                starts.into_iter().map(|own| start(own).expect("the system allows another thread")),
+        let words = (&tokenizers[..], positions);
+        let ended = on_threads("rank", starts, |(((device, ranks), (_, others)), model)| {
+            let (device, monitor) = (
+                device.without_autodiff().autodiff(),
+                (ranks.rank() == 0).then(|| Monitor::new(recipe.clone())),
             );
-            Vec::from_iter(
-                threads
-                    .into_iter()
-                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-            )
+            let trainer = Trainer::distributed(&model, &device, self.config.clone(), ranks)?;
+            drop(model);
+            let mut rank = Rank { trainer, others, device, monitor, words, is_whole };
+            Ok((self.train(&mut rank)?, rank.trainer.into_model()))
         });
+        let mut results = Vec::from_iter(ended.into_iter().map(joined));
         // A rank that only lost another is not the cause.
         results.sort_by_key(|result| matches!(result, Err(PipelineError::Train(TrainError::Collective(_)))));
         let (ending, model) = results.into_iter().collect::<Result<Vec<_>, PipelineError>>()?.swap_remove(0);
@@ -231,10 +218,7 @@ impl Objective<StableDiffusion> for Denoising {
         (latents, prompt): &Self::Batch,
         rng: &mut Rng,
     ) -> Result<Tensor<1>, LossError> {
-        Ok(match model.unet().config().is_inflated() {
-            true => model.video_loss(latents.clone(), prompt, rng)?,
-            false => model.loss(latents.clone().squeeze_dim(2), prompt, rng)?,
-        })
+        Ok(model.video_loss(latents.clone(), prompt, rng)?)
     }
 
     fn draws_from_burn(&self) -> bool {
