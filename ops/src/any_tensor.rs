@@ -1,7 +1,7 @@
 //! A float tensor whose rank is a run-time value.
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::backend::{Dispatch, DispatchAutodiffContext, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Gradients, Shape, Tensor, TensorData};
 
 /// A float tensor of any rank, so that a module's parameters or a block's inputs fit in one list.
@@ -65,12 +65,12 @@ impl AnyTensor {
 
     /// Whether a gradient can flow back through this tensor.
     pub fn is_tracked(&self) -> bool {
-        self.view().is_tracked()
+        self.dtype().is_float() && Dispatch::is_tracked(&self.0)
     }
 
     /// Whether this tensor is a leaf that receives a gradient.
     pub fn is_trainable(&self) -> bool {
-        self.view().is_require_grad()
+        self.dtype().is_float() && Dispatch::float_is_require_grad(&self.0)
     }
 
     /// The same values without autodiff.
@@ -103,7 +103,8 @@ impl AnyTensor {
 
     /// Makes a constant trainable, if `trainable` and if it has autodiff.
     pub fn into_leaf(self, trainable: bool) -> Self {
-        if trainable && self.device().is_autodiff() { self.view().require_grad().into() } else { self }
+        let has_autodiff = self.0.autodiff != DispatchAutodiffContext::Disabled;
+        if trainable && has_autodiff { self.into_view().require_grad().into() } else { self }
     }
 
     /// Takes this leaf's gradient out of `gradients`.
@@ -129,7 +130,7 @@ impl AnyTensor {
 
     /// The same values in another float type.
     pub fn cast(self, dtype: DType) -> Self {
-        self.view().cast(dtype).into()
+        self.into_view().cast(dtype).into()
     }
 
     /// Zeros of the same shape and type, without autodiff.
@@ -144,8 +145,12 @@ impl AnyTensor {
     }
 
     /// Reaches the methods of `Tensor` that never look at the rank. Its stated rank is false.
+    fn into_view(self) -> Tensor<1> {
+        Tensor::from_dispatch(self.0)
+    }
+
     fn view(&self) -> Tensor<1> {
-        Tensor::from_dispatch(self.0.clone())
+        self.clone().into_view()
     }
 }
 

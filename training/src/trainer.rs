@@ -204,7 +204,7 @@ impl<M: Module> Trainer<M> {
         require(total_weight > 0.0, "the micro-batches of all ranks", "at least one", 0)?;
 
         let (working, scale) = (self.working_model(), self.loss_scale());
-        let (leaves, is_mixed) = (trainable(&working), self.config.precision != Precision::F32);
+        let (mut leaves, is_mixed) = (trainable(&working), self.config.precision != Precision::F32);
         let unscale =
             |gradient: AnyTensor| if is_mixed { gradient.cast(DType::F32) * scale.recip() } else { gradient };
         let (mut loss_share, mut gradients) = (0.0, Gradients::default());
@@ -216,7 +216,11 @@ impl<M: Module> Trainer<M> {
             gradients.accumulate(widened(loss.clone()) * (share * scale), &leaves, unscale);
             loss_share += share * loss.into_scalar::<f64>();
         }
-        drop((working, leaves));
+        // The rounded copies go, and the gradients are of the weights that they were made from.
+        drop(working);
+        if is_mixed {
+            leaves = trainable(&self.model);
+        }
         observer.local_gradients(&gradients);
 
         if !self.buffers.is_empty() {
@@ -224,7 +228,7 @@ impl<M: Module> Trainer<M> {
             drop(self.model.valid());
             self.model = sync::broadcast(ranks, self.model.clone(), |name| self.buffers.contains(name))?;
         }
-        Ok((sync::total(ranks, loss_share)?, sync::sum_gradients(ranks, gradients, &trainable(&self.model))?))
+        Ok((sync::total(ranks, loss_share)?, sync::sum_gradients(ranks, gradients, &leaves)?))
     }
 
     fn update(&mut self, mut gradients: Gradients, clip: Option<f64>) {

@@ -1,6 +1,6 @@
 //! A recipe's patterns, resolved against a model.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
@@ -17,7 +17,7 @@ pub(super) struct Declaration {
     /// Every parameter in field order, without the running statistics.
     pub(super) params: Vec<ParamInfo>,
     pub(super) exemptions: Vec<Exempted>,
-    expected: BTreeSet<String>,
+    expected: HashSet<String>,
     /// Of the parameters in which only some rows train, the others.
     frozen_rows: HashMap<String, Vec<i64>>,
 }
@@ -68,7 +68,7 @@ impl Declaration {
                 frozen_rows.insert(param.name.clone(), others.map(|row| row as i64).collect());
             }
         }
-        Ok(Self { params, exemptions, expected, frozen_rows })
+        Ok(Self { params, exemptions, expected: expected.into_iter().collect(), frozen_rows })
     }
 
     /// The hash of those rows of a parameter that must not move, if there are any.

@@ -121,7 +121,8 @@ impl Pass {
     ) -> Result<Self, TrainError> {
         let (objective, device) = (context.subject, &context.plain_device());
         let total: f64 = batches.iter().map(|(batch, _)| objective.weight(batch)).sum();
-        let mut pass = Self::default();
+        let (mut pass, mut leaves) = (Self::default(), params::values(model));
+        leaves.retain(|(_, value)| value.is_trainable());
         for (batch, rng) in batches {
             let share = objective.weight(batch) / total;
             let loss = evaluate(objective, model, batch, rng.clone(), device)?;
@@ -135,14 +136,14 @@ impl Pass {
                 Scale::Plain(scale) => (loss * scale).backward(),
                 Scale::Mixed(scale) => (widened(loss) * (scale * share)).backward(),
             };
-            for (name, leaf) in params::values(model) {
+            for (name, leaf) in &leaves {
                 if let Some(gradient) = leaf.take_gradient(&mut found) {
                     let gradient = match scale {
                         Scale::Plain(scale) => gradient * (share / scale),
                         Scale::Mixed(scale) => gradient.cast(DType::F32) * scale.recip(),
                     };
-                    let terms = pass.gradients.remove(&name).into_iter();
-                    pass.gradients.insert(name, terms.fold(gradient, |sum, term| sum + term));
+                    let terms = pass.gradients.remove(name).into_iter();
+                    pass.gradients.insert(name.clone(), terms.fold(gradient, |sum, term| sum + term));
                 }
             }
         }

@@ -1,11 +1,11 @@
 //! The steps from one start: each is taken by the reference and by the ranks, and then judged.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::module::Module;
 use gradzoo_checkpointing::{checkpointed_paths, disable};
 use gradzoo_ops::params::{self, ParamInfo};
-use gradzoo_ops::{Precision, stats};
+use gradzoo_ops::{AnyTensor, Precision, stats};
 use gradzoo_training::TrainError;
 
 use super::context::{Context, Plan};
@@ -56,7 +56,7 @@ impl<'a, S: Subject> Run<'a, S> {
         let step = self.team.first().steps();
         let open: Vec<_> = declaration.expected().filter(|param| !ledger.has_failed(&param.name)).collect();
         let model = self.plain_model();
-        let before: BTreeMap<_, _> = params::values(self.team.first().model()).into_iter().collect();
+        let before = self.weights();
         let coasting = |param: &&ParamInfo| {
             let weight = &before[&param.name];
             stats::fingerprint(&self.team.first().preview(&param.name, weight, &weight.zeros_like()))
@@ -68,7 +68,7 @@ impl<'a, S: Subject> Run<'a, S> {
         let reference = self.reference(model, step, plan, views[0].loss_scale, ledger)?;
         judge_cell(cell, &reference, &views, ledger);
         let tolerance = tolerance(&reference, &views[0].averaged);
-        let after: BTreeMap<_, _> = params::values(self.team.first().model()).into_iter().collect();
+        let after = self.weights();
         let (mut outcomes, mut lost) = (Vec::new(), vec![Vec::new(); cell.ranks]);
         for (param, coasting) in open.into_iter().zip(coasting) {
             let name = param.name.as_str();
@@ -124,6 +124,12 @@ impl<'a, S: Subject> Run<'a, S> {
         Ok(outcomes)
     }
 
+    /// Rank 0's values of the parameters that should train.
+    fn weights(&self) -> HashMap<String, AnyTensor> {
+        let values = params::values(self.team.first().model()).into_iter();
+        values.filter(|(name, _)| self.context.declaration.expects(name)).collect()
+    }
+
     /// Checks the frozen parameters, the running statistics and the recomputation.
     ///
     /// It returns false if this is a `ckpt-block` cell in which no block had anything to recompute.
@@ -170,9 +176,12 @@ impl<'a, S: Subject> Run<'a, S> {
             .flat_map(|exempt| &exempt.params)
             .map(String::as_str)
             .collect();
-        let model = params::map(model, |name, value| {
-            unreachable.contains(name).then(|| value.constant().into_leaf(true))
-        });
+        let model = match unreachable.is_empty() {
+            true => model,
+            false => params::map(model, |name, value| {
+                unreachable.contains(name).then(|| value.constant().into_leaf(true))
+            }),
+        };
         let is_inert = |name: &str| ledger.verdict(name) == Some(Verdict::Inert);
         let inert = self.inert.map_or(Inert::AtLeast(&is_inert), Inert::Exactly);
         let loss_scale = self.context.is_mixed().then_some(loss_scale);

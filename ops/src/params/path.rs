@@ -32,14 +32,19 @@ impl ModulePath {
 
     /// The dotted name of the current place.
     pub fn name(&self) -> String {
-        let mut names = Vec::with_capacity(self.starts.len());
+        let (mut name, mut last) = (String::with_capacity(self.text.len()), 0);
         for step in self.steps() {
             match step {
-                (BESIDE_WEIGHT, REPARAMETERIZATION) => drop(names.pop()),
-                (name, _) => names.push(name),
+                (BESIDE_WEIGHT, REPARAMETERIZATION) => name.truncate(last),
+                (field, _) => {
+                    last = name.len();
+                    name.push_str(field);
+                    name.push('.');
+                }
             }
         }
-        names.join(".")
+        name.pop();
+        name
     }
 
     pub(super) fn owner(&self) -> &str {
