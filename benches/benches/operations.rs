@@ -68,6 +68,7 @@ fn peak(bencher: Bencher) {
     bencher.counter(ItemsCount::new(run())).bench(run);
 }
 
+/// The operations of the direct method are counted. Winograd's does 4/9 of them, and so can pass `peak`.
 #[divan::bench(args = SIDES, consts = [8, 32, 64])]
 fn conv_3x3<const SIDE: usize>(bencher: Bencher, side: &str) {
     let (channels, options) = ((320 * 64 / SIDE).min(1280), ConvOptions::new([1, 1], [1, 1], [1, 1], 1));

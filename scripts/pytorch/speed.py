@@ -1,4 +1,4 @@
-"""Runs the same training step in gradzoo and in PyTorch, in turn, and prints the medians of the pairs' ratios."""
+"""Runs the same training step in gradzoo and in PyTorch, in turn, and prints the median ratios and their range."""
 
 import argparse
 import json
@@ -34,7 +34,8 @@ def main() -> None:
         cells = [case]
         for key, unit, scale in [("step_s", "s", 1), ("peak_rss_bytes", "GB", 1e-9)]:
             cells += [f"{scale * statistics.median(pair[side][key] for pair in pairs):.1f} {unit}" for side in [0, 1]]
-            cells.append(f"{statistics.median(ours[key] / theirs[key] for ours, theirs in pairs):.2f}")
+            ratios = [ours[key] / theirs[key] for ours, theirs in pairs]
+            cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
