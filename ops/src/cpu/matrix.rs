@@ -17,6 +17,11 @@ pub(crate) const PANEL: usize = 64;
 const ROWS: usize = 6;
 /// The elements of a cache line.
 const LINE: usize = 16;
+/// How many rows of a panel ahead of the product they are asked for.
+const AHEAD: usize = 8;
+/// Where to prefetch to, as x86's hints `T0` and `T1`.
+const FIRST_CACHE: i32 = 3;
+const SECOND_CACHE: i32 = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
@@ -230,7 +235,9 @@ impl WithSimd for Product<'_> {
                     for next in row + ROWS..row + 2 * ROWS {
                         let levels = (share(column)..share(column + most * S::F32_LANES)).step_by(LINE);
                         levels.for_each(|level| {
-                            prefetch(self.left.data.as_ptr().wrapping_add(next * down + level))
+                            prefetch::<SECOND_CACHE>(
+                                self.left.data.as_ptr().wrapping_add(next * down + level),
+                            )
                         });
                     }
                 }
@@ -258,12 +265,18 @@ impl Product<'_> {
         let right = self.panels[column / PANEL * depth * PANEL + column % PANEL..].as_ptr();
         for index in 0..ROWS {
             let out = self.out.start.wrapping_add((row + index) * self.out.step + column);
-            (0..N * lanes).step_by(LINE).for_each(|offset| prefetch(out.wrapping_add(offset)));
+            (0..N * lanes)
+                .step_by(LINE)
+                .for_each(|offset| prefetch::<SECOND_CACHE>(out.wrapping_add(offset)));
         }
         let mut sums = [[simd.splat_f32s(0.0); N]; ROWS];
         for level in 0..depth {
             // SAFETY: `with_simd` has checked both factors, and the vectors of a block lie in one panel.
             let vectors = unsafe { right.add(level * PANEL).cast::<[S::f32s; N]>().read_unaligned() };
+            // A narrow block reads only a part of each row, and the processor does not foresee that soon enough.
+            if N * lanes < PANEL {
+                prefetch::<FIRST_CACHE>(right.wrapping_add((level + AHEAD) * PANEL));
+            }
             for index in 0..ROWS {
                 // SAFETY: as above.
                 let factor = simd.splat_f32s(unsafe { *left[index].add(level * along) });
@@ -297,15 +310,15 @@ impl Product<'_> {
 /// Asks for `values` to be brought into the second-level cache.
 #[inline(always)]
 pub(crate) fn prefetch_all(values: &[f32]) {
-    values.chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
+    values.chunks(LINE).for_each(|line| prefetch::<SECOND_CACHE>(line.as_ptr()));
 }
 
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(place: *const f32) {
+fn prefetch<const CACHE: i32>(place: *const f32) {
     // SAFETY: it reads nothing, so any address will do.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(place.cast());
+        std::arch::x86_64::_mm_prefetch::<CACHE>(place.cast());
     }
 }
