@@ -1,5 +1,6 @@
 //! Hallo as a subject.
 
+use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use gradzoo_models::{Hallo, HalloConditions, HalloConfig};
 use gradzoo_ops::{AnyTensor, Rng};
@@ -34,12 +35,11 @@ impl Portrait {
     pub(super) fn new(source: &Source) -> Result<Self, ZooError> {
         let config =
             source.folder.as_ref().map_or_else(|| Ok(HalloConfig::tiny()), HalloConfig::from_folder)?;
-        let device = source.device.clone().autodiff();
-        let lazy = config.init(&Rng::new(source.seed), &device);
+        let lazy = config.init(&Rng::new(source.seed), &source.device);
         let frames = config.max_frames().saturating_sub(MOST_MOTION_FRAMES).clamp(1, FRAMES);
         Ok(Self {
             size: source.size(config.denoiser(), frames, &lazy, &Hallo::TRAINABLE)?,
-            model: source.fill(lazy, |folder| Hallo::load(folder, &device))?,
+            model: source.fill(lazy, |folder| Hallo::load(folder, &source.device))?,
             random_weights: source.random_weights,
             adapters: [source.adapters("denoising_unet", UNET_TARGETS)],
             prepare: |conditions| conditions,
@@ -63,7 +63,7 @@ impl Subject for Portrait {
     type Model = Hallo;
 
     fn model(&self, _: &Device) -> Hallo {
-        self.model.clone()
+        self.model.clone().train()
     }
 
     fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {

@@ -31,6 +31,8 @@ pub(super) struct Source {
     fresh: Vec<Pattern>,
     latent: Option<usize>,
     pub(super) seed: u64,
+    /// Without autodiff, so that a model joins the graph only while a cell runs: each backward pass of Burn's
+    /// sweeps every live leaf, those of the other families too.
     pub(super) device: Device,
     /// The bytes of its memory that were free at the start.
     pub(super) memory: f64,
@@ -71,7 +73,7 @@ impl Source {
             fresh,
             latent,
             seed,
-            device: device.clone(),
+            device: device.clone().without_autodiff(),
             memory: devices::memory(device),
             adapters,
         })

@@ -1,5 +1,6 @@
 //! Stable Diffusion, SDXL and Tune-A-Video as a subject.
 
+use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use gradzoo_models::{ClipTextConfig, Context, Prompt, StableDiffusion, StableDiffusionConfig, Tokens};
 use gradzoo_ops::{AnyTensor, Rng};
@@ -35,13 +36,13 @@ impl Sd {
         };
         let inflates = is_video && !config.unet().is_inflated();
         let config = if inflates { config.inflated()? } else { config };
-        let (device, rng) = (source.device.clone().autodiff(), Rng::new(source.seed));
-        let lazy = config.init(&rng, &device);
+        let rng = Rng::new(source.seed);
+        let lazy = config.init(&rng, &source.device);
         let (frames, trained) =
             if is_video { (FRAMES, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..]) } else { (1, &["*"][..]) };
         let size = source.size(config.unet(), frames, &lazy, trained)?;
         let model = source.fill(lazy, |folder| {
-            let model = StableDiffusion::load(folder, &device)?;
+            let model = StableDiffusion::load(folder, &source.device)?;
             if inflates { model.inflate(&rng) } else { Ok(model) }
         })?;
 
@@ -114,7 +115,7 @@ impl Subject for Sd {
     type Model = StableDiffusion;
 
     fn model(&self, _: &Device) -> StableDiffusion {
-        self.model.clone()
+        self.model.clone().train()
     }
 
     fn recipe(&self, adapters: Adapters) -> Result<Recipe, String> {
