@@ -1,6 +1,6 @@
 //! Copies of a module that share its storage but none of its state.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
@@ -39,8 +39,10 @@ pub fn replica<M: Module>(module: &M, device: &Device) -> M {
 /// The names of the running statistics, such as batch norm's.
 pub fn buffer_names<M: Module>(module: &M) -> BTreeSet<String> {
     // They look like frozen parameters, except that they refuse to become trainable.
+    let mut leaves = HashMap::new();
     let probe = map(module.valid(), |_, tensor| {
-        Some(tensor.constant_on(&tensor.device().autodiff()).into_leaf(true))
+        let leaf = || tensor.constant_on(&tensor.device().autodiff()).into_leaf(true);
+        Some(leaves.entry((tensor.shape(), tensor.dtype())).or_insert_with(leaf).clone())
     });
     values(&probe).into_iter().filter(|(_, tensor)| !tensor.is_trainable()).map(|(name, _)| name).collect()
 }
