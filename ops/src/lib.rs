@@ -12,14 +12,13 @@ pub mod files;
 mod host;
 pub mod nn;
 pub mod params;
-mod pattern;
 mod precision;
 mod random;
 pub mod stats;
 mod vjp;
 
 pub use any_tensor::AnyTensor;
-pub use pattern::{Pattern, PatternError};
+pub use gradzoo_common::{Pattern, PatternError};
 pub use precision::{Precision, cast, widened};
 pub use random::{Rng, reseeded, seeded};
 pub use vjp::{custom_vjp, supports_custom_vjp};

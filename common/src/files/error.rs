@@ -26,7 +26,6 @@ pub enum FileError {
     Value { path: PathBuf, key: String, expected: String, found: String },
     /// The file's tensors are not those of the model.
     #[error("{}: the tensors do not fit the model{}", path.display(), lines(mismatches))]
-    #[non_exhaustive]
     Tensors { path: PathBuf, mismatches: Vec<Mismatch> },
 }
 
@@ -66,11 +65,9 @@ pub enum Mismatch {
     Unused(String),
     /// The shapes differ.
     #[error("misshapen: {name}: expected {expected:?}, found {found:?}")]
-    #[non_exhaustive]
     Shape { name: String, expected: Vec<usize>, found: Vec<usize> },
     /// The file's tensor does not hold floats.
     #[error("wrong type: {name}: expected F32, F16 or BF16, found {found}")]
-    #[non_exhaustive]
     Type { name: String, found: String },
 }
 

@@ -8,10 +8,10 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 /// that lies below. `*` matches anything, dots included; `?`, `[0-2]` and `{a,b}` work as in a shell.
 ///
 /// ```
-/// let pattern = gradzoo_ops::Pattern::new("attn2.to_{k,v}")?;
+/// let pattern = gradzoo_common::Pattern::new("attn2.to_{k,v}")?;
 /// assert!(pattern.matches("unet.mid_block.attn2.to_k.weight"));
 /// assert!(!pattern.matches("unet.mid_block.attn2.to_k_ip.weight"));
-/// # Ok::<(), gradzoo_ops::PatternError>(())
+/// # Ok::<(), gradzoo_common::PatternError>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Pattern {

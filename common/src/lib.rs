@@ -1,0 +1,6 @@
+//! Name patterns and strict file handling. It has no Burn, so the judge can use it as well as the tensor code.
+
+pub mod files;
+mod pattern;
+
+pub use pattern::{Pattern, PatternError};
