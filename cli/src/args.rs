@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use gradzoo_benches::StepBenchmark;
-use gradzoo_conformance::zoo::Suite;
 use gradzoo_conformance::{Precision, TrainError, Transport};
+use gradzoo_zoo::Suite;
 
 use crate::pipelines::{Demo, Sample, Train};
 

@@ -9,7 +9,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gradzoo_conformance::{Report, Status, Transport, audit, devices, zoo};
+use gradzoo_conformance::{Report, Status, Transport, audit, devices};
 use gradzoo_ops::allocator;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -58,7 +58,7 @@ fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outco
         Command::Audit(options) => named_devices().map(|_| run_audit(&options))?,
         Command::Check(options) => check(&options, names, transport.insert(options.link.transport()?)),
         Command::Parity { case_dir } => {
-            let parity = zoo::parity_on(&case_dir, &first_device()?)?;
+            let parity = gradzoo_zoo::parity_on(&case_dir, &first_device()?)?;
             print(&parity)?;
             Ok(parity.passed())
         }
@@ -73,13 +73,13 @@ fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outco
 }
 
 fn list(faults: bool) -> Outcome {
-    let width = zoo::faults().iter().map(|fault| fault.name().len()).max().unwrap_or(0);
+    let width = gradzoo_zoo::faults().iter().map(|fault| fault.name().len()).max().unwrap_or(0);
     let lines: Vec<_> = match faults {
-        true => zoo::faults()
+        true => gradzoo_zoo::faults()
             .iter()
             .map(|fault| format!("{:width$}  {}\n", fault.name(), fault.summary()))
             .collect(),
-        false => zoo::cells().iter().map(|cell| format!("{cell}\n")).collect(),
+        false => gradzoo_zoo::cells().iter().map(|cell| format!("{cell}\n")).collect(),
     };
     print(lines.concat())?;
     Ok(true)
@@ -88,7 +88,7 @@ fn list(faults: bool) -> Outcome {
 fn check(options: &Check, device: Option<&str>, transport: &Transport) -> Outcome {
     let bar = spinner("loading");
     let suite = options.suite().transport(transport.clone());
-    let plan = device.into_iter().fold(suite, zoo::Suite::device).plan()?;
+    let plan = device.into_iter().fold(suite, gradzoo_zoo::Suite::device).plan()?;
     bar.set_style(
         ProgressStyle::with_template("{spinner} {elapsed} [{bar:24}] {pos}/{len} {wide_msg}")?
             .progress_chars("=> "),

@@ -60,12 +60,38 @@ impl Cell {
         Self { precision, ..self }
     }
 
+    /// The name of the model's family.
+    pub fn family(&self) -> &str {
+        &self.family
+    }
+
+    /// How activations are recomputed.
+    pub fn checkpointing(&self) -> Checkpointing {
+        self.checkpointing
+    }
+
+    /// Which parts of the model get adapters.
+    pub fn adapters(&self) -> Adapters {
+        self.adapters
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// The mixed precision, or f32 if there is none.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
     /// Every kind of checkpointing, with each of `adapters`, on one rank and on two.
     pub fn matrix(family: &str, adapters: &[Adapters]) -> Vec<Self> {
         Self::matrix_on(family, adapters, &[1, 2])
     }
 
-    pub(crate) fn matrix_on(family: &str, adapters: &[Adapters], ranks: &[usize]) -> Vec<Self> {
+    /// Every kind of checkpointing, with each of `adapters`, on each number of `ranks`.
+    pub fn matrix_on(family: &str, adapters: &[Adapters], ranks: &[usize]) -> Vec<Self> {
         let mut cells = Vec::new();
         for checkpointing in [Checkpointing::Off, Checkpointing::Ops, Checkpointing::Block] {
             for &adapters in adapters {
@@ -79,7 +105,7 @@ impl Cell {
     ///
     /// A glob may leave the precision out. One that ends in a precision brings it along. It also returns how many
     /// precisions were on offer. The error is a glob that selects nothing.
-    pub(crate) fn select<'a>(
+    pub fn select<'a>(
         cells: &[Self],
         precisions: &[Precision],
         globs: &'a [Pattern],

@@ -6,7 +6,7 @@
 //! | The first steps of your own loop | [`Monitor`] |
 //! | Finished files from any trainer | [`audit`] |
 //! | Full control over a cell | a [`Subject`] and a [`Checker`] |
-//! | gradzoo's own models | `zoo`, with the feature of that name |
+//! | gradzoo's own models | the crate `gradzoo-zoo` |
 //!
 //! ```
 //! use burn::nn::LinearConfig;
@@ -39,8 +39,6 @@ mod report;
 mod request;
 mod subject;
 mod verdict;
-#[cfg(feature = "zoo")]
-pub mod zoo;
 
 pub use cell::{Adapters, Cell, Checkpointing};
 pub use check::{Checker, Monitor};

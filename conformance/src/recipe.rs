@@ -94,6 +94,17 @@ impl Recipe {
         self.exempt(Verdict::Conditional, Vec::new(), condition)
     }
 
+    /// Says that adapters train in the place of the model's own weights. An exemption may then name parameters that
+    /// are not expected to train, so one list of exemptions serves the model with and without adapters.
+    pub fn adapted(self, is_adapted: bool) -> Self {
+        Self { is_adapted, ..self }
+    }
+
+    /// Drops every exemption and condition, to see what fails without them.
+    pub fn without_exemptions(self) -> Self {
+        Self { exemptions: Vec::new(), ..self }
+    }
+
     fn exempt(mut self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
         self.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
         self

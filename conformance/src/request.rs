@@ -54,14 +54,18 @@ impl BatchRequest {
         Tensor::from_data(TensorData::new(values, shape), &self.device)
     }
 
-    pub(crate) fn normal_of_any_rank(&mut self, shape: &[usize]) -> AnyTensor {
+    /// Like [`normal`](Self::normal), for a shape whose rank, 1 or more, is known only at run time.
+    pub fn normal_of_any_rank(&mut self, shape: &[usize]) -> AnyTensor {
         let values = self
             .draw(shape[0], |rng| rng.normal(shape, 1.0, &Device::flex()).to_data().iter::<f32>().collect());
         AnyTensor::from_data(TensorData::new(values, shape.to_vec()), &self.device).cast(self.dtype)
     }
 
-    /// What `draw` returns, which has `rows` equally long rows, with one sample's redrawn if that is asked for.
-    pub(crate) fn draw<T: Copy>(&mut self, rows: usize, draw: impl Fn(&mut Rng) -> Vec<T>) -> Vec<T> {
+    /// Draws data of your own, in a way that lets the checker give [one sample](crate::Checker::independent_samples)
+    /// other data.
+    ///
+    /// Every call of `draw` must return `rows` rows of one fixed length, which hold the samples in order.
+    pub fn draw<T: Copy>(&mut self, rows: usize, draw: impl Fn(&mut Rng) -> Vec<T>) -> Vec<T> {
         let mut values = draw(&mut self.rng);
         if let Some(redraw) = self.redraw.as_mut().filter(|redraw| rows.is_multiple_of(redraw.samples)) {
             let length = values.len() / redraw.samples;

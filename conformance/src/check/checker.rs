@@ -147,8 +147,25 @@ impl Checker {
         Self { resume: true, ..self }
     }
 
+    /// Skips the cell for this `reason`, since it would not fit in this process's memory.
+    ///
+    /// Under MPI the other processes hear of it and skip the cell too, so none waits for this one.
+    pub fn short_of_memory(self, reason: impl Into<String>) -> Self {
+        Self { obstacle: Some(reason.into()), ..self }
+    }
+
+    /// The type that the model is [cast to](Self::dtype), if one is set.
+    pub fn cast_dtype(&self) -> Option<DType> {
+        self.dtype
+    }
+
+    /// The device of the reference and of this process's first rank, on which to load a model.
+    pub fn first_device(&self) -> Result<Device, TrainError> {
+        Ok(self.on_devices()?.device().clone())
+    }
+
     /// The same with the devices that this process uses, of which there is then at least one.
-    pub(crate) fn on_devices(&self) -> Result<Self, TrainError> {
+    pub fn on_devices(&self) -> Result<Self, TrainError> {
         let all = if self.devices.is_empty() { devices::from_env()? } else { self.devices.clone() };
         Ok(Self { devices: self.transport.share(&all).to_vec(), ..self.clone() })
     }
@@ -159,7 +176,9 @@ impl Checker {
     }
 
     /// The values of a matrix's `ddp` axis: that of the MPI job, or 1 and `several`, which is by default one a device.
-    pub(crate) fn rank_counts(&self, several: Option<usize>) -> Vec<usize> {
+    ///
+    /// Devices count once they are set or [looked up](Self::on_devices).
+    pub fn rank_counts(&self, several: Option<usize>) -> Vec<usize> {
         let several = several.unwrap_or(self.devices.len().max(2));
         match self.transport.processes() {
             Some(processes) => vec![processes],
@@ -167,10 +186,9 @@ impl Checker {
         }
     }
 
-    /// How many of a cell's ranks share the first device.
-    #[cfg(feature = "zoo")]
-    pub(crate) fn ranks_on_device(&self, ranks: usize) -> usize {
-        if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(self.devices.len()) }
+    /// How many of a cell's ranks share the first device, of those that are set or [looked up](Self::on_devices).
+    pub fn ranks_on_device(&self, ranks: usize) -> usize {
+        if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(self.devices.len().max(1)) }
     }
 }
 

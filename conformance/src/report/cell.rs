@@ -120,9 +120,14 @@ impl CellReport {
         Self::new(id, 0, Vec::new(), vec![finding])
     }
 
-    #[cfg(feature = "zoo")]
-    pub(crate) fn with_id(self, id: impl ToString) -> Self {
+    /// The same under another id, as when a monitor's report stands for a cell of a matrix.
+    pub fn with_id(self, id: impl ToString) -> Self {
         Self { id: id.to_string(), ..self }
+    }
+
+    /// The same with the `command` that runs this cell alone. The report shows it if the cell fails.
+    pub fn with_rerun(self, command: impl Into<String>) -> Self {
+        Self { rerun: Some(command.into()), ..self }
     }
 
     /// Such as `476 of 478 tensors updated, 2 inert`.

@@ -54,14 +54,15 @@ impl Report {
     }
 
     /// Says that the matrix has `all` cells, so that the report names the rest as not checked.
-    pub(crate) fn out_of(self, all: usize) -> Self {
+    pub fn out_of(self, all: usize) -> Self {
         let rest = all.saturating_sub(self.cells.len());
         self.leaving_unchecked(
             (rest > 0).then(|| format!("{rest} of the {all} cells, which were not selected")),
         )
     }
 
-    pub(crate) fn leaving_unchecked(mut self, what: Option<String>) -> Self {
+    /// Adds `what`, if there is something, to the list of [what a pass does not prove](Self::unchecked).
+    pub fn leaving_unchecked(mut self, what: Option<String>) -> Self {
         self.unchecked.extend(what);
         self
     }

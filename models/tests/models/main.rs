@@ -1,4 +1,4 @@
-//! The models' files, inputs and losses. Their parity with PyTorch is tested in `gradzoo-conformance`.
+//! The models' files, inputs and losses. Their parity with PyTorch is tested in `gradzoo-zoo`.
 
 mod adapters;
 mod files;

@@ -1,0 +1,105 @@
+//! The families of the matrix.
+
+use gradzoo_conformance::{Adapters, Cell, CellReport, Checker, Subject, TrainError};
+
+use crate::ZooError;
+use crate::faults::{Setup, check_as_reported};
+use crate::hallo::Portrait;
+use crate::memory::Footprint;
+use crate::source::{Size, Source};
+use crate::stable_diffusion::Sd;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Sd15,
+    Sd21,
+    Sdxl,
+    TuneAVideo,
+    Hallo,
+    /// The small network of the fault catalogue. It is not in the matrix.
+    Toy,
+}
+
+/// Every cell of the matrix.
+pub fn cells() -> Vec<Cell> {
+    Family::ALL.into_iter().flat_map(|family| family.cells(&[1, 2])).collect()
+}
+
+impl Family {
+    pub(crate) const ALL: [Self; 5] = [Self::Sd15, Self::Sd21, Self::Sdxl, Self::TuneAVideo, Self::Hallo];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Sd15 => "sd15",
+            Self::Sd21 => "sd21",
+            Self::Sdxl => "sdxl",
+            Self::TuneAVideo => "tune-a-video",
+            Self::Hallo => "hallo",
+            Self::Toy => "toy",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Result<Self, ZooError> {
+        let known = || format!("one of {}", Self::ALL.map(Self::name).join(", "));
+        Self::ALL
+            .into_iter()
+            .find(|family| family.name() == name)
+            .ok_or_else(|| ZooError::option("family", known(), format!("`{name}`")))
+    }
+
+    pub(crate) fn cells(self, ranks: &[usize]) -> Vec<Cell> {
+        let adapters: &[Adapters] = match self {
+            Self::Hallo => &[Adapters::Off, Adapters::Unet],
+            _ => &[Adapters::Off, Adapters::Unet, Adapters::Text, Adapters::Both],
+        };
+        Cell::matrix_on(self.name(), adapters, ranks)
+    }
+
+    /// Builds or loads the family's model, in the `setup` of a fault if there is one.
+    pub(crate) fn member(self, source: &Source, setup: Option<Setup>) -> Result<Member, ZooError> {
+        let (reentrant, prepare) = match setup {
+            None => (None, None),
+            Some(Setup::Zoo { reentrant, prepare, .. }) => (reentrant, Some(prepare)),
+            Some(Setup::Toy { sound, spoil }) => {
+                let check =
+                    move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision());
+                return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
+            }
+        };
+        if self == Self::Hallo {
+            let mut subject = Portrait::new(source)?;
+            subject.prepare = prepare.unwrap_or(subject.prepare);
+            Ok(Member::new(subject.size, subject, reentrant))
+        } else {
+            Sd::new(self, source).map(|subject| Member::new(subject.size, subject, reentrant))
+        }
+    }
+}
+
+type Check = dyn Fn(&Checker, &Cell) -> Result<CellReport, TrainError> + Send + Sync;
+
+/// A family's subject, without its types.
+pub(crate) struct Member {
+    pub(crate) footprint: Footprint,
+    pub(crate) check: Box<Check>,
+}
+
+impl Member {
+    fn new<S: Subject + Send + 'static>(
+        size: Size,
+        subject: S,
+        reentrant: Option<&'static [&'static str]>,
+    ) -> Self {
+        let check = move |checker: &Checker, cell: &Cell| {
+            let checker = match size.latents[0] {
+                1 => checker.clone().uneven_shares(),
+                samples => checker.clone().uneven_shares().independent_samples(samples),
+            };
+            match reentrant {
+                Some(blocks) => check_as_reported(&checker, &subject, cell, blocks),
+                None => checker.check(&subject, cell),
+            }
+        };
+        Self { footprint: size.footprint, check: Box::new(check) }
+    }
+}

@@ -1,0 +1,164 @@
+//! A small network and its training, in which any one part can be replaced.
+
+use std::path::Path;
+
+use burn::module::{Module, Param};
+use burn::nn::{Linear, LinearConfig};
+use burn::optim::{AdamWConfig, GradientsParams};
+use burn::tensor::{Device, Gradients, Tensor};
+use gradzoo_checkpointing::Block;
+use gradzoo_conformance::{
+    Adapters, BatchRequest, Cell, CellReport, Checker, Checkpointing, Monitor, Recipe, Subject,
+};
+use gradzoo_ops::{Precision, Rng};
+use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
+
+use super::saving::{Kept, Key, through_adapter_file, through_state_file};
+use crate::family::Family;
+
+pub(super) const WIDTH: usize = 8;
+
+#[derive(Module, Debug)]
+pub(crate) struct Net {
+    pub(super) stem: Linear,
+    pub(super) body: Block<Linear>,
+    pub(super) head: Linear,
+    pub(super) gain: Param<Tensor<1>>,
+}
+
+impl Net {
+    pub(super) fn new(device: &Device) -> Self {
+        let linear = || LinearConfig::new(WIDTH, WIDTH).init(device);
+        let gain = Param::from_tensor(Tensor::ones([WIDTH], device));
+        Self { stem: linear(), body: Block::deterministic(linear()), head: linear(), gain }
+    }
+
+    pub(super) fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+        self.after_stem(self.stem.forward(x))
+    }
+
+    pub(super) fn after_stem(&self, x: Tensor<2>) -> Tensor<2> {
+        self.after_body(self.body.call(x, |body, x| body.forward(x).tanh()))
+    }
+
+    pub(super) fn after_body(&self, x: Tensor<2>) -> Tensor<2> {
+        self.head.forward(x) * self.gain.val().unsqueeze()
+    }
+}
+
+/// The inputs, and whether the batch meets the recipe's condition. Such a batch skips the stem.
+pub(super) type Batch = (Tensor<2>, bool);
+type StepFn = fn(&Toy, &mut Trainer<Net>, &[Batch], &mut dyn StepObserver) -> Result<Step, TrainError>;
+
+pub(crate) struct Toy {
+    pub(super) cell: Cell,
+    pub(super) build: fn(&Device) -> Net,
+    pub(super) forward: fn(&Net, Tensor<2>) -> Tensor<2>,
+    pub(super) data: fn(&mut BatchRequest) -> Tensor<2>,
+    pub(super) recipe: Recipe,
+    pub(super) checker: fn(Checker) -> Checker,
+    pub(super) step: StepFn,
+    /// For the resume check, in which only its adapters are saved.
+    pub(super) saved: Kept,
+    pub(super) state_key: Key,
+    /// If it has this, it trains in a loop of Burn's own parts, which a monitor watches.
+    pub(super) collect: Option<fn(Gradients, &Net) -> GradientsParams>,
+}
+
+impl Toy {
+    pub(super) fn new(checkpointing: Checkpointing, adapters: Adapters, ranks: usize) -> Self {
+        Self {
+            cell: Cell::new(Family::Toy.name(), checkpointing, adapters, ranks),
+            build: Net::new,
+            forward: Net::forward,
+            data: |request| request.normal([5, WIDTH]),
+            recipe: Recipe::expecting(["*"]),
+            checker: |checker| checker,
+            step: |toy, trainer, batches, observer| trainer.step_observed(toy, batches, observer),
+            collect: None,
+            saved: |_| true,
+            state_key: |param| param.name.clone(),
+        }
+    }
+
+    /// A set-up with a loop or a float type of its own ignores `precision`.
+    pub(crate) fn check(&self, checker: &Checker, precision: Precision) -> Result<CellReport, TrainError> {
+        let checker = (self.checker)(checker.clone());
+        match self.collect {
+            Some(collect) => Ok(self.watch(collect, &checker.first_device()?).with_id(&self.cell)),
+            None if checker.cast_dtype().is_some() => checker.check(self, &self.cell),
+            None => checker.check(self, &self.cell.clone().in_precision(precision)),
+        }
+    }
+
+    fn watch(&self, collect: fn(Gradients, &Net) -> GradientsParams, device: &Device) -> CellReport {
+        const LEARNING_RATE: f64 = 1e-3;
+        let (device, mut rng) = (device.clone().autodiff(), Rng::new(0));
+        gradzoo_ops::seeded(0, &device, || {
+            let (mut net, mut optimizer) = ((self.build)(&device), AdamWConfig::new().init());
+            let mut monitor = Monitor::new(self.recipe.clone());
+            loop {
+                let gradients = self
+                    .error(&net, &(rng.normal(&[5, WIDTH], 1.0, &device).into_ranked(), false))
+                    .backward();
+                monitor.after_backward(&net, &gradients);
+                let gradients = collect(gradients, &net);
+                net = optimizer.step(LEARNING_RATE, net, gradients);
+                if let Some(report) = monitor.after_update(&net, LEARNING_RATE) {
+                    return report.cells()[0].clone();
+                }
+            }
+        })
+    }
+
+    pub(super) fn error(&self, net: &Net, (x, skips_stem): &Batch) -> Tensor<1> {
+        let output = if *skips_stem { net.after_stem(x.clone()) } else { (self.forward)(net, x.clone()) };
+        (output - x.clone().sin()).square().mean()
+    }
+}
+
+impl Objective<Net> for Toy {
+    type Batch = Batch;
+
+    fn loss(&self, net: &Net, batch: &Batch, _: &mut Rng) -> Result<Tensor<1>, LossError> {
+        Ok(self.error(net, batch))
+    }
+}
+
+impl Subject for Toy {
+    type Model = Net;
+
+    fn model(&self, device: &Device) -> Net {
+        (self.build)(device)
+    }
+
+    fn recipe(&self, _: Adapters) -> Result<Recipe, String> {
+        Ok(self.recipe.clone())
+    }
+
+    fn batch(&self, request: &mut BatchRequest) -> Batch {
+        ((self.data)(request), request.condition().is_some())
+    }
+
+    fn step(
+        &self,
+        trainer: &mut Trainer<Net>,
+        batches: &[Batch],
+        observer: &mut dyn StepObserver,
+    ) -> Result<Step, TrainError> {
+        (self.step)(self, trainer, batches, observer)
+    }
+
+    fn reload(&self, trained: &Net, _: Net, folder: &Path) -> Result<Net, LossError> {
+        through_adapter_file(trained, folder, self.saved)
+    }
+
+    fn resume(
+        &self,
+        saved: &Trainer<Net>,
+        resumed: &mut Trainer<Net>,
+        folder: &Path,
+    ) -> Result<(), LossError> {
+        through_state_file(saved, resumed, folder, self.state_key)
+    }
+}

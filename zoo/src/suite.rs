@@ -1,0 +1,231 @@
+//! Choosing cells and a model.
+
+use std::path::PathBuf;
+
+use gradzoo_conformance::Cell;
+use gradzoo_ops::{Pattern, Precision, devices};
+use gradzoo_training::Transport;
+
+use crate::engine::Engine;
+use crate::family::Family;
+use crate::source::Source;
+use crate::{Fault, Plan, ZooError};
+
+/// What `gradzoo check` should run. Each setter is one of its options; with none, the whole matrix on tiny presets.
+#[derive(Clone, Debug, Default)]
+pub struct Suite {
+    families: Vec<String>,
+    cells: Vec<String>,
+    model: Option<PathBuf>,
+    random_weights: bool,
+    fresh: Vec<String>,
+    latent: Option<usize>,
+    fault: Option<String>,
+    is_repaired: bool,
+    shard: Option<(usize, usize)>,
+    seed: u64,
+    engine: Engine,
+}
+
+impl Suite {
+    /// The whole matrix.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps the cells of this family, and of any others given.
+    pub fn family(mut self, name: impl Into<String>) -> Self {
+        self.families.push(name.into());
+        self
+    }
+
+    /// Keeps the cells whose whole id matches this glob, or any other given. `*` crosses slashes.
+    pub fn cell(mut self, glob: impl Into<String>) -> Self {
+        self.cells.push(glob.into());
+        self
+    }
+
+    /// Checks the model in a diffusers folder or a parity case. The family follows from its configs.
+    ///
+    /// With the family `tune-a-video`, a folder of Stable Diffusion is inflated.
+    pub fn model(self, folder: impl Into<PathBuf>) -> Self {
+        Self { model: Some(folder.into()), ..self }
+    }
+
+    /// Reads only the folder's configs, and draws the weights.
+    pub fn random_weights(self, random_weights: bool) -> Self {
+        Self { random_weights, ..self }
+    }
+
+    /// Gives the modules that match this [pattern](Pattern), or any other given, the values that they start
+    /// training with, in the place of the folder's.
+    pub fn fresh(mut self, pattern: impl Into<String>) -> Self {
+        self.fresh.push(pattern.into());
+        self
+    }
+
+    /// Sets the side of the latent.
+    pub fn latent(self, side: usize) -> Self {
+        Self { latent: Some(side), ..self }
+    }
+
+    /// Runs only the set-up of one of the [`faults`](crate::faults).
+    pub fn inject(self, fault: impl Into<String>) -> Self {
+        Self { fault: Some(fault.into()), ..self }
+    }
+
+    /// Runs the injected fault's repaired twin, which should pass.
+    pub fn repaired(self, is_repaired: bool) -> Self {
+        Self { is_repaired, ..self }
+    }
+
+    /// Deals the selected cells out in turn to `count` shards, and keeps those of the one with this number, from 1.
+    pub fn shard(self, number: usize, count: usize) -> Self {
+        Self { shard: Some((number, count)), ..self }
+    }
+
+    /// Sets the seed of the random weights and of the data.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Runs on the devices of these [names](gradzoo_ops::devices::open_all), and not on those of `GRADZOO_DEVICE`.
+    pub fn device(mut self, names: impl Into<String>) -> Self {
+        self.engine.devices = Some(names.into());
+        self
+    }
+
+    /// Sets how the ranks [reach each other](gradzoo_conformance::Checker::transport). With MPI, every cell has a rank a process.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.engine.transport = Some(transport);
+        self
+    }
+
+    /// Sets the ranks of the cells that have several. The default is one for each device, and at least two.
+    pub fn ranks(mut self, ranks: usize) -> Self {
+        self.engine.ranks = Some(ranks);
+        self
+    }
+
+    /// Runs the cells in this [mixed precision](gradzoo_training::StepConfig::precision), and in any others given.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.engine.precisions.push(precision);
+        self
+    }
+
+    /// Casts everything to this type, [without f32 weights](gradzoo_conformance::Checker::dtype) for the optimizer.
+    pub fn dtype(mut self, dtype: Precision) -> Self {
+        self.engine.dtype = Some(dtype);
+        self
+    }
+
+    /// Sets the [learning rate](gradzoo_conformance::Checker::learning_rate) at which everything must move.
+    pub fn learning_rate(mut self, learning_rate: f64) -> Self {
+        self.engine.learning_rate = Some(learning_rate);
+        self
+    }
+
+    /// Resolves the selection and loads the model. A filter that selects nothing is an error.
+    pub fn plan(&self) -> Result<Plan, ZooError> {
+        let fault = self.fault.as_deref().map(Fault::named).transpose()?;
+        let checker = self.engine.checker(self.seed)?;
+        let (model, ranks) = (self.model.as_deref(), checker.rank_counts(self.engine.ranks));
+        let device = checker.first_device()?;
+        let source = Source::open(model, self.random_weights, &self.fresh, self.latent, self.seed, &device)?;
+        let mut cells = Vec::new();
+        for family in self.choose_families(&source, fault)? {
+            cells.extend(fault.map_or_else(|| family.cells(&ranks), |fault| vec![fault.cell(family)]));
+        }
+        let all = match (fault, &self.model) {
+            (Some(_), _) => 1,
+            (None, Some(_)) => cells.len(),
+            (None, None) => Family::ALL.iter().map(|family| family.cells(&ranks).len()).sum(),
+        };
+        let setup = fault.and_then(|fault| fault.setup(self.is_repaired));
+        let (cells, precisions) = self.filter(&cells)?;
+        // Processes must take the cells in one order, and a GPU has one thread that compiles its kernels.
+        let takes_turns = self.engine.processes().is_some() || !devices::is_cpu(&device);
+        Ok(Plan::new(cells, all * precisions, &source, checker, setup, self.command())?
+            .one_at_a_time(takes_turns))
+    }
+
+    fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
+        let asked: Vec<_> = self.families.iter().map(|name| Family::named(name)).collect::<Result<_, _>>()?;
+        let names =
+            |families: &[Family]| Vec::from_iter(families.iter().map(|family| family.name())).join(" or ");
+        let (found, wanted) = (source.families()?, fault.map_or(&Family::ALL[..], Fault::families));
+        let chosen = match (found, asked.is_empty()) {
+            // A fault runs on one family, unless a filter is there to choose among them.
+            ([], true) if fault.is_some() && self.cells.is_empty() => wanted[..1].to_vec(),
+            ([], true) => wanted.to_vec(),
+            ([], false) => Family::ALL.into_iter().filter(|family| asked.contains(family)).collect(),
+            ([own, ..], true) => vec![*found.iter().find(|family| wanted.contains(family)).unwrap_or(own)],
+            (_, false) => found.iter().copied().filter(|family| asked.contains(family)).collect(),
+        };
+        if chosen.is_empty() {
+            return Err(ZooError::option(
+                "family",
+                format!("{} for this model", names(found)),
+                names(&asked),
+            ));
+        }
+        if wanted == [Family::Toy] && chosen != wanted {
+            return Err(ZooError::option(
+                "inject",
+                "no --model or --family, as this fault has its own network",
+                names(&chosen),
+            ));
+        }
+        match fault.filter(|fault| !chosen.iter().all(|family| fault.families().contains(family))) {
+            Some(fault) => Err(ZooError::option(
+                "inject",
+                format!("a model of the family {}", names(fault.families())),
+                names(&chosen),
+            )),
+            None => Ok(chosen),
+        }
+    }
+
+    /// It also returns how many precisions were on offer.
+    fn filter(&self, cells: &[Cell]) -> Result<(Vec<Cell>, usize), ZooError> {
+        let globs: Vec<_> = self.cells.iter().map(|glob| Pattern::whole(glob)).collect::<Result<_, _>>()?;
+        let example = cells.last().map(Cell::to_string).unwrap_or_default();
+        let (cells, precisions) = Cell::select(cells, &self.engine.precisions, &globs).map_err(|idle| {
+            let expected = format!("a glob that matches the id of a cell, such as `{example}`");
+            ZooError::option("cell", expected, format!("`{idle}`, which selects nothing"))
+        })?;
+        let (number, count) = self.shard.unwrap_or((1, 1));
+        if !(1..=count.min(cells.len())).contains(&number) {
+            let expected = format!("M/N with M from 1 to N, and at most the {} selected cells", cells.len());
+            return Err(ZooError::option("shard", expected, format!("{number}/{count}")));
+        }
+        Ok((cells.into_iter().skip(number - 1).step_by(count).collect(), precisions))
+    }
+
+    /// The command line that gives this suite, without its filters.
+    fn command(&self) -> String {
+        let quote = |text: String| {
+            let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter));
+            if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+        };
+        let options = [
+            self.model.as_ref().map(|folder| format!(" --model {}", quote(folder.display().to_string()))),
+            (self.random_weights && self.model.is_some()).then(|| " --random-weights".to_owned()),
+            self.model.as_ref().map(|_| self.families.iter().flat_map(|name| [" --family ", name]).collect()),
+            Some(
+                self.fresh
+                    .iter()
+                    .flat_map(|pattern| [" --fresh ".to_owned(), quote(pattern.clone())])
+                    .collect(),
+            ),
+            self.latent.map(|side| format!(" --latent {side}")),
+            self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
+            (self.is_repaired && self.fault.is_some()).then(|| " --repaired".to_owned()),
+            (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
+            Some(self.engine.options()),
+        ];
+        let launcher =
+            self.engine.processes().map(|count| format!("mpirun -np {count} ")).unwrap_or_default();
+        options.into_iter().flatten().fold(launcher + "gradzoo check", |command, option| command + &option)
+    }
+}

@@ -1,0 +1,74 @@
+//! Every fault is caught with the right verdict on the right parameters, and its repaired twin passes.
+
+use gradzoo_conformance::{Status, Verdict};
+use gradzoo_zoo::{Suite, faults};
+
+use crate::run_one;
+
+const ALL: &str = "stem.weight stem.bias body.weight body.bias head.weight head.bias gain";
+const STEM: &str = "stem.weight stem.bias";
+const HEAD: &str = "head.weight head.bias";
+
+/// Each fault's findings, with their parameters.
+const EXPECTED: &[(&str, &[(Verdict, &str)])] = &[
+    ("batch-mixing", &[(Verdict::BatchMixing, "")]),
+    ("detached-op", &[(Verdict::NoGradient, STEM)]),
+    ("wrong-backward", &[(Verdict::WrongGradient, STEM)]),
+    ("moved-with-to-device", &[(Verdict::Untracked, HEAD)]),
+    ("frozen-lazy-clone", &[(Verdict::Untracked, HEAD)]),
+    ("shared-id", &[(Verdict::SharedId, "stem.weight stem.bias head.weight head.bias")]),
+    ("stale-gradients", &[(Verdict::NotApplied, ALL)]),
+    ("decay-only", &[(Verdict::DecayOnly, STEM)]),
+    ("rounded-away", &[(Verdict::RoundedAway, "gain")]),
+    ("f16-adam-nan", &[(Verdict::NonFinite, "stem.weight")]),
+    ("adapter-never-called", &[(Verdict::NoGradient, "stem.lora_A.weight stem.lora_B.weight")]),
+    ("adapter-misses-target", &[(Verdict::EmptySelection, "")]),
+    ("checkpoint-new-dropout", &[(Verdict::WrongGradient, "stem.weight stem.bias body.weight body.bias")]),
+    ("checkpoint-changes-forward", &[(Verdict::WrongLoss, ""), (Verdict::WrongGradient, ALL)]),
+    ("checkpoint-no-op", &[(Verdict::NoRecomputation, "")]),
+    ("ddp-no-sync", &[(Verdict::ReplicaDrift, "head.lora_A.weight head.lora_B.weight")]),
+    ("ddp-uneven-use", &[(Verdict::ReplicaDrift, STEM)]),
+    ("ddp-sum", &[(Verdict::WrongGradient, ALL)]),
+    ("ddp-same-data", &[(Verdict::SameData, "")]),
+    ("ddp-lost-rank", &[(Verdict::LostRank, "")]),
+    ("accumulation-unscaled", &[(Verdict::WrongLoss, ""), (Verdict::WrongGradient, ALL)]),
+    ("frozen-rows-decay", &[(Verdict::FrozenMoved, "stem.weight")]),
+    ("saved-adapter-incomplete", &[(Verdict::ReloadDiffers, "")]),
+    ("resume-loses-moments", &[(Verdict::ReloadDiffers, "")]),
+];
+
+#[test]
+fn each_fault_has_exactly_its_findings_and_its_twin_none() {
+    for &(name, expected) in EXPECTED {
+        // Hallo is much slower than the small network.
+        for seed in 0..if name == "batch-mixing" { 1 } else { 10 } {
+            let suite = Suite::new().inject(name).seed(seed);
+            let cell = run_one(suite.clone());
+            let found = cell.findings().iter().map(|finding| (finding.kind(), finding.params().join(" ")));
+            let expected = expected.iter().map(|&(kind, params)| (kind, params.to_owned()));
+            assert_eq!(Vec::from_iter(found), Vec::from_iter(expected), "{name}, seed {seed}");
+            let twin = run_one(suite.repaired(true));
+            assert_eq!((twin.id(), twin.status()), (cell.id(), Status::Pass), "{name}, seed {seed}");
+        }
+    }
+}
+
+/// Their exact findings are tested on PyTorch's cases.
+#[test]
+fn the_rest_are_the_five_founding_faults_and_are_caught_on_the_presets() {
+    let founding: Vec<_> =
+        faults().iter().filter(|fault| EXPECTED.iter().all(|(name, _)| *name != fault.name())).collect();
+    assert_eq!(founding.len(), 5);
+    for fault in founding {
+        let cell = run_one(Suite::new().inject(fault.name()));
+        assert!(!cell.params_with(Verdict::NoGradient).is_empty(), "{}", fault.name());
+    }
+}
+
+#[test]
+fn the_docs_have_every_fault() {
+    let page = include_str!("../../../docs/faults.md");
+    faults()
+        .iter()
+        .for_each(|fault| assert!(page.contains(&format!("| `{}` |", fault.name())), "{}", fault.name()));
+}
