@@ -131,16 +131,6 @@ impl Cell {
     }
 }
 
-/// The parts of a cell's id: the family, `ckpt-C`, `lora-L`, `ddp-N` and the precision.
-pub(crate) type Axes<'a> = [&'a str; 5];
-
-pub(crate) fn axes(id: &str) -> Option<Axes<'_>> {
-    let (id, precision) =
-        id.rsplit_once('/').filter(|(_, last)| ["bf16", "f16"].contains(last)).unwrap_or((id, "f32"));
-    let [ddp, lora, ckpt, family] = Vec::from_iter(id.rsplitn(4, '/')).try_into().ok()?;
-    Some([family, ckpt, lora, ddp, precision])
-}
-
 impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let checkpointing = match self.checkpointing {

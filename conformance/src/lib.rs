@@ -30,19 +30,18 @@
 
 pub mod audit;
 mod cell;
-mod check;
 mod gate;
+mod monitor;
 mod movement;
-mod names;
 mod recipe;
-mod report;
 mod request;
+mod roles;
 mod subject;
-mod verdict;
+mod tensors;
+mod tolerances;
 
 pub use cell::{Adapters, Cell, Checkpointing};
-pub use check::{Checker, Monitor};
-pub use gate::Gate;
+pub use gate::{Checker, Gate};
 // What a test of one's own model needs from the other crates.
 #[doc(no_inline)]
 pub use gradzoo_checkpointing::Block;
@@ -52,8 +51,11 @@ pub use gradzoo_lora::Lora;
 pub use gradzoo_ops::devices;
 #[doc(no_inline)]
 pub use gradzoo_training::{AdamW, Optimizer, Precision, Techniques, TrainError, Transport};
+pub use gradzoo_verdicts::{Cause, CellReport, DeadSlices, Finding, Report, Status, Verdict};
+pub use monitor::Monitor;
 pub use recipe::Recipe;
-pub use report::{Cause, CellReport, Finding, Report, Status};
 pub use request::BatchRequest;
 pub use subject::Subject;
-pub use verdict::Verdict;
+
+/// The longest chain of zero tensors that a parameter may wait behind, plus one.
+const PATIENCE: usize = 8;

@@ -1,8 +1,7 @@
 //! The declaration of what should train.
 
 use gradzoo_training::Techniques;
-
-use crate::Verdict;
+use gradzoo_verdicts::{Declaration, Exemption, Verdict};
 
 /// What should train, and why the rest does not. All lists are of [patterns](gradzoo_ops::Pattern).
 ///
@@ -10,23 +9,10 @@ use crate::Verdict;
 /// Each exemption shows in the report, and fails when it is no longer true.
 #[derive(Clone, Debug)]
 pub struct Recipe {
-    pub(crate) expected: Vec<String>,
-    pub(crate) exemptions: Vec<Exemption>,
+    pub(crate) declaration: Declaration,
     pub(crate) techniques: Techniques,
     pub(crate) blocks: Vec<String>,
     pub(crate) random_weights: bool,
-    /// Patterns, each with the only rows that may move.
-    pub(crate) rows: Vec<(String, Vec<usize>)>,
-    /// Whether an exemption may name parameters that are not expected to train, as it will if only adapters are.
-    pub(crate) is_adapted: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Exemption {
-    /// What the parameters get as long as it holds: `inert`, `frozen` or `conditional`.
-    pub(crate) verdict: Verdict,
-    pub(crate) patterns: Vec<String>,
-    pub(crate) reason: String,
 }
 
 fn strings(patterns: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
@@ -37,13 +23,10 @@ impl Recipe {
     /// Declares that exactly these parameters train.
     pub fn expecting(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
-            expected: strings(patterns),
-            exemptions: Vec::new(),
+            declaration: Declaration::expecting(patterns),
             techniques: Techniques::new(),
             blocks: strings(["*"]),
             random_weights: false,
-            rows: Vec::new(),
-            is_adapted: false,
         }
     }
 
@@ -67,7 +50,7 @@ impl Recipe {
     /// Declares that only these `rows` of the expected parameters that `pattern` selects train, as when one token
     /// of an embedding does. All other rows must keep their bits. A row is an index into the first dimension.
     pub fn only_rows(mut self, pattern: impl Into<String>, rows: impl IntoIterator<Item = usize>) -> Self {
-        self.rows.push((pattern.into(), rows.into_iter().collect()));
+        self.declaration.rows.push((pattern.into(), rows.into_iter().collect()));
         self
     }
 
@@ -89,6 +72,23 @@ impl Recipe {
         self.exempt(Verdict::Conditional, strings(patterns), condition)
     }
 
+    /// Exempts modules in which some rows or columns are meant never to train, such as a masked convolution.
+    pub fn masked(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Masked, strings(patterns), reason)
+    }
+
+    /// Exempts modules whose gradient is meant not to be the slope of the loss: those before a straight-through
+    /// estimator, a deliberate stop-gradient or a gradient reversal. They must still train.
+    pub fn surrogate(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Surrogate, strings(patterns), reason)
+    }
+
+    /// Declares modules that change without a gradient, such as an EMA teacher, or a frozen norm whose running
+    /// statistics are meant to follow the data. Under a [monitor](crate::Monitor), one that never moves fails.
+    pub fn averaged(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Averaged, strings(patterns), reason)
+    }
+
     /// Also asks for batches that meet `condition`, and exempts nothing on them.
     pub fn also_when(self, condition: &str) -> Self {
         self.exempt(Verdict::Conditional, Vec::new(), condition)
@@ -96,17 +96,19 @@ impl Recipe {
 
     /// Says that adapters train in the place of the model's own weights. An exemption may then name parameters that
     /// are not expected to train, so one list of exemptions serves the model with and without adapters.
-    pub fn adapted(self, is_adapted: bool) -> Self {
-        Self { is_adapted, ..self }
+    pub fn adapted(mut self, is_adapted: bool) -> Self {
+        self.declaration.is_adapted = is_adapted;
+        self
     }
 
     /// Drops every exemption and condition, to see what fails without them.
-    pub fn without_exemptions(self) -> Self {
-        Self { exemptions: Vec::new(), ..self }
+    pub fn without_exemptions(mut self) -> Self {
+        self.declaration.exemptions.clear();
+        self
     }
 
     fn exempt(mut self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
-        self.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
+        self.declaration.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
         self
     }
 }

@@ -11,17 +11,46 @@ pub struct BatchRequest {
     pub(crate) dtype: DType,
     pub(crate) condition: Option<String>,
     pub(crate) redraw: Option<Redraw>,
+    /// The first dimension of the first draw.
+    pub(crate) first_rows: Option<usize>,
 }
 
-/// Gives one sample other data, and leaves the rest of the batch as it would have been.
+/// Gives one part of a batch other data, and leaves the rest as it would have been.
 #[derive(Debug)]
 pub(crate) struct Redraw {
-    pub(crate) sample: usize,
-    pub(crate) samples: usize,
+    pub(crate) part: Part,
     pub(crate) rng: Rng,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Part {
+    /// One of the samples, which share the first dimension.
+    Sample { sample: usize, samples: usize },
+    /// All from a position on, along an axis on which the output has this length.
+    From { axis: usize, position: usize, length: usize },
+}
+
+impl Part {
+    /// Whether it has the element with this row-major index, in an input of this shape.
+    fn contains(self, shape: &[usize], at: usize) -> bool {
+        match self {
+            Self::Sample { sample, samples } => {
+                shape[0].is_multiple_of(samples) && at / (shape.iter().product::<usize>() / samples) == sample
+            }
+            // Tokens are often drawn with one more, which is the last target.
+            Self::From { axis, position, length } => shape.get(axis).is_some_and(|&size| {
+                let index = at / shape[axis + 1..].iter().product::<usize>() % size;
+                (size == length || size == length + 1) && index >= position
+            }),
+        }
+    }
+}
+
 impl BatchRequest {
+    pub(crate) fn new(rng: Rng, device: Device, dtype: DType) -> Self {
+        Self { rng, device, dtype, condition: None, redraw: None, first_rows: None }
+    }
+
     /// The generator of this micro-batch.
     pub fn rng(&mut self) -> &mut Rng {
         &mut self.rng
@@ -50,14 +79,15 @@ impl BatchRequest {
     /// Draws whole numbers below `end`, such as token ids or labels. The first dimension holds the samples, in order.
     pub fn indices<const D: usize>(&mut self, shape: [usize; D], end: usize) -> Tensor<D, Int> {
         let count: usize = shape.iter().product();
-        let values = self.draw(shape[0], |rng| (0..count).map(|_| rng.below(end) as i64).collect());
+        let values = self.draw_shaped(&shape, |rng| (0..count).map(|_| rng.below(end) as i64).collect());
         Tensor::from_data(TensorData::new(values, shape), &self.device)
     }
 
     /// Like [`normal`](Self::normal), for a shape whose rank, 1 or more, is known only at run time.
     pub fn normal_of_any_rank(&mut self, shape: &[usize]) -> AnyTensor {
-        let values = self
-            .draw(shape[0], |rng| rng.normal(shape, 1.0, &Device::flex()).to_data().iter::<f32>().collect());
+        let values = self.draw_shaped(shape, |rng| {
+            rng.normal(shape, 1.0, &Device::flex()).to_data().iter::<f32>().collect()
+        });
         AnyTensor::from_data(TensorData::new(values, shape.to_vec()), &self.device).cast(self.dtype)
     }
 
@@ -66,11 +96,28 @@ impl BatchRequest {
     ///
     /// Every call of `draw` must return `rows` rows of one fixed length, which hold the samples in order.
     pub fn draw<T: Copy>(&mut self, rows: usize, draw: impl Fn(&mut Rng) -> Vec<T>) -> Vec<T> {
-        let mut values = draw(&mut self.rng);
-        if let Some(redraw) = self.redraw.as_mut().filter(|redraw| rows.is_multiple_of(redraw.samples)) {
-            let length = values.len() / redraw.samples;
-            let part = redraw.sample * length..(redraw.sample + 1) * length;
-            values[part.clone()].copy_from_slice(&draw(&mut redraw.rng)[part]);
+        let values = draw(&mut self.rng);
+        self.with_redrawn_part(&[rows, values.len() / rows.max(1)], values, draw)
+    }
+
+    fn draw_shaped<T: Copy>(&mut self, shape: &[usize], draw: impl Fn(&mut Rng) -> Vec<T>) -> Vec<T> {
+        let values = draw(&mut self.rng);
+        self.with_redrawn_part(shape, values, draw)
+    }
+
+    fn with_redrawn_part<T: Copy>(
+        &mut self,
+        shape: &[usize],
+        mut values: Vec<T>,
+        draw: impl Fn(&mut Rng) -> Vec<T>,
+    ) -> Vec<T> {
+        self.first_rows.get_or_insert(shape[0]);
+        if let Some(Redraw { part, rng }) = &mut self.redraw {
+            for (at, (value, other)) in values.iter_mut().zip(draw(rng)).enumerate() {
+                if part.contains(shape, at) {
+                    *value = other;
+                }
+            }
         }
         values
     }

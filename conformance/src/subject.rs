@@ -4,8 +4,8 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::store::{ModuleSnapshot, SafetensorsStore};
-use burn::tensor::Device;
-use gradzoo_ops::{AnyTensor, Rng};
+use burn::tensor::{Device, Tensor};
+use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
 use crate::{Adapters, BatchRequest, Recipe};
@@ -38,6 +38,29 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
         self.loss(model, batch, rng).map(AnyTensor::from)
     }
 
+    /// Whether the [output](Self::output) is the model's own, with the samples in its first dimension. The checker
+    /// then sees to it that they are independent.
+    fn has_output(&self) -> bool {
+        false
+    }
+
+    /// The names of the loss's terms. The report says which of them reach each parameter.
+    fn terms(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The one of the [terms](Self::terms) with this `index`. The default is the whole loss.
+    #[allow(unused_variables)]
+    fn term(
+        &self,
+        index: usize,
+        model: &Self::Model,
+        batch: &Self::Batch,
+        rng: &mut Rng,
+    ) -> Result<Tensor<1>, LossError> {
+        self.loss(model, batch, rng)
+    }
+
     /// One rank's step. Replace it to check code of your own that stands between the batches and the trainer.
     fn step(
         &self,
@@ -54,11 +77,13 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
     fn reload(
         &self,
         trained: &Self::Model,
-        mut fresh: Self::Model,
+        fresh: Self::Model,
         folder: &Path,
     ) -> Result<Self::Model, LossError> {
         let store = || SafetensorsStore::from_file(folder.join("model.safetensors"));
-        trained.save_into(&mut store())?;
+        // burn-store loads a linear layer in column layout only as long as it is lazy, which `fresh` is not.
+        params::without_layout_mappers(trained.clone()).save_into(&mut store())?;
+        let mut fresh = params::without_layout_mappers(fresh);
         fresh.load_from(&mut store())?;
         Ok(fresh)
     }

@@ -189,6 +189,18 @@ impl<M: Module> Trainer<M> {
         self.updated(weight, gradient.without_autodiff(), self.states.get(name).cloned()).0
     }
 
+    /// What the optimizer makes of a new parameter with this `weight`, after each of some `steps` with one `gradient`.
+    pub fn rehearse(&self, weight: &AnyTensor, gradient: &AnyTensor, steps: usize) -> Vec<AnyTensor> {
+        let (mut weights, mut state) = (Vec::new(), None);
+        for _ in 0..steps {
+            let (updated, next) =
+                self.updated(weights.last().unwrap_or(weight), gradient.without_autodiff(), state);
+            weights.push(updated);
+            state = next;
+        }
+        weights
+    }
+
     fn average<O: Objective<M>>(
         &mut self,
         ranks: &mut dyn Collective,

@@ -61,12 +61,15 @@ impl Plan {
         let is_small = self.cells.iter().all(|cell| self.footprint(cell) < SMALL);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = if is_small && !self.takes_turns { cores.min(self.cells.len()) } else { 1 };
-        let next = AtomicUsize::new(0);
+        let (next, checker) = (AtomicUsize::new(0), self.checker.clone().sharing());
+        // Cells that share their model's checks are kept apart, so that the second finds them done.
+        let mut order: Vec<_> = self.cells.iter().enumerate().collect();
+        order.sort_by_key(|(_, cell)| cell.ranks());
         let work = |_| {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            let cells = indices.map_while(|index| Some((index, self.cells.get(index)?)));
+            let cells = indices.map_while(|index| order.get(index).copied());
             cells
-                .map(|(index, cell)| Ok((index, self.check(cell).inspect(&done)?)))
+                .map(|(index, cell)| Ok((index, self.check(checker.clone(), cell).inspect(&done)?)))
                 .collect::<Result<Vec<_>, ZooError>>()
         };
         let ended = on_threads("cells", 0..workers, work);
@@ -82,8 +85,7 @@ impl Plan {
         self.members[cell.family()].footprint.of(cell, self.checker.ranks_on_device(cell.ranks()))
     }
 
-    fn check(&self, cell: &Cell) -> Result<CellReport, ZooError> {
-        let mut checker = self.checker.clone();
+    fn check(&self, mut checker: Checker, cell: &Cell) -> Result<CellReport, ZooError> {
         if let Some(shortage) = shortage(self.footprint(cell), self.memory) {
             checker = checker.short_of_memory(format!("it needs {shortage}"));
         }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 
-use gradzoo_ops::files::FileError;
+use gradzoo_ops::files::{FileError, write_atomically};
 use serde::Serialize;
 
 use super::is_up_matrix;
-use crate::names::{describe, grouped, line_of_text, paths};
-use crate::report::write_json;
+use gradzoo_verdicts::line_of_text;
+use gradzoo_verdicts::names::{describe, grouped, paths};
 
 /// The version of the JSON form.
 const SCHEMA: u32 = 1;
@@ -110,7 +110,10 @@ impl Audit {
             "findings": Vec::from_iter(findings.into_iter().map(entry)),
             "others": Vec::from_iter(others.into_iter().map(entry)),
         });
-        write_json(path, &json)
+        let mut json =
+            serde_json::to_vec_pretty(&json).map_err(|error| FileError::write(path, error.into()))?;
+        json.push(b'\n');
+        write_atomically(path, &json)
     }
 
     fn present(&self) -> BTreeSet<State> {

@@ -124,6 +124,10 @@ impl Run<'_> {
         loop {
             let mut judge = |report: Option<Report>| match report {
                 Some(report) if report.status() == Status::Fail => failure = Some(report),
+                // The few steps that a resumed run has left may rightly show nothing.
+                Some(report) if report.status() == Status::Inconclusive && self.checkpoint.is_none() => {
+                    failure = Some(report);
+                }
                 Some(report) => tell(Event::Checked(&report)),
                 None => {}
             };

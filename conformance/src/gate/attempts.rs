@@ -1,0 +1,139 @@
+//! Telling a fault from another thread that draws from Burn's generator.
+//!
+//! That generator is process-wide, so a test that runs beside the gate can give a step and its reference different
+//! dropout masks. A cell that is left alone repeats exactly. So if a subject that draws random numbers fails, it runs
+//! again, and a failure counts once it has come twice with the same losses. If it does not repeat, the cell runs with
+//! dropout and the like switched off.
+
+use std::time::Duration;
+
+use burn::tensor::{Distribution, Tensor};
+use gradzoo_ops::{params, seeded, stats};
+use gradzoo_training::TrainError;
+use gradzoo_verdicts::facts::BlockRuns;
+use gradzoo_verdicts::{CellReport, Judge, Status};
+
+use super::context::{Context, Trace, Traces, constant};
+use super::shared::Results;
+use super::{Stop, starts};
+use crate::Subject;
+
+/// The attempts with the model as it is, and then those without its random layers.
+const WITH_RANDOM_LAYERS: [bool; 7] = [true, true, false, false, false, false, false];
+/// Before the last attempts, so that what disturbs them may end.
+const PAUSE: Duration = Duration::from_millis(200);
+
+struct Attempt {
+    report: CellReport,
+    traces: Traces,
+    shared: Results,
+    /// The blocks whose replay differed from their own first pass, which needs no reference to show.
+    broken_replays: Vec<BlockRuns>,
+}
+
+pub(super) fn run<S: Subject>(
+    context: Context<'_, S>,
+    model: S::Model,
+    judge: Judge,
+) -> Result<CellReport, Stop> {
+    let mut last = Attempt::run(context, &model, judge.clone())?;
+    if last.is_clean() || context.link.is_some() || !is_random(&context, &model)? {
+        return Ok(last.accept(&context));
+    }
+    let mut broken_replays = Vec::new();
+    for (index, &has_random_layers) in WITH_RANDOM_LAYERS.iter().enumerate().skip(1) {
+        broken_replays.append(&mut last.broken_replays);
+        let (mut model, mut judge) = (model.clone(), judge.clone());
+        if !has_random_layers {
+            model = params::without_random_layers(model);
+            judge.run_facts().blocks.clone_from(&broken_replays);
+            judge.leave_unchecked(
+                "dropout, which was switched off since another thread drew from Burn's generator",
+            );
+        }
+        if index > 3 {
+            std::thread::sleep(PAUSE);
+        }
+        let attempt = Attempt::run(Context { has_random_layers, ..context }, &model, judge)?;
+        if attempt.is_clean() || attempt.repeats(&last, &context) {
+            return Ok(attempt.accept(&context));
+        }
+        last = attempt;
+    }
+    let has_own_fault = !broken_replays.is_empty() || !is_contested(&context);
+    if has_own_fault && last.report.status() == Status::Fail {
+        return Ok(last.report);
+    }
+    Err(Stop::GiveUp(
+        "no two runs were alike, as when the batch or the loss draws from Burn's generator while another thread does; \
+         draw the noise from the batch's request, or run this test alone"
+            .to_owned(),
+    ))
+}
+
+impl Attempt {
+    fn run<S: Subject>(context: Context<'_, S>, model: &S::Model, mut judge: Judge) -> Result<Self, Stop> {
+        let (trace, mut shared) = (Trace::default(), context.checker.shared.results_for(context.cell));
+        let replays =
+            starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
+        let traces = trace.with(std::mem::take);
+        let report = judge.report(context.cell).with_skipped_steps(traces.skipped_steps);
+        Ok(Self { report, traces, shared, broken_replays: replays })
+    }
+
+    fn is_clean(&self) -> bool {
+        self.report.status() == Status::Pass && !self.traces.has_varied
+    }
+
+    fn repeats<S: Subject>(&self, other: &Self, context: &Context<'_, S>) -> bool {
+        let findings = |attempt: &Self| {
+            let all = attempt.report.findings().iter();
+            all.map(|finding| (finding.kind(), finding.params().to_vec())).collect::<Vec<_>>()
+        };
+        let (own, others) = (&self.traces.losses, &other.traces.losses);
+        let has_same_losses =
+            own.len() == others.len() && own.iter().zip(others).all(|(&a, &b)| context.is_same_loss(a, b));
+        has_same_losses && findings(self) == findings(other) && !self.traces.has_varied
+    }
+
+    fn accept<S: Subject>(self, context: &Context<'_, S>) -> CellReport {
+        context.checker.shared.keep(context.cell, self.shared);
+        self.report
+    }
+}
+
+/// Whether the batch or the loss follows Burn's generator.
+fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) -> Result<bool, TrainError> {
+    if !context.subject.draws_from_burn() {
+        return Ok(false);
+    }
+    let (rng, device) = (context.checker.rng("randomness"), context.plain_device());
+    let loss_with_seed = |seed| {
+        let model = constant(&context.working(model));
+        let loss = seeded(seed, &device, || {
+            let batch = context.subject.batch(&mut context.request(&rng, &device));
+            context.subject.loss(&model, &batch, &mut rng.clone())
+        });
+        loss.map(Tensor::into_scalar::<f64>).map_err(TrainError::Loss)
+    };
+    let first = loss_with_seed(0)?;
+    // Layers that are dropped at random may be the same ones a few times.
+    for seed in 1..context.budget(16) as u64 + 1 {
+        if !context.is_same_loss(first, loss_with_seed(seed)?) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Whether another thread draws from Burn's generator while this one waits.
+fn is_contested<S: Subject>(context: &Context<'_, S>) -> bool {
+    let device = context.checker.device();
+    let draw_after = |pause| {
+        seeded(0, device, || {
+            std::thread::sleep(pause);
+            stats::fingerprint(&Tensor::<1>::random([8], Distribution::Default, device).into())
+        })
+    };
+    draw_after(Duration::ZERO) != draw_after(PAUSE)
+}

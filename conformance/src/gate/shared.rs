@@ -1,0 +1,72 @@
+//! The checks that are about the model and not about a cell's techniques, kept for the cells that have the same model.
+//!
+//! Those cells are each compared with a reference that has no checkpointing and no ranks, so it is enough to show
+//! once that this reference is right.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gradzoo_verdicts::Judge;
+
+use super::Stop;
+use crate::{Cell, Checkpointing};
+
+/// What a check has found, as something to show to any cell's judge.
+pub(super) type Evidence = Arc<dyn Fn(&mut Judge) + Send + Sync>;
+
+/// The evidence for one model, by the name of the check.
+#[derive(Clone, Default)]
+pub(super) struct Results(HashMap<&'static str, Evidence>);
+
+impl Results {
+    /// Shows `judge` what `check` finds, or found in an earlier cell.
+    pub(super) fn show(
+        &mut self,
+        name: &'static str,
+        judge: &mut Judge,
+        check: impl FnOnce(&Judge) -> Result<Evidence, Stop>,
+    ) -> Result<(), Stop> {
+        if !self.0.contains_key(name) {
+            self.0.insert(name, check(judge)?);
+        }
+        self.0[name](judge);
+        Ok(())
+    }
+
+    pub(super) fn forget(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+}
+
+/// Evidence that only says what was not checked.
+pub(super) fn unchecked(what: &'static str) -> Evidence {
+    Arc::new(move |judge| judge.leave_unchecked(what))
+}
+
+/// By default it keeps nothing.
+#[derive(Clone, Default)]
+pub(super) struct Shared(Option<Arc<Mutex<HashMap<String, Results>>>>);
+
+impl Shared {
+    pub(super) fn keeping() -> Self {
+        Self(Some(Arc::default()))
+    }
+
+    pub(super) fn results_for(&self, cell: &Cell) -> Results {
+        let Some(kept) = &self.0 else {
+            return Results::default();
+        };
+        kept.lock().unwrap_or_else(PoisonError::into_inner).get(&model_of(cell)).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn keep(&self, cell: &Cell, results: Results) {
+        if let Some(kept) = &self.0 {
+            let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+            kept.entry(model_of(cell)).or_default().0.extend(results.0);
+        }
+    }
+}
+
+fn model_of(cell: &Cell) -> String {
+    Cell { checkpointing: Checkpointing::Off, ranks: 1, ..cell.clone() }.to_string()
+}

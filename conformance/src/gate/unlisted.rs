@@ -1,0 +1,93 @@
+//! Leaves of the loss that the module does not list. Ranks would share them and deadlock, so this runs before any starts.
+
+use std::collections::HashSet;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use gradzoo_checkpointing::disable;
+use gradzoo_ops::params;
+use gradzoo_training::{TrainError, evaluate};
+
+use super::context::Context;
+use super::panics::quietly;
+use crate::Subject;
+
+/// The names of such leaves as far as they can be found, if there are any.
+pub(super) fn find<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+) -> Result<Option<Vec<String>>, TrainError> {
+    // A plain clone, since a copy by way of `valid` would also make a constant of a bare tensor in a field.
+    let listed_as_constants =
+        params::map(disable(context.working(model)), |_, value| value.is_tracked().then(|| value.constant()));
+    let statistics = params::values(&model.valid());
+    let mut has_leaf = false;
+    for condition in [None].into_iter().chain(context.scope.conditions().into_iter().map(Some)) {
+        let has_graph = |device: &Device| {
+            let rng = context.checker.rng("unlisted");
+            let mut request = context.request(&rng, device);
+            request.condition = condition.map(Into::into);
+            let batch = context.batch(&rng, &mut request);
+            let loss = evaluate(context.subject, &listed_as_constants, &batch, rng, &context.plain_device());
+            loss.map(|loss| loss.is_tracked())
+        };
+        // A batch without autodiff has no leaves of its own, which would be no fault.
+        has_leaf |= has_graph(&context.plain_device())?
+            && !matches!(quietly(|| has_graph(context.checker.device())), Some(Ok(false)));
+    }
+    restore_statistics(context, model, statistics);
+    Ok(has_leaf.then(|| names_in_debug_text(model)))
+}
+
+/// Clones share them, so the passes above have updated the model's own.
+fn restore_statistics<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+    earlier: Vec<(String, gradzoo_ops::AnyTensor)>,
+) {
+    // This commits the pending update, which would otherwise overwrite the restored value later.
+    drop(model.valid());
+    let mut earlier = earlier.into_iter();
+    params::map(model.clone(), |name, value| {
+        let is_buffer =
+            context.scope.get(name).is_some_and(|param| param.role == gradzoo_verdicts::Role::Buffer);
+        earlier.next().filter(|_| is_buffer).map(|(_, earlier)| earlier.in_place_of(value))
+    });
+}
+
+/// Burn's visitors pass over a skipped field, but `Debug` does not. It prints a parameter as `Param: ID - …`.
+fn names_in_debug_text<M: Module>(model: &M) -> Vec<String> {
+    let layout = params::layout(model);
+    let listed: HashSet<_> = layout.iter().map(|param| param.id.to_string()).collect();
+    let mut levels: Vec<Level> = Vec::new();
+    let mut names = Vec::new();
+    for line in format!("{model:#?}").lines() {
+        let (text, depth) = (line.trim(), (line.len() - line.trim_start().len()) / 4);
+        if text.starts_with([')', ']', '}']) {
+            continue;
+        }
+        levels.truncate(depth);
+        let field = text.split_once(": ").map(|(field, _)| field).filter(|field| *field != "Param");
+        let segment = match (field, levels.last_mut()) {
+            (_, Some(Level { items: Some(count), .. })) => {
+                Some(std::mem::replace(count, *count + 1).to_string())
+            }
+            (field, _) => field.map(str::to_owned),
+        };
+        let is_list = text.ends_with('[') || text == "(" || text.ends_with(": (");
+        levels.push(Level { segment, items: is_list.then_some(0) });
+        let id = text.split_once("Param: ").and_then(|(_, rest)| rest.split(' ').next());
+        // Dropout and batch norm keep a flag of that name in a parameter.
+        if id.is_some_and(|id| !listed.contains(id)) && field != Some("training") {
+            let segments: Vec<_> = levels.iter().filter_map(|level| level.segment.as_deref()).collect();
+            names.push(segments.join("."));
+        }
+    }
+    names
+}
+
+struct Level {
+    segment: Option<String>,
+    /// If it is a list or a tuple, how many items it has had so far.
+    items: Option<usize>,
+}

@@ -1,0 +1,154 @@
+//! What an observer found out apart from the steps. What it did not look at is absent.
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::rules::slope::Fit;
+
+/// About one tensor.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    /// Whether it is a leaf that autodiff tracks.
+    pub is_tracked: Option<bool>,
+    /// Whether another trainable parameter has its id.
+    pub shares_id: bool,
+    /// Its L2 norm before any step. A NaN in the tensor makes it NaN, and an infinity infinite.
+    pub first_norm: Option<f64>,
+    /// The ordinary batches that it was watched on, one at a time.
+    pub batches: usize,
+    /// Those of them that gave it a gradient other than zero.
+    pub hits: usize,
+    /// Which parts of it any gradient has reached.
+    pub reach: Option<Reach>,
+    /// The same with weights that were drawn anew, which wakes dead ReLUs.
+    pub reach_when_redrawn: Option<Reach>,
+    /// How many such draws gave it a gradient.
+    pub redraws: usize,
+    /// For a vector whose gradient is exactly zero: whether it is added on the way to the loss and taken off again.
+    pub cancels: Option<bool>,
+    /// Its gradient beside the slope of the loss.
+    pub slope: Option<Slope>,
+    /// For a made-up gradient of its shape that stays the same for some steps: the score of each step's
+    /// [agreement](crate::observation::Agreement), or none if that step had no effect.
+    pub rehearsal: Vec<Option<f64>>,
+    /// For an adapter: whether the adapters change what the model returns.
+    pub changes_output: Option<bool>,
+    /// For what is declared unreachable: whether the loss reached it.
+    pub was_reached: bool,
+    /// For what should not train, or the rows that should not: whether a bit has changed.
+    pub has_changed: Option<bool>,
+    /// For the same: a rank on which it ended up other than on rank 0.
+    pub differs_on_rank: Option<usize>,
+    /// The named terms of the loss that reach it.
+    pub terms: Option<Vec<String>>,
+}
+
+impl Facts {
+    /// Adds what one more gradient has reached.
+    pub fn add_reach(&mut self, reach: Reach) {
+        self.reach = Some(reach.joined(self.reach.take()));
+    }
+
+    /// Adds what a gradient has reached with weights that were drawn anew.
+    pub fn add_redraw(&mut self, reach: Reach) {
+        self.reach_when_redrawn = Some(reach.joined(self.reach_when_redrawn.take()));
+        self.redraws += 1;
+    }
+}
+
+/// The slices of a tensor in which a gradient is not zero.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    /// Every index of every axis.
+    Whole,
+    /// For each axis, whether each index is reached.
+    Part(Vec<Vec<bool>>),
+}
+
+impl Reach {
+    fn joined(self, earlier: Option<Self>) -> Self {
+        let axes = match (self, earlier) {
+            (Self::Whole, _) | (_, Some(Self::Whole)) => return Self::Whole,
+            (Self::Part(axes), None) => axes,
+            (Self::Part(mut axes), Some(Self::Part(earlier))) => {
+                for (own, earlier) in axes.iter_mut().flatten().zip(earlier.iter().flatten()) {
+                    *own |= earlier;
+                }
+                axes
+            }
+        };
+        if axes.iter().flatten().all(|&is_reached| is_reached) { Self::Whole } else { Self::Part(axes) }
+    }
+}
+
+/// How fast the loss changes along one direction, in units of what one tensor's gradient adds to that.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Slope {
+    /// As the gradient has it.
+    pub by_gradient: f64,
+    /// As finite differences have it.
+    pub by_differences: f64,
+    /// What the second may be off by.
+    pub uncertainty: f64,
+}
+
+/// About a whole run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunFacts {
+    /// If the loss has a leaf that the module does not list: those of its names that could be found.
+    pub unlisted: Option<Vec<String>>,
+    /// How each checkpointed block ran, for each rank and start.
+    pub blocks: Vec<BlockRuns>,
+    /// Changes of an input, each with the largest change that it made where it should make none.
+    pub leaks: Vec<Leak>,
+    /// How saving, reloading and resuming went.
+    pub resumption: Option<Resumption>,
+}
+
+/// How often one checkpointed block ran.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BlockRuns {
+    /// Its path.
+    pub path: String,
+    /// The runs that kept their activations.
+    pub with_graph: usize,
+    /// The runs that did not.
+    pub without_graph: usize,
+    /// Whether the forward pass does its work without calling it.
+    pub is_bypassed: bool,
+    /// Whether a replay returned something that no first pass had.
+    pub replay_differs: bool,
+}
+
+/// How much one part of the output changed when another part of the input did.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Leak {
+    /// The causal axis, or none for that of the samples.
+    pub causal_axis: Option<usize>,
+    /// The sample, or the first of the positions, that got other data.
+    pub from: usize,
+    /// The sample or the position whose output changed.
+    pub to: usize,
+    /// By how much, relatively.
+    pub change: f64,
+    /// What rounding may do.
+    pub rounding: f64,
+}
+
+/// A run that was saved, reloaded and resumed, beside one that went straight on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Resumption {
+    /// They are the same.
+    Same,
+    /// Saving or loading the model ended with this error.
+    ModelNotSaved(String),
+    /// Saving or loading the trainer's state ended with this error.
+    StateNotSaved(String),
+    /// This tensor differs right after reloading.
+    TensorDiffers(String),
+    /// The tensors are the same after reloading, and the output is not.
+    OutputDiffers,
+    /// This tensor differs some steps later, where runs repeat bit for bit.
+    Departs(String),
+    /// Where they do not: how far apart the two are some steps later, as a share of their way since the save.
+    Distance(f64),
+}

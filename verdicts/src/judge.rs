@@ -1,0 +1,291 @@
+//! Keeps what was observed, puts it to the rules, and draws up the report.
+
+use std::collections::BTreeMap;
+
+use crate::facts::{Facts, RunFacts};
+use crate::observation::{Signal, Stage, StepObservation};
+use crate::report::{Measures, ParamReport};
+use crate::rules::{self, Answer, Case, Failure, Need, Seen};
+use crate::{Cause, CellReport, Declared, Finding, Role, Scope, Verdict};
+
+/// Gives each parameter a verdict from what observers show it. A pass needs evidence: a parameter that should train
+/// fails unless some step shows that its own gradient moved it.
+#[derive(Clone, Debug)]
+pub struct Judge {
+    scope: Scope,
+    /// In the order of the scope.
+    records: Vec<Record>,
+    /// Without their parameters.
+    steps: Vec<StepObservation>,
+    run: RunFacts,
+    /// Whether a step has missed a parameter that an earlier one reached.
+    has_missed: bool,
+    cut_short: Vec<Need>,
+    causes: Vec<(Verdict, Cause)>,
+    unchecked: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Record {
+    history: Vec<Seen>,
+    facts: Facts,
+}
+
+/// What the rules make of one tensor together.
+#[derive(Default)]
+struct Ruling {
+    failure: Option<Failure>,
+    /// Whether no further evidence can lift the failure.
+    is_final: bool,
+    needs: Vec<Need>,
+    /// Whether it may still turn out either way.
+    is_unjudged: bool,
+    unchecked: Vec<&'static str>,
+}
+
+impl Judge {
+    /// A judge that has seen nothing.
+    pub fn new(scope: Scope) -> Self {
+        Self {
+            records: vec![Record::default(); scope.params().len()],
+            scope,
+            steps: Vec::new(),
+            run: RunFacts::default(),
+            has_missed: false,
+            cut_short: Vec::new(),
+            causes: Vec::new(),
+            unchecked: Vec::new(),
+        }
+    }
+
+    /// What is declared.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// Takes in one step. Names that the scope lacks are ignored.
+    pub fn observe(&mut self, mut step: StepObservation) {
+        let number = 1 + self.steps.iter().filter(|earlier| earlier.stage == step.stage).count();
+        for (name, observation) in std::mem::take(&mut step.params) {
+            let Some(place) = self.scope.place(&name) else { continue };
+            let history = &mut self.records[place].history;
+            let is_ordinary = !matches!(step.stage, Stage::Condition(_));
+            if is_ordinary && observation.signal == Signal::Absent {
+                self.has_missed |= history.iter().any(|seen| seen.observation.signal == Signal::Real);
+            }
+            history.push(Seen { stage: step.stage.clone(), number, observation });
+        }
+        self.steps.push(step);
+    }
+
+    /// Adds to what is known about one tensor apart from the steps.
+    pub fn learn(&mut self, name: &str, learn: impl FnOnce(&mut Facts)) {
+        if let Some(place) = self.scope.place(name) {
+            learn(&mut self.records[place].facts);
+        }
+    }
+
+    /// What is known about one tensor apart from the steps.
+    pub fn facts(&self, name: &str) -> Option<&Facts> {
+        self.scope.place(name).map(|place| &self.records[place].facts)
+    }
+
+    /// What is known about the whole run, to read or to add to.
+    pub fn run_facts(&mut self) -> &mut RunFacts {
+        &mut self.run
+    }
+
+    /// Says why some parameters have failed with this verdict, in the place of its usual cause.
+    pub fn explain(&mut self, verdict: Verdict, cause: Cause) {
+        if !cause.params().is_empty() {
+            self.causes.push((verdict, cause));
+        }
+    }
+
+    /// Names something that a pass does not prove.
+    pub fn leave_unchecked(&mut self, what: impl ToString) {
+        let what = what.to_string();
+        if !self.unchecked.contains(&what) {
+            self.unchecked.push(what);
+        }
+    }
+
+    /// Says that the observer could not look for this evidence for long enough, so that its lack fails nothing.
+    pub fn cut_short(&mut self, need: Need) {
+        self.cut_short.push(need);
+    }
+
+    /// Whether batches differ in what they reach, as with routed experts or layers that are dropped at random.
+    pub fn is_routed(&self) -> bool {
+        let varies = |(param, record): (&Declared, &Record)| {
+            !param.is_vector() && (1..record.facts.batches).contains(&record.facts.hits)
+        };
+        self.has_missed || self.scope.params().iter().zip(&self.records).any(varies)
+    }
+
+    /// The parameters for which evidence of this kind could still change the verdict, in field order.
+    pub fn pending(&self, need: Need) -> Vec<&str> {
+        let waiting = self.rulings().filter(|(_, ruling)| ruling.needs.contains(&need));
+        waiting.map(|(case, _)| case.param.name.as_str()).collect()
+    }
+
+    /// The parameters that should train and have not failed for good, in field order.
+    pub fn open(&self) -> Vec<&str> {
+        let open = self.rulings().filter(|(case, ruling)| case.param.is_expected && !ruling.is_final);
+        open.map(|(case, _)| case.param.name.as_str()).collect()
+    }
+
+    /// The parameters with this sound verdict if no more evidence comes, in field order.
+    pub fn passing_as(&self, verdict: Verdict) -> Vec<&str> {
+        let sound = self.rulings().filter(|(_, ruling)| ruling.failure.is_none());
+        let chosen = sound.filter(|(case, _)| case.sound_verdict().0 == verdict);
+        chosen.map(|(case, _)| case.param.name.as_str()).collect()
+    }
+
+    /// The parameters whose gradients have been rounding noise and never more.
+    pub fn known_noise(&self) -> Vec<&str> {
+        let best = |record: &Record| record.history.iter().map(|seen| seen.observation.signal).max();
+        let all = self.scope.params().iter().zip(&self.records);
+        all.filter(|(_, record)| best(record) == Some(Signal::Noise))
+            .map(|(param, _)| param.name.as_str())
+            .collect()
+    }
+
+    /// The tensors that fail if no more evidence comes, in field order.
+    pub fn failures(&self) -> Vec<(&str, Failure)> {
+        self.rulings()
+            .filter_map(|(case, ruling)| Some((case.param.name.as_str(), ruling.failure?)))
+            .collect()
+    }
+
+    /// The failures of the whole run.
+    pub fn findings_of_run(&self) -> Vec<Finding> {
+        rules::of_run(&self.steps, &self.run)
+    }
+
+    /// Whether nothing fails if no more evidence comes.
+    pub fn is_clean(&self) -> bool {
+        self.findings_of_run().is_empty() && self.failures().is_empty()
+    }
+
+    /// The verdicts as they stand, for the cell with this `id`.
+    pub fn report(&self, id: impl ToString) -> CellReport {
+        let (mut params, mut failures) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut unchecked = BTreeMap::<_, Vec<_>>::new();
+        for (case, ruling) in self.rulings() {
+            let name = case.param.name.as_str();
+            for what in ruling.unchecked {
+                unchecked.entry(what).or_default().push(name);
+            }
+            let mut report = param_report(&case);
+            if let Some(mut failure) = ruling.failure {
+                (report.verdict, report.step) = (failure.verdict, None);
+                report.dead = std::mem::take(&mut failure.dead);
+                failures.entry(failure.verdict).or_default().push((name, failure));
+            } else if ruling.is_unjudged || case.param.role == Role::Buffer {
+                continue;
+            }
+            params.push(report);
+        }
+
+        let mut findings = self.findings_of_run();
+        findings.extend(failures.into_iter().map(|(verdict, failed)| self.finding(verdict, &failed)));
+        let mut report = CellReport::new(id, self.scope.expected().count(), params, findings);
+        report.exemptions = self.scope.exemptions.clone();
+        report.exemptions.retain(|exemption| !exemption.params.is_empty());
+        report.unchecked = self.unchecked.clone();
+        for (what, names) in unchecked {
+            report.unchecked.push(format!("{what}: {}, first `{}`", names.len(), names[0]));
+        }
+        report
+    }
+
+    fn finding(&self, verdict: Verdict, failed: &[(&str, Failure)]) -> Finding {
+        let mut finding = Finding::of_cell(verdict, &failed[0].1.detail);
+        finding.params = failed.iter().map(|(name, _)| (*name).to_owned()).collect();
+        for (_, cause) in self.causes.iter().filter(|(own, _)| *own == verdict) {
+            finding.causes.push(cause.clone());
+        }
+        if let Some(kind) = failed.iter().find_map(|(_, failure)| failure.exemption) {
+            let meant = failed.iter().filter(|(_, failure)| failure.exemption == Some(kind));
+            let meant: Vec<_> = meant.map(|(name, _)| *name).collect();
+            let peers =
+                self.scope.params().iter().filter(|param| param.is_expected || kind == Verdict::Averaged);
+            finding.exemption = rules::exemptions::line(kind, &meant, peers.map(|param| param.name.as_str()));
+        }
+        finding
+    }
+
+    fn rulings(&self) -> impl Iterator<Item = (Case<'_>, Ruling)> {
+        let is_routed = self.is_routed();
+        let idle = rules::exemptions::idle(&self.scope, |place| &self.records[place].facts);
+        self.scope.params().iter().zip(&self.records).map(move |(param, record)| {
+            let case = Case {
+                param,
+                history: &record.history,
+                facts: &record.facts,
+                is_routed,
+                is_frozen: !param.is_expected && self.scope.is_frozen(&param.name),
+                idle_exemption: idle.get(param.name.as_str()).copied(),
+            };
+            let ruling = self.rule_on(&case);
+            (case, ruling)
+        })
+    }
+
+    /// A failure that is certain goes before one for lack of evidence, and otherwise the first rule's.
+    fn rule_on(&self, case: &Case<'_>) -> Ruling {
+        let mut ruling = Ruling::default();
+        for rule in rules::of_param(case.param) {
+            match rule(case) {
+                Answer::Pass => {}
+                Answer::Fail(failure) => {
+                    return Ruling { failure: Some(failure), is_final: true, ..Ruling::default() };
+                }
+                Answer::NotChecked(what) => ruling.unchecked.push(what),
+                Answer::Undecided(need, what) => {
+                    ruling.needs.push(need);
+                    ruling.unchecked.extend(what);
+                }
+                Answer::Unjudged(need) => {
+                    ruling.needs.push(need);
+                    ruling.is_unjudged = true;
+                }
+                Answer::Suspect(need, failure) => {
+                    ruling.needs.push(need);
+                    if !self.cut_short.contains(&need) {
+                        ruling.failure.get_or_insert(failure);
+                    } else if matches!(need, Need::Gradient | Need::Steps) && case.param.is_expected {
+                        ruling.is_unjudged = true;
+                    } else {
+                        ruling
+                            .unchecked
+                            .push("the tensors that were watched too briefly to judge all of them");
+                    }
+                }
+            }
+        }
+        if ruling.failure.is_some() {
+            ruling.unchecked.clear();
+        } else if ruling.is_unjudged {
+            ruling.unchecked = vec!["the tensors that may move later"];
+        }
+        ruling
+    }
+}
+
+/// The entry of a tensor that breaks no rule.
+fn param_report(case: &Case<'_>) -> ParamReport {
+    let (verdict, step) = case.sound_verdict();
+    let judged = || case.history.iter().filter(|seen| matches!(seen.stage, Stage::Primed | Stage::Live));
+    let telling = judged().find(|seen| seen.has_moved()).or_else(|| judged().next());
+    ParamReport {
+        name: case.param.name.clone(),
+        verdict,
+        step,
+        measures: telling.map(|seen| Measures::of(&seen.observation)).unwrap_or_default(),
+        dead: Vec::new(),
+        unseen_rows: rules::slices::unseen_rows(case),
+        terms: case.facts.terms.clone(),
+    }
+}

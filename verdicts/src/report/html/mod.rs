@@ -1,0 +1,126 @@
+//! The report as one page: the matrix as a grid, the findings, and a module tree for each cell.
+
+mod tree;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::axes::axes;
+use super::{CellReport, Finding, Report, Status};
+use crate::names::{grouped, printable};
+
+/// With more trainable tensors than this, a row for each would make a page of tens of megabytes.
+const MAX_TENSORS: usize = 10_000;
+/// In such a page the trees go this deep where nothing failed.
+const SOUND_DEPTH: usize = 3;
+
+pub(super) fn render(report: &Report) -> String {
+    let place =
+        |cell: &CellReport| report.cells.iter().position(|other| std::ptr::eq(other, cell)).unwrap_or(0);
+    let failures = report.failed_alike();
+    let tensors: usize = report.cells.iter().map(|cell| cell.trainable).sum();
+    let sound_depth = if tensors > MAX_TENSORS { SOUND_DEPTH } else { usize::MAX };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { "gradzoo: " (report.totals()) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body {
+                h1 { "gradzoo " span.tag.(class(report.status())) { (report.totals()) } }
+                @for setting in report.settings() { p.faint { (printable(&setting)) } }
+                div.grids { (grids(report)) }
+                @for cells in &failures {
+                    section.failure {
+                        h2 { @for cell in cells { a href={ "#cell-" (place(cell)) } { (printable(&cell.id)) } " " } }
+                        @for found in &cells[0].findings { (finding(cells[0], found)) }
+                        @if let Some(command) = &cells[0].rerun { p { b { "Rerun " } code { (printable(command)) } } }
+                    }
+                }
+                h2 { "Cells" }
+                @if tensors > MAX_TENSORS { p.faint { "Sound modules are summed up here. A report of fewer cells has every tensor." } }
+                @for (index, cell) in report.cells.iter().enumerate() {
+                    details.cell open[report.cells.len() == 1 || failures.first().is_some_and(|cells| place(cells[0]) == index)] {
+                        summary {
+                            span.tag.(class(cell.status)) { (class(cell.status)) } " " code { (printable(&cell.id)) } " "
+                            span.faint { (printable(&cell.reason.clone().unwrap_or_else(|| cell.counts()))) }
+                        }
+                        div #{ "cell-" (index) } { (tree::render(&cell.params, sound_depth)) }
+                    }
+                }
+                h2 { "What a pass does not prove" }
+                ul {
+                    @for exemption in report.exemptions() { li { (prose(&exemption)) } }
+                    @for what in report.unchecked() { li { "not checked: " (prose(&what)) } }
+                }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn class(status: Status) -> &'static str {
+    match status {
+        Status::Pass => "pass",
+        Status::Fail => "fail",
+        Status::Inconclusive => "inconclusive",
+        Status::Skipped => "skip",
+    }
+}
+
+/// A table for each family, with checkpointing and precision down the side, and adapters and ranks along the top.
+fn grids(report: &Report) -> Markup {
+    let cells =
+        report.cells.iter().enumerate().filter_map(|(index, cell)| Some((axes(&cell.id)?, index, cell)));
+    html! {
+        @for (family, cells) in grouped(cells, |(axes, ..)| axes[0]) {
+            @let columns = grouped(&cells, |([.., lora, ddp, _], ..)| [*lora, *ddp]);
+            table {
+                tr {
+                    th.family { (printable(family)) }
+                    @for ([lora, ddp], _) in &columns { th { (printable(lora)) br; (printable(ddp)) } }
+                }
+                @for (row, _) in grouped(&cells, |(axes, ..)| [axes[1], axes[4]]) {
+                    tr {
+                        th { (printable(row[0])) @if row[1] != "f32" { " " (row[1]) } }
+                        @for (_, column) in &columns {
+                            @if let Some((_, index, cell)) = column.iter().find(|(axes, ..)| [axes[1], axes[4]] == row) {
+                                td.(class(cell.status)) { a href={ "#cell-" (index) } {
+                                    b { (class(cell.status)) }
+                                    @if cell.trainable > 0 { " " (cell.updated) "/" (cell.trainable) }
+                                } }
+                            } @else { td {} }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn finding(cell: &CellReport, finding: &Finding) -> Markup {
+    html! {
+        h3 { (printable(&finding.headline())) }
+        @for cause in &finding.causes {
+            ul { @for line in cell.describe(finding.kind, &cause.params) { li { (prose(&line)) } } }
+            p { b { "Cause " } (prose(&cause.cause)) br; b { "Fix " } (prose(&cause.fix)) }
+        }
+        details {
+            summary.faint { "Evidence, and every name" }
+            p { (prose(&finding.evidence())) }
+            pre { @for name in &finding.params { (printable(name)) "\n" } }
+        }
+    }
+}
+
+/// Text in which backquotes mark code.
+fn prose(text: &str) -> Markup {
+    html! {
+        @for (index, part) in printable(text).split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Does the gradient move it? A weight that changes proves nothing, since weight decay and old momentum do that alone.
+
+use super::{Advice, Answer, Case, Failure, Need, Seen, fail};
+use crate::Verdict;
+use crate::observation::{Effect, Stage};
+
+pub(super) const ADVICE: &[Advice] = &[
+    Advice {
+        verdict: Verdict::NotApplied,
+        cause: "the optimizer skips the parameter, its learning rate is zero, or the model does not read the result",
+        fix: "collect the gradients against the model that computed the loss, step that one, and read weights with `val()`",
+    },
+    Advice {
+        verdict: Verdict::RoundedAway,
+        cause: "the learning rate is too small for weights of this size and float type",
+        fix: "keep trainable weights in f32, or raise the learning rate",
+    },
+];
+
+pub(super) fn judge(case: &Case<'_>) -> Answer {
+    let with_gradient = || case.history.iter().filter(|seen| seen.is_real());
+    if case.facts.changes_output == Some(false) && with_gradient().next().is_some() {
+        return fail(Verdict::NotApplied, "the model's output is the same without its adapters");
+    }
+    if with_gradient().any(|seen| seen.stage != Stage::WarmUp && seen.has_moved()) || is_unlike_decay(case) {
+        return Answer::Pass;
+    }
+    if let Some(strict) = with_gradient().find(|seen| seen.stage == Stage::Primed) {
+        return Answer::Fail(standstill(strict));
+    }
+    let shrunk = with_gradient().find(|seen| matches!(seen.effect(), Some(Effect::LikeDecay(..))));
+    match shrunk.or(with_gradient().next_back()) {
+        Some(seen) => Answer::Suspect(Need::Steps, standstill(seen)),
+        None => Answer::Pass,
+    }
+}
+
+/// Whether steps that each look like weight decay would need different rates of it.
+fn is_unlike_decay(case: &Case<'_>) -> bool {
+    let (mut least, mut most) = (0.0, f64::INFINITY);
+    for seen in case.history.iter().filter(|seen| seen.is_real()) {
+        if let Some(Effect::LikeDecay(own_least, own_most)) = seen.effect() {
+            (least, most) = (own_least.max(least), own_most.min(most));
+        }
+    }
+    least > most
+}
+
+pub(super) fn standstill(seen: &Seen) -> Failure {
+    let (verdict, detail) = match seen.effect() {
+        Some(Effect::BelowSpacing) => {
+            (Verdict::RoundedAway, "0% of its elements moved: the update is below the spacing of its values")
+        }
+        Some(Effect::Refused) => {
+            (Verdict::NotApplied, "the step was refused, since other gradients are not finite")
+        }
+        Some(Effect::LikeDecay(..)) => {
+            (Verdict::NotApplied, "it had a gradient, but only shrank as by weight decay")
+        }
+        _ if seen.stage == Stage::Live => (Verdict::NotApplied, "it had a gradient, but never moved"),
+        _ => (Verdict::NotApplied, "the weight is what it would be with a zero gradient"),
+    };
+    Failure::new(verdict, detail)
+}

@@ -1,0 +1,27 @@
+//! Is it tracked, once? An optimizer passes over what autodiff does not track, and over all but the first of an id.
+
+use super::{Advice, Answer, Case, fail};
+use crate::Verdict;
+
+pub(super) const ADVICE: &[Advice] = &[
+    Advice {
+        verdict: Verdict::SharedId,
+        cause: "a parameter or a layer was cloned, and Burn's optimizers update only the first of an id",
+        fix: "keep one parameter and use it twice in the forward pass, or initialise each on its own",
+    },
+    Advice {
+        verdict: Verdict::Untracked,
+        cause: "the weight was frozen, imported as a constant, moved with `to_device`, or cast after it was built",
+        fix: "move the model with `fork`, and make the weight trainable last, as `Techniques::train` does",
+    },
+];
+
+pub(super) fn judge(case: &Case<'_>) -> Answer {
+    if case.param.is_expected && case.facts.is_tracked == Some(false) {
+        return fail(Verdict::Untracked, "expected to train, but not a trainable leaf");
+    }
+    if case.facts.shares_id {
+        return fail(Verdict::SharedId, "another trainable parameter has the same id");
+    }
+    Answer::Pass
+}
