@@ -10,23 +10,37 @@ use gradzoo_training::Gradients;
 
 /// All errors are relative L2.
 #[derive(Clone, Copy)]
-struct Tolerances {
+pub(super) struct Tolerances {
     value: f64,
-    gradient: f64,
+    pub(super) gradient: f64,
     /// For a gradient that is zero by algebra, as a share of the global norm.
     noise: f64,
-    /// For how far AdamW has moved a tensor. Adam divides by the gradient's size, which magnifies the error of its
-    /// smallest elements.
-    displacement: f64,
+    /// For how far AdamW has moved a tensor in several steps, with each element weighed by its conditioning.
+    pub(super) displacement: f64,
+}
+
+impl Tolerances {
+    pub(super) fn of(device: &Device) -> Self {
+        if devices::uses_tf32(device) { TF32 } else { F32 }
+    }
 }
 
 /// Torch's own f32 is off its f64 by 2e-6 in outputs, 2.3e-5 in gradients and 5.5e-5 in displacements. The smallest
 /// known mistake changes a gradient by 2.4e-4.
-const F32: Tolerances = Tolerances { value: 1e-5, gradient: 1e-4, noise: 1e-6, displacement: 5e-4 };
+pub(super) const F32: Tolerances =
+    Tolerances { value: 1e-5, gradient: 1e-4, noise: 1e-6, displacement: 5e-4 };
 /// `docs/devices.md` has the measurements.
-const TF32: Tolerances = Tolerances { value: 1e-2, gradient: 5e-2, noise: 1e-5, displacement: 0.8 };
+pub(super) const TF32: Tolerances =
+    Tolerances { value: 1e-2, gradient: 5e-2, noise: 1e-5, displacement: 5e-2 };
 
 pub(super) type Named = (String, AnyTensor);
+
+/// A model after a step of AdamW.
+pub(super) struct Stepped {
+    pub(super) weights: Vec<Named>,
+    /// How much each element counts, from 0 to 1. A tensor that is not here counts in full.
+    pub(super) shares: BTreeMap<String, AnyTensor>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Group {
@@ -92,15 +106,42 @@ fn laid_out_as(found: &AnyTensor, expected: &AnyTensor) -> AnyTensor {
     }
 }
 
+/// `weight` on the CPU, with the `expected` value wherever the two differ by no more than f32's last bit for each step.
+///
+/// A step of weight decay alone may be only a few such bits long, so this rounding would be a large part of it.
+fn without_rounding(weight: &AnyTensor, expected: &AnyTensor, steps: usize) -> AnyTensor {
+    let (weight, shape) = (weight.constant_on(&Device::flex()), expected.shape());
+    if weight.shape() != shape {
+        return weight;
+    }
+    let (weight, expected) = (weight.flatten(), expected.clone().flatten());
+    let rounding = expected.clone().abs() * (steps as f32 * f32::EPSILON);
+    let is_rounding = (weight.clone() - expected.clone()).abs().lower_equal(rounding);
+    AnyTensor::from(weight.mask_where(is_rounding, expected)).reshape(&shape)
+}
+
+/// How far each element of `weight` is from `start`, times its share. A weight of another shape stays as it is.
+fn displacement(weight: AnyTensor, start: &AnyTensor, shares: Option<&AnyTensor>) -> AnyTensor {
+    let shape = start.shape();
+    if weight.shape() != shape {
+        return weight;
+    }
+    let mut moved = weight.flatten() - start.clone().flatten();
+    if let Some(shares) = shares {
+        moved = moved * shares.clone().flatten();
+    }
+    AnyTensor::from(moved).reshape(&shape)
+}
+
 /// A file of expectations, and how close a device must come to them.
 pub(super) struct Expected(TensorFile, Tolerances);
 
 impl Expected {
-    pub(super) fn open(path: &Path, device: &Device) -> Result<Self, FileError> {
-        Ok(Self(TensorFile::open(path)?, if devices::uses_tf32(device) { TF32 } else { F32 }))
+    pub(super) fn open(path: &Path, tolerances: Tolerances) -> Result<Self, FileError> {
+        Ok(Self(TensorFile::open(path)?, tolerances))
     }
 
-    fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
+    pub(super) fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
         self.0.shape(name).map(|_| self.0.floats(name, &Device::flex())).transpose()
     }
 
@@ -194,7 +235,7 @@ impl Expected {
     pub(super) fn steps(
         &self,
         start: &[Named],
-        after: &[Vec<Named>],
+        after: &[Stepped],
         losses: AnyTensor,
     ) -> Result<Vec<Comparison>, FileError> {
         let mut open: BTreeSet<_> = self.0.names().filter(|&name| name != "losses").collect();
@@ -203,21 +244,20 @@ impl Expected {
             vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, self.1.value)];
         let start: BTreeMap<_, _> =
             start.iter().map(|(name, value)| (name, value.constant_on(&Device::flex()))).collect();
-        for (step, weights) in (1..).zip(after) {
+        for (step, Stepped { weights, shares }) in (1..).zip(after) {
+            // The first step has the case's gradients, so TF32 has no part in it.
+            let tolerance = if step == 1 { F32.displacement } else { self.1.displacement };
             for (name, weight) in weights.iter().filter(|(_, weight)| weight.is_trainable()) {
                 let key = format!("step{step}.{name}");
                 open.remove(key.as_str());
-                let moved = |weight: AnyTensor| match weight.shape() == start[name].shape() {
-                    true => weight + start[name].clone() * -1.0,
-                    false => weight,
-                };
+                let moved = |weight: AnyTensor| displacement(weight, &start[name], shares.get(name));
                 comparisons.push(match self.get(&key)? {
                     Some(expected) => Comparison::of(
                         Group::Steps,
                         &key,
-                        &moved(weight.constant_on(&Device::flex())),
+                        &moved(without_rounding(weight, &expected, step)),
                         &moved(expected),
-                        self.1.displacement,
+                        tolerance,
                     ),
                     None if step == after.len() => {
                         Comparison::failed(Group::Steps, &key, "the case lacks this tensor")

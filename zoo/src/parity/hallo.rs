@@ -44,7 +44,7 @@ pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, Z
     let part = |name: &str| {
         let path = case.root.join(format!("expected.{name}.safetensors"));
         (path.exists() || case.json.keys().contains_key(name))
-            .then(|| Expected::open(&path, device))
+            .then(|| Expected::open(&path, inputs.tolerances))
             .transpose()
     };
     if let Some(expected) = part("uncond_audio")? {

@@ -1,5 +1,6 @@
 //! Comparing a model with what PyTorch computed for it.
 
+mod adamw;
 mod compare;
 mod hallo;
 mod inputs;

@@ -9,10 +9,10 @@ use burn::tensor::{Tensor, TensorData};
 use gradzoo_checkpointing::observe;
 use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::{
-    AdamW, Gradients, LossError, Objective, StepConfig, StepObserver, Techniques, TrainError, Trainer,
+    Gradients, LossError, Objective, StepConfig, StepObserver, Techniques, TrainError, Trainer,
 };
-use serde::Deserialize;
 
+use super::adamw;
 use super::compare::{Comparison, Expected, Named};
 use super::inputs::Inputs;
 use crate::ZooError;
@@ -34,16 +34,6 @@ impl Outputs {
 
 pub(super) type Forward<'a, M> = &'a dyn Fn(&M) -> Result<Outputs, ZooError>;
 
-#[derive(Deserialize)]
-struct AdamWSettings {
-    lr: f64,
-    betas: (f32, f32),
-    eps: f32,
-    weight_decay: f32,
-    steps: std::num::NonZeroU8,
-    gradient_clipping: Option<f64>,
-}
-
 pub(super) fn compare<M: Module>(
     case: &Case,
     inputs: &Inputs,
@@ -58,15 +48,15 @@ pub(super) fn compare<M: Module>(
         let base = gradzoo_lora::remove(model.clone())?;
         values.push(("output.without_adapter".to_owned(), forward(&base)?.0.swap_remove(0).1));
     }
-    let expected = Expected::open(&case.root.join("expected.safetensors"), &inputs.device)?;
+    let expected = Expected::open(&case.root.join("expected.safetensors"), inputs.tolerances)?;
     let no_grad = case.json.require::<BTreeSet<String>>("no_grad", "a list of tensor names")?;
-    let objective = MeanSquaredError { inputs, forward, outputs: RefCell::default() };
+    let objective = MeanSquaredError::new(inputs, forward);
     let mut comparisons = first_step(&model, &objective, values, &expected, &no_grad)?;
 
     let settings = "`lr`, `betas`, `eps`, `weight_decay` and `steps`, from 1 to 255";
-    if let Some(settings) = case.json.get::<AdamWSettings>("adamw", settings)? {
-        let expected = Expected::open(&case.root.join("expected.adamw.safetensors"), &inputs.device)?;
-        comparisons.extend(optimize(&model, &objective, &settings, &expected)?);
+    if let Some(settings) = case.json.get::<adamw::Settings>("adamw", settings)? {
+        let steps = Expected::open(&case.root.join("expected.adamw.safetensors"), inputs.tolerances)?;
+        comparisons.extend(adamw::compare(&model, &objective, &settings, &expected, &steps)?);
     }
     Ok(comparisons)
 }
@@ -79,13 +69,7 @@ pub(super) fn compare_step<M: Module>(
     expected: &Expected,
     no_grad: &BTreeSet<String>,
 ) -> Result<Vec<Comparison>, ZooError> {
-    first_step(
-        model,
-        &MeanSquaredError { inputs, forward, outputs: RefCell::default() },
-        Vec::new(),
-        expected,
-        no_grad,
-    )
+    first_step(model, &MeanSquaredError::new(inputs, forward), Vec::new(), expected, no_grad)
 }
 
 /// The model with all of its blocks observed, and a function that takes what they have returned.
@@ -109,10 +93,9 @@ fn first_step<M: Module>(
     no_grad: &BTreeSet<String>,
 ) -> Result<Vec<Comparison>, ZooError> {
     let (model, traces) = traced(model.clone(), "");
-    let mut seen = Seen::default();
-    objective.step(&mut Trainer::new(&model, &objective.inputs.device, StepConfig::new())?, &mut seen)?;
+    let seen = step(&mut Trainer::new(&model, &objective.inputs.device, StepConfig::new())?, objective)?;
 
-    let loss = ("loss".to_owned(), objective.row(&seen.losses));
+    let loss = ("loss".to_owned(), objective.row(&[seen.loss]));
     let values: Vec<_> =
         traces().into_iter().chain(objective.outputs.take()).chain(values).chain([loss]).collect();
     let trainable = params::values(&model).into_iter().filter(|(_, value)| value.is_trainable());
@@ -124,46 +107,20 @@ fn first_step<M: Module>(
     .concat())
 }
 
-/// Compares the losses and the weights of several steps on the same batch.
-fn optimize<M: Module>(
-    model: &M,
-    objective: &MeanSquaredError<'_, M>,
-    settings: &AdamWSettings,
-    expected: &Expected,
-) -> Result<Vec<Comparison>, ZooError> {
-    let adamw = AdamW::new()
-        .betas(settings.betas.0, settings.betas.1)
-        .epsilon(settings.eps)
-        .weight_decay(settings.weight_decay);
-    let config = StepConfig::new().optimizer(adamw).learning_rate(settings.lr);
-    let config = settings.gradient_clipping.into_iter().fold(config, StepConfig::clip_norm);
-    let mut trainer = Trainer::new(model, &objective.inputs.device, config)?;
-    let (mut seen, mut weights) = (Seen::default(), Vec::new());
-    for _ in 0..settings.steps.get() {
-        objective.step(&mut trainer, &mut seen)?;
-        weights.push(params::values(trainer.model()));
-    }
-    Ok(expected.steps(&params::values(model), &weights, objective.row(&seen.losses))?)
-}
-
 /// The loss of every case: the mean squared error of `output` against the input `target`.
-struct MeanSquaredError<'a, M> {
-    inputs: &'a Inputs,
+pub(super) struct MeanSquaredError<'a, M> {
+    pub(super) inputs: &'a Inputs,
     forward: Forward<'a, M>,
     /// Those of the last pass.
     outputs: RefCell<Vec<Named>>,
 }
 
-impl<M: Module> MeanSquaredError<'_, M> {
-    /// Gradients that the step refuses are still there to be compared.
-    fn step(&self, trainer: &mut Trainer<M>, seen: &mut Seen) -> Result<(), TrainError> {
-        match trainer.step_observed(self, &[()], seen) {
-            Ok(_) | Err(TrainError::NoGradients | TrainError::NonFinite(_)) => Ok(()),
-            Err(error) => Err(error),
-        }
+impl<'a, M> MeanSquaredError<'a, M> {
+    pub(super) fn new(inputs: &'a Inputs, forward: Forward<'a, M>) -> Self {
+        Self { inputs, forward, outputs: RefCell::default() }
     }
 
-    fn row(&self, values: &[f64]) -> AnyTensor {
+    pub(super) fn row(&self, values: &[f64]) -> AnyTensor {
         AnyTensor::from_data(TensorData::new(values.to_vec(), [values.len()]), &self.inputs.device)
     }
 }
@@ -184,15 +141,28 @@ impl<M> Objective<M> for MeanSquaredError<'_, M> {
     }
 }
 
+/// Takes one step. Gradients that it refuses are still there to be compared.
+pub(super) fn step<M: Module>(
+    trainer: &mut Trainer<M>,
+    objective: &impl Objective<M, Batch = ()>,
+) -> Result<Seen, TrainError> {
+    let mut seen = Seen::default();
+    match trainer.step_observed(objective, &[()], &mut seen) {
+        Ok(_) | Err(TrainError::NoGradients | TrainError::NonFinite(_)) => Ok(seen),
+        Err(error) => Err(error),
+    }
+}
+
+/// What a step measured before its update.
 #[derive(Default)]
-struct Seen {
-    losses: Vec<f64>,
-    gradients: Gradients,
+pub(super) struct Seen {
+    pub(super) loss: f64,
+    pub(super) gradients: Gradients,
 }
 
 impl StepObserver for Seen {
     fn averaged(&mut self, loss: f64, gradients: &Gradients) {
-        self.losses.push(loss);
+        self.loss = loss;
         self.gradients = gradients.clone();
     }
 }

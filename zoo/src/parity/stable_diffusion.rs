@@ -15,7 +15,7 @@ pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, Z
     run::compare(case, &inputs, model, &|model| forward(model, &inputs))
 }
 
-fn forward(model: &StableDiffusion, inputs: &Inputs) -> Result<Outputs, ZooError> {
+pub(super) fn forward(model: &StableDiffusion, inputs: &Inputs) -> Result<Outputs, ZooError> {
     let (unet, timesteps) = (model.unet(), inputs.timesteps("timestep")?);
     let context = model.encode(&prompt(model, inputs)?)?;
     let outputs = match unet.config().is_inflated() {
