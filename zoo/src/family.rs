@@ -3,7 +3,7 @@
 use gradzoo_conformance::{Adapters, Cell, CellReport, Checker, Subject, TrainError};
 
 use crate::ZooError;
-use crate::faults::{Setup, check_as_reported};
+use crate::faults::{Flaw, Setup, check_with_flaws};
 use crate::hallo::Portrait;
 use crate::memory::Footprint;
 use crate::source::{Size, Source};
@@ -57,9 +57,9 @@ impl Family {
 
     /// Builds or loads the family's model, in the `setup` of a fault if there is one.
     pub(crate) fn member(self, source: &Source, setup: Option<Setup>) -> Result<Member, ZooError> {
-        let (reentrant, prepare) = match setup {
-            None => (None, None),
-            Some(Setup::Zoo { reentrant, prepare, .. }) => (reentrant, Some(prepare)),
+        let (blocks, flaws) = match setup {
+            None => (&[][..], &[][..]),
+            Some(Setup::Zoo { blocks, flaws, .. }) => (blocks, flaws),
             Some(Setup::Toy { sound, spoil }) => {
                 let check =
                     move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision());
@@ -67,11 +67,9 @@ impl Family {
             }
         };
         if self == Self::Hallo {
-            let mut subject = Portrait::new(source)?;
-            subject.prepare = prepare.unwrap_or(subject.prepare);
-            Ok(Member::new(subject.size, subject, reentrant))
+            Portrait::new(source, flaws).map(|subject| Member::new(subject.size, subject, blocks, flaws))
         } else {
-            Sd::new(self, source).map(|subject| Member::new(subject.size, subject, reentrant))
+            Sd::new(self, source, flaws).map(|subject| Member::new(subject.size, subject, blocks, flaws))
         }
     }
 }
@@ -88,17 +86,15 @@ impl Member {
     fn new<S: Subject + Send + 'static>(
         size: Size,
         subject: S,
-        reentrant: Option<&'static [&'static str]>,
+        blocks: &'static [&'static str],
+        flaws: &'static [Flaw],
     ) -> Self {
         let check = move |checker: &Checker, cell: &Cell| {
             let checker = match size.latents[0] {
                 1 => checker.clone().uneven_shares(),
                 samples => checker.clone().uneven_shares().independent_samples(samples),
             };
-            match reentrant {
-                Some(blocks) => check_as_reported(&checker, &subject, cell, blocks),
-                None => checker.check(&subject, cell),
-            }
+            check_with_flaws(checker, &subject, cell, blocks, flaws)
         };
         Self { footprint: size.footprint, check: Box::new(check) }
     }

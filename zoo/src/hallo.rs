@@ -8,6 +8,7 @@ use gradzoo_ops::{AnyTensor, Rng};
 use gradzoo_training::{LossError, Objective};
 
 use crate::ZooError;
+use crate::faults::Flaw;
 use crate::recipes::{Adapted, UNET_TARGETS, training};
 use crate::source::{FRAMES, Size, Source};
 
@@ -21,8 +22,7 @@ pub(crate) struct Portrait {
     pub(crate) size: Size,
     random_weights: bool,
     adapters: [Adapted; 1],
-    /// What is done to every batch's conditions.
-    pub(crate) prepare: fn(HalloConditions) -> HalloConditions,
+    flaws: &'static [Flaw],
 }
 
 pub(crate) struct Clips {
@@ -32,7 +32,7 @@ pub(crate) struct Clips {
 }
 
 impl Portrait {
-    pub(crate) fn new(source: &Source) -> Result<Self, ZooError> {
+    pub(crate) fn new(source: &Source, flaws: &'static [Flaw]) -> Result<Self, ZooError> {
         let config =
             source.folder.as_ref().map_or_else(|| Ok(HalloConfig::tiny()), HalloConfig::from_folder)?;
         let lazy = config.init(&Rng::new(source.seed), &source.device);
@@ -42,7 +42,7 @@ impl Portrait {
             model: source.fill(lazy, |folder| Hallo::load(folder, &source.device))?,
             random_weights: source.random_weights,
             adapters: [source.adapters("denoising_unet", UNET_TARGETS)],
-            prepare: |conditions| conditions,
+            flaws,
         })
     }
 }
@@ -78,18 +78,29 @@ impl Subject for Portrait {
             Adapters::Text | Adapters::Both => return Err("the model has no text encoder".to_owned()),
             _ => return Err(format!("the model has no recipe for the adapters `{adapters:?}`")),
         };
-        let reason = "Hallo never calls the motion modules of its blocks without attention";
-        Ok(training(adapters, trained)
-            .unreachable(self.model.unreachable(), reason)
-            .conditional(silent.iter().copied(), NO_AUDIO)
-            .also_when(NO_IMAGE)
-            .random_weights(self.random_weights))
+        let mut recipe = training(adapters, trained).random_weights(self.random_weights);
+        if !self.flaws.contains(&Flaw::UndeclaredUnreachable) {
+            let reason = "Hallo never calls the motion modules of its blocks without attention";
+            recipe = recipe.unreachable(self.model.unreachable(), reason);
+        }
+        if self.flaws.contains(&Flaw::UndeclaredSilence) {
+            recipe = recipe.also_when(NO_AUDIO);
+        } else {
+            recipe = recipe.conditional(silent.iter().copied(), NO_AUDIO);
+        }
+        Ok(recipe.also_when(NO_IMAGE))
     }
 
     fn batch(&self, request: &mut BatchRequest) -> Clips {
         let (config, shape) = (self.model.config(), self.size.latents);
-        let conditions =
-            (self.prepare)(HalloConditions::random(config, shape, |shape| request.normal_of_any_rank(shape)));
+        let mut conditions =
+            HalloConditions::random(config, shape, |shape| request.normal_of_any_rank(shape));
+        if self.flaws.contains(&Flaw::NoAudio) {
+            conditions = conditions.without_audio();
+        }
+        if self.flaws.contains(&Flaw::OriginalTiling) {
+            conditions = conditions.with_original_tiling();
+        }
         let conditions = match request.condition() {
             Some(NO_AUDIO) => conditions.without_audio(),
             Some(NO_IMAGE) => conditions.without_image(),

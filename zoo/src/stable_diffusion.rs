@@ -9,6 +9,7 @@ use gradzoo_training::{LossError, Objective};
 
 use crate::ZooError;
 use crate::family::Family;
+use crate::faults::Flaw;
 use crate::recipes::{Adapted, UNET_TARGETS, training};
 use crate::source::{FRAMES, Size, Source};
 
@@ -23,10 +24,11 @@ pub(crate) struct Sd {
     random_weights: bool,
     /// The UNet's, then each text encoder's.
     adapters: Vec<Adapted>,
+    flaws: &'static [Flaw],
 }
 
 impl Sd {
-    pub(crate) fn new(family: Family, source: &Source) -> Result<Self, ZooError> {
+    pub(crate) fn new(family: Family, source: &Source, flaws: &'static [Flaw]) -> Result<Self, ZooError> {
         let is_video = family == Family::TuneAVideo;
         let config = match (&source.folder, family) {
             (Some(folder), _) => StableDiffusionConfig::from_folder(folder)?,
@@ -51,7 +53,7 @@ impl Sd {
             .into_iter()
             .chain(encoders.iter().map(|name| source.adapters(name, TEXT_TARGETS)))
             .collect();
-        Ok(Self { config, model, size, random_weights: source.random_weights, adapters })
+        Ok(Self { config, model, size, random_weights: source.random_weights, adapters, flaws })
     }
 
     fn prompt(&self, request: &mut BatchRequest) -> Prompt {
@@ -134,8 +136,10 @@ impl Subject for Sd {
             (true, false) => Recipe::expecting(["*"]),
             (false, _) => training(adapters, &[]),
         };
-        let reason = "SDXL takes the first encoder's states from before its last layers and final norm";
-        recipe = recipe.unreachable(self.model.unreachable(), reason);
+        if !self.flaws.contains(&Flaw::UndeclaredUnreachable) {
+            let reason = "SDXL takes the first encoder's states from before its last layers and final norm";
+            recipe = recipe.unreachable(self.model.unreachable(), reason);
+        }
         if is_plain && has_encoder && !is_video {
             recipe = recipe.inert(["k_proj.bias"], "a key bias adds the same to every score of a softmax");
         }

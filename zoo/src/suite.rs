@@ -74,7 +74,7 @@ impl Suite {
         Self { fault: Some(fault.into()), ..self }
     }
 
-    /// Runs the injected fault's repaired twin, which should pass.
+    /// Runs the injected fault's repaired twin, which should pass. It is an error if it [has none](Fault::has_twin).
     pub fn repaired(self, is_repaired: bool) -> Self {
         Self { is_repaired, ..self }
     }
@@ -141,7 +141,7 @@ impl Suite {
             (None, Some(_)) => cells.len(),
             (None, None) => Family::ALL.iter().map(|family| family.cells(&ranks).len()).sum(),
         };
-        let setup = fault.and_then(|fault| fault.setup(self.is_repaired));
+        let setup = fault.map(|fault| fault.setup(self.is_repaired)).transpose()?;
         let (cells, precisions) = self.filter(&cells)?;
         // Processes must take the cells in one order, and a GPU has one thread that compiles its kernels.
         let takes_turns = self.engine.processes().is_some() || !devices::is_cpu(&device);

@@ -145,7 +145,7 @@ pub(super) const FAULTS: [Fault; 23] = [
         },
         ..toy
     }),
-    toy("ddp-lost-rank", "one rank stops early", two_ranks, |toy| Toy {
+    toy("ddp-lost-rank", "one rank drops its connection in the middle of a step", two_ranks, |toy| Toy {
         checker: |checker| checker.collective(|rank| Box::new(Reducer(rank, last_leaves))),
         ..toy
     }),

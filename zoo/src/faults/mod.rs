@@ -9,9 +9,8 @@ mod toy;
 use std::sync::LazyLock;
 
 use gradzoo_conformance::{Adapters, Cell, Checkpointing};
-use gradzoo_models::HalloConditions;
 
-pub(super) use originals::check_as_reported;
+pub(super) use originals::{Flaw, check_with_flaws};
 use toy::Toy;
 
 use super::ZooError;
@@ -32,10 +31,10 @@ pub(super) enum Setup {
         /// The first is the default.
         families: &'static [Family],
         adapters: Adapters,
-        /// If the recipe is to be as it was reported, the blocks that the original code wraps.
-        reentrant: Option<&'static [&'static str]>,
-        /// What is done to Hallo's batches.
-        prepare: fn(HalloConditions) -> HalloConditions,
+        /// The blocks that the original code wraps in a checkpoint, if it has one.
+        blocks: &'static [&'static str],
+        /// All that sets the fault apart from a sound set-up.
+        flaws: &'static [Flaw],
     },
     /// A small network: its sound set-up, and the change that breaks it.
     Toy { sound: fn() -> Toy, spoil: fn(Toy) -> Toy },
@@ -67,13 +66,35 @@ impl Fault {
             .ok_or_else(|| ZooError::option("inject", known(), format!("`{name}`")))
     }
 
-    /// Its set-up, or that of its repaired twin. A zoo model's twin is the ordinary cell.
-    pub(super) fn setup(&self, is_repaired: bool) -> Option<Setup> {
-        match (self.setup, is_repaired) {
-            (setup, false) => Some(setup),
-            (Setup::Zoo { .. }, true) => None,
-            (Setup::Toy { sound, .. }, true) => Some(Setup::Toy { sound, spoil: |toy| toy }),
+    /// Whether it has a repaired twin: the same set-up with one change, which passes. A fault with several causes
+    /// has none.
+    pub fn has_twin(&self) -> bool {
+        match self.setup {
+            Setup::Zoo { flaws, .. } => flaws.len() == 1,
+            Setup::Toy { .. } => true,
         }
+    }
+
+    /// Its set-up, or that of its repaired twin.
+    pub(super) fn setup(&self, is_repaired: bool) -> Result<Setup, ZooError> {
+        if !is_repaired {
+            return Ok(self.setup);
+        }
+        if !self.has_twin() {
+            let is_alike = |other: &&Self| other.has_twin() && other.families() == self.families();
+            let others = Vec::from_iter(faults().iter().filter(is_alike).map(Self::name)).join(", ");
+            return Err(ZooError::option(
+                "repaired",
+                format!("a fault with one cause, such as this model's {others}"),
+                format!("`{}`, which no single change repairs", self.name),
+            ));
+        }
+        Ok(match self.setup {
+            Setup::Zoo { families, adapters, blocks, .. } => {
+                Setup::Zoo { families, adapters, blocks, flaws: &[] }
+            }
+            Setup::Toy { sound, .. } => Setup::Toy { sound, spoil: |toy| toy },
+        })
     }
 
     pub(super) fn families(&self) -> &'static [Family] {
@@ -85,7 +106,7 @@ impl Fault {
 
     pub(super) fn cell(&self, family: Family) -> Cell {
         match self.setup {
-            Setup::Zoo { adapters, reentrant: Some([_, ..]), .. } => {
+            Setup::Zoo { adapters, blocks: [_, ..], .. } => {
                 Cell::new(family.name(), Checkpointing::Block, adapters, 1)
             }
             Setup::Zoo { adapters, .. } => Cell::new(family.name(), Checkpointing::Off, adapters, 1),

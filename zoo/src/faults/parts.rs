@@ -55,9 +55,12 @@ pub(super) fn undivided(rank: &mut ThreadRank, shares: Vec<AnyTensor>) -> Tensor
     rank.sum(shares.into_iter().map(|share| share * size).collect())
 }
 
-/// The last rank's data has run out.
+/// The last rank drops its connection without a word, and goes on alone.
 pub(super) fn last_leaves(rank: &mut ThreadRank, own: Vec<AnyTensor>) -> Tensors {
-    if rank.rank() + 1 == rank.size() { Err(CollectiveError::Lost(rank.rank())) } else { rank.sum(own) }
+    if rank.rank() + 1 == rank.size() {
+        *rank = ThreadRank::group(1).remove(0);
+    }
+    rank.sum(own)
 }
 
 /// A fused square, whose hand-written backward pass takes its slope to be `factor * x`.

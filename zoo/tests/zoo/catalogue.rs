@@ -55,14 +55,29 @@ fn each_fault_has_exactly_its_findings_and_its_twin_none() {
 
 /// Their exact findings are tested on PyTorch's cases.
 #[test]
-fn the_rest_are_the_five_founding_faults_and_are_caught_on_the_presets() {
+fn the_rest_are_the_founding_faults_and_are_caught_on_the_presets() {
     let founding: Vec<_> =
         faults().iter().filter(|fault| EXPECTED.iter().all(|(name, _)| *name != fault.name())).collect();
-    assert_eq!(founding.len(), 5);
+    assert_eq!(founding.len(), 5 + 3);
     for fault in founding {
         let cell = run_one(Suite::new().inject(fault.name()));
         assert!(!cell.params_with(Verdict::NoGradient).is_empty(), "{}", fault.name());
     }
+}
+
+#[test]
+fn the_rank_that_is_left_names_the_lost_one() {
+    let cell = run_one(Suite::new().inject("ddp-lost-rank"));
+    let detail = cell.findings()[0].detail();
+    assert!(detail.contains("rank 1 stopped"), "{detail}");
+}
+
+#[test]
+fn only_the_fault_with_three_causes_has_no_twin() {
+    let without = faults().iter().filter(|fault| !fault.has_twin()).map(|fault| fault.name());
+    assert_eq!(Vec::from_iter(without), ["hallo-uncond-audio"]);
+    let error = Suite::new().inject("hallo-uncond-audio").repaired(true).plan().unwrap_err().to_string();
+    assert!(error.contains("hallo-dropped-audio, hallo-checkpointing, hallo-unused-motion"), "{error}");
 }
 
 #[test]

@@ -40,9 +40,39 @@ fn a_fault_loses_the_tensors_that_pytorch_loses(#[case] fault: &str, #[case] cou
         include_str!("../../../docs/faults.md").contains(&diagnosis),
         "docs/faults.md lacks\n{diagnosis}"
     );
+}
 
-    let repaired = run_one(suite.inject(fault).repaired(true));
-    assert_eq!(repaired.status(), Status::Pass);
+#[rstest]
+#[case("tune-a-video-checkpointing", "tune-a-video")]
+#[case("hallo-dropped-audio", "hallo")]
+#[case("hallo-checkpointing", "hallo")]
+#[case("hallo-unused-motion", "hallo")]
+#[case("lora-checkpointing", "sd15-lora")]
+#[case("lora-checkpointing", "sdxl")]
+#[case("lora-text-encoder-only", "sd15-lora")]
+#[case("sdxl-unused-tail", "sdxl")]
+fn the_twin_passes(#[case] fault: &str, #[case] case: &str) {
+    let twin = run_one(Suite::new().model(fixture(case)).inject(fault).repaired(true));
+    assert_eq!(twin.status(), Status::Pass, "{:#?}", twin.findings());
+}
+
+#[test]
+fn each_of_hallos_causes_loses_its_own_part_of_what_pytorch_loses() {
+    let torch = fixture_json("faults/hallo-uncond-audio.json");
+    let no_grad = |run: &str| names(&torch["runs"][run]["no_grad"]);
+    let by_checkpoint = &no_grad("fault") - &no_grad("uncond_audio_non_reentrant");
+    // These are declared `conditional`, so their verdict is not `no-gradient`.
+    let silenced = names(&torch["runs"]["uncond_audio_non_reentrant"]["zero_grad"]);
+    for (fault, expected, count) in [
+        ("hallo-dropped-audio", no_grad("uncond_audio_no_checkpointing"), 8),
+        ("hallo-checkpointing", &by_checkpoint - &silenced, 162),
+        ("hallo-unused-motion", no_grad("cond_non_reentrant"), 78),
+    ] {
+        let cell = run_one(Suite::new().model(fixture("hallo")).inject(fault));
+        let lost = BTreeSet::from_iter(cell.params_with(Verdict::NoGradient));
+        assert_eq!((lost.len(), cell.status()), (count, Status::Fail), "{fault}");
+        assert_eq!(lost, expected, "{fault}");
+    }
 }
 
 #[test]
