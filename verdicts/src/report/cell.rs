@@ -8,8 +8,8 @@ use super::{DeadSlices, Finding, Status};
 use crate::Verdict;
 use crate::observation::Observation;
 
-/// The results of one cell. It displays as its verdicts grouped by module, which suits a snapshot: that text has
-/// no measured number, and is the same on every machine.
+/// The results of one cell. It displays as the [coverage](super::Report::coverage) of this cell alone, which suits a
+/// snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CellReport {
     pub(super) id: String,

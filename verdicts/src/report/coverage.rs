@@ -1,90 +1,159 @@
-//! One cell's verdicts, grouped by module, for a person to review in a snapshot.
+//! Every tensor's verdict, for a person to review in a snapshot.
+//!
+//! The text has no measured number, not even the dead ranges, which rounding can move. No line is padded to the width
+//! of another, so a change to one tensor changes only the counts and the lines that name it or its folded neighbours.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
-use super::{CellReport, ParamReport, Status};
-use crate::Verdict;
-use crate::line_of_text;
-use crate::names::{grouped, printable};
+use super::fold::fold;
+use super::{CellReport, Status};
+use crate::names::grouped;
+use crate::{Verdict, line_of_text};
+
+/// Displays cells, with one block for all that agree.
+pub(super) struct Coverage<'a>(pub(super) &'a [CellReport]);
+
+/// All that a snapshot says about a cell, but for its id.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Block<'a> {
+    summary: String,
+    notes: Vec<String>,
+    tensors: Vec<(&'a str, Outcome<'a>)>,
+}
+
+/// All that a snapshot says about a tensor.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Outcome<'a> {
+    verdict: Verdict,
+    step: Option<usize>,
+    terms: Option<&'a [String]>,
+}
 
 impl fmt::Display for CellReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.status {
-            Status::Skipped => {
-                return line_of_text!(
-                    f,
-                    "{}: skipped: {}",
-                    self.id,
-                    self.reason.as_deref().unwrap_or_default()
-                );
-            }
-            Status::Pass => write!(f, "{}: pass", printable(&self.id))?,
-            Status::Inconclusive => write!(f, "{}: INCONCLUSIVE", printable(&self.id))?,
-            Status::Fail => write!(f, "{}: FAIL", printable(&self.id))?,
-        }
-        writeln!(f, ", {} of {} trainable tensors updated", self.updated, self.trainable)?;
-        for finding in &self.findings {
-            match finding.params.len() {
-                0 => writeln!(f, "finding: {}", finding.kind)?,
-                count => writeln!(f, "finding: {} ({count})", finding.kind)?,
-            }
-        }
-        for exemption in &self.exemptions {
-            line_of_text!(
-                f,
-                "exempt as {} ({}): {}",
-                exemption.verdict,
-                exemption.params.len(),
-                exemption.reason
-            )?;
-        }
+        Coverage(std::slice::from_ref(self)).fmt(f)
+    }
+}
 
-        let modules = grouped(&self.params, |param| module_of(&param.name));
-        let width = modules.iter().map(|(module, _)| module.len()).max().unwrap_or(0);
-        if !modules.is_empty() {
+impl fmt::Display for Coverage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let blocks = grouped(self.0, |cell| Block::of(cell));
+        for (place, (block, cells)) in blocks.iter().enumerate() {
+            if place > 0 {
+                writeln!(f)?;
+            }
+            for ids in fold(cells.iter().map(|cell| cell.id.as_str()), '/') {
+                line_of_text!(f, "{ids}: {}", block.summary)?;
+            }
+            for note in &block.notes {
+                line_of_text!(f, "{note}")?;
+            }
+            if block.tensors.is_empty() {
+                continue;
+            }
+
             writeln!(f)?;
-        }
-        for (module, params) in modules {
-            line_of_text!(f, "{module:width$}  {}", tally(&params))?;
+            // In full, a cell that departs from its kin in one tensor would bury that tensor among all the others.
+            match blocks[..place].iter().find(|(earlier, _)| earlier.has_the_tensors_of(block)) {
+                Some((earlier, cells)) => write_differences(f, block, earlier, &cells[0].id)?,
+                None => write_tensors(f, &block.tensors)?,
+            }
         }
         Ok(())
     }
 }
 
-/// The module under which a parameter is listed: its path up to the first index, or else two segments of it.
-fn module_of(name: &str) -> &str {
-    let dots: Vec<_> = name.match_indices('.').map(|(at, _)| at).collect();
-    let indexed = dots
-        .iter()
-        .find(|&&end| name[..end].rsplit('.').next().is_some_and(|last| last.parse::<usize>().is_ok()));
-    match indexed.or_else(|| dots.get(1)).or_else(|| dots.first()) {
-        Some(&end) => &name[..end],
-        None => name,
+impl<'a> Block<'a> {
+    fn of(cell: &'a CellReport) -> Self {
+        Self { summary: summary(cell), notes: notes(cell), tensors: tensors(cell) }
+    }
+
+    fn has_the_tensors_of(&self, other: &Self) -> bool {
+        let names = |block: &Self| HashSet::<&str>::from_iter(block.tensors.iter().map(|(name, _)| *name));
+        self.tensors.len() == other.tensors.len() && names(self) == names(other)
     }
 }
 
-/// Such as `8 updated, 8 gated until step 2 (lora_A.weight), 40 frozen`.
-fn tally(params: &[&ParamReport]) -> String {
-    let mut groups: BTreeMap<_, Vec<&str>> = BTreeMap::new();
-    for param in params {
-        groups.entry((param.verdict, param.step)).or_default().push(&param.name);
-    }
-    let describe = |((verdict, step), names): ((Verdict, Option<usize>), Vec<&str>)| {
-        let until = step.map(|step| format!(" until step {step}")).unwrap_or_default();
-        let is_plain = matches!(verdict, Verdict::Updated | Verdict::Frozen);
-        let which = common_ending(&names)
-            .filter(|_| !is_plain)
-            .map(|ending| format!(" ({ending})"))
-            .unwrap_or_default();
-        format!("{} {verdict}{until}{which}", names.len())
+/// Why a cell is inconclusive is left out, since that may be this machine's memory.
+fn summary(cell: &CellReport) -> String {
+    let status = match cell.status {
+        Status::Skipped => return format!("skipped: {}", cell.reason.as_deref().unwrap_or_default()),
+        Status::Pass => "pass",
+        Status::Inconclusive => "INCONCLUSIVE",
+        Status::Fail => "FAIL",
     };
-    groups.into_iter().map(describe).collect::<Vec<_>>().join(", ")
+    format!("{status}, {} of {} trainable tensors updated", cell.updated, cell.trainable)
 }
 
-/// The last two segments, if all names share them.
-fn common_ending<'a>(names: &[&'a str]) -> Option<&'a str> {
-    let ending = |name: &'a str| name.rmatch_indices('.').nth(1).map_or(name, |(at, _)| &name[at + 1..]);
-    let first = ending(names.first()?);
-    names.iter().all(|name| ending(name) == first).then_some(first)
+fn notes(cell: &CellReport) -> Vec<String> {
+    let mut notes = Vec::new();
+    for finding in &cell.findings {
+        notes.push(match finding.params.len() {
+            0 => format!("finding: {}", finding.kind),
+            count => format!("finding: {} ({count})", finding.kind),
+        });
+    }
+    for exemption in &cell.exemptions {
+        let count = exemption.params.len();
+        notes.push(format!("exempt as {} ({count}): {}", exemption.verdict, exemption.reason));
+    }
+    notes
+}
+
+fn tensors(cell: &CellReport) -> Vec<(&str, Outcome<'_>)> {
+    let mut tensors = Vec::new();
+    for param in &cell.params {
+        let outcome = Outcome { verdict: param.verdict, step: param.step, terms: param.terms.as_deref() };
+        tensors.push((param.name.as_str(), outcome));
+    }
+    // A leaf that the module does not list is named only by its finding.
+    let listed: HashSet<_> = cell.params.iter().map(|param| &param.name).collect();
+    for finding in &cell.findings {
+        for name in finding.params.iter().filter(|name| !listed.contains(name)) {
+            tensors.push((name.as_str(), Outcome { verdict: finding.kind, step: None, terms: None }));
+        }
+    }
+    tensors
+}
+
+fn write_differences(f: &mut fmt::Formatter<'_>, block: &Block, earlier: &Block, id: &str) -> fmt::Result {
+    let before: HashMap<_, _> = earlier.tensors.iter().copied().collect();
+    let mut different = block.tensors.clone();
+    different.retain(|(name, outcome)| before.get(name) != Some(outcome));
+    if different.is_empty() {
+        return line_of_text!(f, "as in {id}");
+    }
+    line_of_text!(f, "as in {id}, except")?;
+    write_tensors(f, &different)
+}
+
+/// Failures come first. Each line has its verdict, since a diff shows few lines around it.
+fn write_tensors(f: &mut fmt::Formatter<'_>, tensors: &[(&str, Outcome)]) -> fmt::Result {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for &(name, outcome) in tensors {
+        let is_sound = !outcome.verdict.is_failure();
+        groups.entry((is_sound, outcome)).or_default().push(name);
+    }
+    for ((_, outcome), names) in groups {
+        for pattern in fold(names, '.') {
+            line_of_text!(f, "{outcome}: {pattern}")?;
+        }
+    }
+    Ok(())
+}
+
+/// Such as `gated until step 2`, or `updated [balance, task]`.
+impl fmt::Display for Outcome<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.verdict)?;
+        if let Some(step) = self.step {
+            write!(f, " until step {step}")?;
+        }
+        match self.terms {
+            None => Ok(()),
+            Some([]) => write!(f, " [no term]"),
+            Some(terms) => write!(f, " [{}]", terms.join(", ")),
+        }
+    }
 }

@@ -4,8 +4,10 @@ mod axes;
 mod cell;
 mod coverage;
 mod finding;
+mod fold;
 mod html;
 mod junit;
+mod reach;
 mod slices;
 mod text;
 
@@ -92,9 +94,13 @@ impl Report {
         assert!(self.status() == Status::Pass, "\n{self}");
     }
 
-    /// Each cell's verdicts grouped by module. It has no measured number, so it suits a snapshot.
+    /// Every tensor's verdict, for a snapshot. It has no measured number, and is the same on every machine.
+    ///
+    /// Cells that agree share a block. Names are folded without loss, as in `blocks.{0..3}.attn.{q,k,v}.weight`, where
+    /// the range includes both ends. A block with the same tensors as an earlier one lists only those that differ.
+    /// The named terms of the loss that reach a tensor follow its verdict in brackets.
     pub fn coverage(&self) -> String {
-        Vec::from_iter(self.cells.iter().map(CellReport::to_string)).join("\n")
+        coverage::Coverage(&self.cells).to_string()
     }
 
     /// What a pass of this report does not prove.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 const SHOWN: usize = 4;
 
 /// The dead indices of one axis. It displays as `16..32 of 48 on axis 1`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeadSlices {
     /// The axis, from 0.

@@ -4,13 +4,18 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
 use super::{CellReport, Finding, Report, Status};
-use crate::line_of_text;
 use crate::names::grouped;
+use crate::{Verdict, line_of_text};
+
+/// No id is padded to more than this.
+const MAX_WIDTH: usize = 80;
+/// The most lines of dead slices in a finding, unless all names are asked for.
+const DEAD_LINES: usize = 8;
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (width, all_names) =
-            (self.cells.iter().map(|cell| cell.id.len()).max().unwrap_or(0), f.alternate());
+        let width = self.cells.iter().map(|cell| cell.id.len()).max().unwrap_or(0).min(MAX_WIDTH);
+        let all_names = f.alternate();
         for cells in self.failed_alike() {
             cells
                 .iter()
@@ -19,7 +24,9 @@ impl fmt::Display for Report {
             writeln!(f)?;
         }
         for cell in self.with(Status::Inconclusive) {
-            line_of_text!(f, "INCONCLUSIVE  {}  {}", cell.id, cell.reason.as_deref().unwrap_or_default())?;
+            let reason = cell.reason.as_deref().unwrap_or_default();
+            line_of_text!(f, "INCONCLUSIVE  {}  not a pass: {reason}", cell.id)?;
+            write_rerun(f, cell)?;
         }
         for cell in self.with(Status::Skipped) {
             line_of_text!(f, "skip  {:width$}  {}", cell.id, cell.reason.as_deref().unwrap_or_default())?;
@@ -32,6 +39,10 @@ impl fmt::Display for Report {
             writeln!(f)?;
         }
         self.settings().iter().try_for_each(|setting| line_of_text!(f, "{setting}"))?;
+        self.term_lines().iter().try_for_each(|line| line_of_text!(f, "{line}"))?;
+        if let Some(line) = self.unseen_rows() {
+            line_of_text!(f, "{line}")?;
+        }
         self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
         self.unchecked().iter().try_for_each(|what| line_of_text!(f, "not checked: {what}"))?;
         writeln!(f, "cells: {}", self.totals())
@@ -42,11 +53,14 @@ impl Report {
     /// The failed cells, with those together that have the same findings for the same reasons.
     pub(super) fn failed_alike(&self) -> Vec<Vec<&CellReport>> {
         let groups = grouped(self.with(Status::Fail), |cell| {
-            Vec::from_iter(cell.findings.iter().map(|finding| {
+            let findings = Vec::from_iter(cell.findings.iter().map(|finding| {
                 let causes = Vec::from_iter(finding.causes.iter().map(|cause| &cause.cause));
-                let panic = (finding.kind == crate::Verdict::Panic).then_some(&finding.detail);
-                (finding.kind, &finding.params, &finding.only_with, causes, panic)
-            }))
+                let detail_is_an_error = matches!(finding.kind, Verdict::Panic | Verdict::SaveFailed);
+                let error = if detail_is_an_error { finding.detail.as_str() } else { "" };
+                (finding.kind, &finding.params, &finding.only_with, &finding.exemption, causes, error)
+            }));
+            let dead = Vec::from_iter(cell.params.iter().flat_map(|param| &param.dead));
+            (findings, dead)
         });
         groups.into_iter().map(|(_, cells)| cells).collect()
     }
@@ -98,6 +112,7 @@ pub(super) fn write_findings(out: &mut impl Write, cell: &CellReport, all_names:
             line_of_text!(out, "      cause: {}", cause.cause)?;
             line_of_text!(out, "      fix: {}", cause.fix)?;
         }
+        write_dead_slices(out, cell, finding, all_names)?;
         line_of_text!(out, "    seen: {}", finding.evidence())?;
         if let Some(line) = &finding.exemption {
             line_of_text!(out, "    if this is meant, add to the recipe: {line}")?;
@@ -108,5 +123,27 @@ pub(super) fn write_findings(out: &mut impl Write, cell: &CellReport, all_names:
             .filter(|_| all_names)
             .try_for_each(|name| line_of_text!(out, "    - {name}"))?;
     }
+    write_rerun(out, cell)
+}
+
+fn write_dead_slices(
+    out: &mut impl Write,
+    cell: &CellReport,
+    finding: &Finding,
+    all_names: bool,
+) -> fmt::Result {
+    let parts = cell.dead_parts(finding);
+    let shown = if all_names { parts.len() } else { parts.len().min(DEAD_LINES) };
+    for part in &parts[..shown] {
+        let slices: Vec<_> = part.slices.iter().map(ToString::to_string).collect();
+        line_of_text!(out, "    dead in `{}`: {}", part.pattern, slices.join("; "))?;
+    }
+    if shown < parts.len() {
+        writeln!(out, "    and {} more such lines; the JSON form has every range", parts.len() - shown)?;
+    }
+    Ok(())
+}
+
+fn write_rerun(out: &mut impl Write, cell: &CellReport) -> fmt::Result {
     cell.rerun.iter().try_for_each(|command| line_of_text!(out, "  rerun: {command}"))
 }

@@ -1,5 +1,7 @@
-//! The report as one page: the matrix as a grid, the findings, and a module tree for each cell.
+//! The report as one page: the matrix as a grid, the findings, a module tree for each cell, and a glossary.
 
+mod glossary;
+mod slices;
 mod tree;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -17,7 +19,8 @@ pub(super) fn render(report: &Report) -> String {
     let place =
         |cell: &CellReport| report.cells.iter().position(|other| std::ptr::eq(other, cell)).unwrap_or(0);
     let failures = report.failed_alike();
-    let tensors: usize = report.cells.iter().map(|cell| cell.trainable).sum();
+    let term_lines = report.term_lines();
+    let tensors = report.cells.iter().map(|cell| cell.trainable).fold(0, usize::saturating_add);
     let sound_depth = if tensors > MAX_TENSORS { SOUND_DEPTH } else { usize::MAX };
     let page = html! {
         (DOCTYPE)
@@ -31,14 +34,30 @@ pub(super) fn render(report: &Report) -> String {
             }
             body {
                 h1 { "gradzoo " span.tag.(class(report.status())) { (report.totals()) } }
+                p {
+                    "Does every tensor that should train really do so? Each cell is one short training run. "
+                    a href="#glossary" { "The words on this page are explained at its end." }
+                }
                 @for setting in report.settings() { p.faint { (printable(&setting)) } }
                 div.grids { (grids(report)) }
                 @for cells in &failures {
                     section.failure {
                         h2 { @for cell in cells { a href={ "#cell-" (place(cell)) } { (printable(&cell.id)) } " " } }
                         @for found in &cells[0].findings { (finding(cells[0], found)) }
-                        @if let Some(command) = &cells[0].rerun { p { b { "Rerun " } code { (printable(command)) } } }
+                        (rerun(cells[0]))
                     }
+                }
+                @for cell in report.with(Status::Inconclusive) {
+                    section.unproven {
+                        h2 { a href={ "#cell-" (place(cell)) } { (printable(&cell.id)) } }
+                        h3 { "inconclusive, which is not a pass" }
+                        p { (prose(cell.reason.as_deref().unwrap_or_default())) }
+                        (rerun(cell))
+                    }
+                }
+                @if !term_lines.is_empty() {
+                    h2 { "Loss terms" }
+                    ul { @for line in &term_lines { li { (prose(line)) } } }
                 }
                 h2 { "Cells" }
                 @if tensors > MAX_TENSORS { p.faint { "Sound modules are summed up here. A report of fewer cells has every tensor." } }
@@ -55,7 +74,9 @@ pub(super) fn render(report: &Report) -> String {
                 ul {
                     @for exemption in report.exemptions() { li { (prose(&exemption)) } }
                     @for what in report.unchecked() { li { "not checked: " (prose(&what)) } }
+                    @if let Some(line) = report.unseen_rows() { li { (prose(&line)) } }
                 }
+                (glossary::render(report))
             }
         }
     };
@@ -104,9 +125,14 @@ fn grids(report: &Report) -> Markup {
 fn finding(cell: &CellReport, finding: &Finding) -> Markup {
     html! {
         h3 { (printable(&finding.headline())) }
+        p.faint { (glossary::meaning(finding.kind)) }
         @for cause in &finding.causes {
             ul { @for line in cell.describe(finding.kind, &cause.params) { li { (prose(&line)) } } }
             p { b { "Cause " } (prose(&cause.cause)) br; b { "Fix " } (prose(&cause.fix)) }
+        }
+        (slices::render(&cell.dead_parts(finding)))
+        @if let Some(line) = &finding.exemption {
+            p { b { "If this is meant" } ", add to the recipe: " code { (printable(line)) } }
         }
         details {
             summary.faint { "Evidence, and every name" }
@@ -114,6 +140,10 @@ fn finding(cell: &CellReport, finding: &Finding) -> Markup {
             pre { @for name in &finding.params { (printable(name)) "\n" } }
         }
     }
+}
+
+fn rerun(cell: &CellReport) -> Markup {
+    html! { @if let Some(command) = &cell.rerun { p { b { "Rerun " } code { (printable(command)) } } } }
 }
 
 /// Text in which backquotes mark code.

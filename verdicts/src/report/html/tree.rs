@@ -11,7 +11,10 @@ const SCALE: (f32, f32) = (-8.0, 2.0);
 /// Below this the tree is flat, which bounds the recursion whatever the names are.
 const MAX_DEPTH: usize = 24;
 /// The kinds of verdict, in the order of the coverage bar. The names are classes of the style sheet too.
-const KINDS: [&str; 5] = ["updated", "gated", "inert", "failed", "frozen"];
+const KINDS: [&str; 6] = ["updated", "gated", "inert", "failed", "averaged", "frozen"];
+/// Those of the kinds that are verdicts. Every tree's key names them.
+pub(super) const VERDICTS_IN_KEY: [Verdict; 5] =
+    [Verdict::Updated, Verdict::Gated, Verdict::Inert, Verdict::Averaged, Verdict::Frozen];
 
 /// Modules without a failure are not opened below `sound_depth`.
 pub(super) fn render(params: &[ParamReport], sound_depth: usize) -> Markup {
@@ -68,16 +71,21 @@ fn shared_end(params: &[&ParamReport]) -> usize {
         .unwrap_or(0)
 }
 
-fn row(label: &str, depth: usize, params: &[&ParamReport]) -> Markup {
-    let kind = |param: &ParamReport| match param.verdict {
-        Verdict::Updated | Verdict::Conditional => "updated",
+fn kind(verdict: Verdict) -> &'static str {
+    match verdict {
         Verdict::Gated => "gated",
         Verdict::Inert => "inert",
+        Verdict::Averaged => "averaged",
         Verdict::Frozen => "frozen",
+        _ if verdict.has_trained() => "updated",
         _ => "failed",
-    };
-    let [updated, gated, inert, failed, frozen] =
-        KINDS.map(|name| params.iter().filter(|param| kind(param) == name).count());
+    }
+}
+
+fn row(label: &str, depth: usize, params: &[&ParamReport]) -> Markup {
+    let counts = KINDS.map(|name| params.iter().filter(|param| kind(param.verdict) == name).count());
+    let [updated, gated, inert, failed, averaged, frozen] = counts;
+    let trainable = updated + gated + inert + failed;
     html! {
         span style={ "--d:" (depth) } { (printable(label)) }
         span.bad[failed > 0] {
@@ -85,12 +93,14 @@ fn row(label: &str, depth: usize, params: &[&ParamReport]) -> Markup {
                 (only.verdict) @if let Some(step) = only.step { " until " (step) }
             } @else if frozen == params.len() {
                 (frozen) " frozen"
+            } @else if trainable == 0 {
+                (averaged) " averaged"
             } @else {
-                (updated + gated) " of " (params.len() - frozen)
+                (updated + gated) " of " (trainable)
             }
         }
         span.bar {
-            @for (name, count) in KINDS.into_iter().zip([updated, gated, inert, failed, frozen]) {
+            @for (name, count) in KINDS.into_iter().zip(counts) {
                 @if count > 0 { i.(name) style={ "flex:" (count) } {} }
             }
         }

@@ -1,0 +1,7 @@
+//! The judge and its reports, on tables of numbers.
+
+mod declarations;
+mod evidence;
+mod reports;
+mod rules;
+mod table;
