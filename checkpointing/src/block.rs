@@ -45,11 +45,16 @@ impl<M: Module + 'static> Block<M> {
     ///
     /// In training every call runs in a [seeded region](gradzoo_ops::seeded), with checkpointing on or off.
     /// That is how the replay draws the same masks, and it means that threads take turns in such blocks.
+    ///
+    /// Another thread may still draw outside a region. So a checkpointed call that drew is rehearsed once, keeps its
+    /// activations if it does not repeat, and has its replay checked against the first pass.
     pub fn new(inner: M) -> Self {
         Self { inner, kind: Kind::Random, plugs: Plugs::default() }
     }
 
     /// Marks a block that draws nothing from Burn's generator, so that threads can run it side by side.
+    ///
+    /// Its replay is not checked: if it does draw, the gradient is that of another mask.
     pub fn deterministic(inner: M) -> Self {
         Self { kind: Kind::Deterministic, ..Self::new(inner) }
     }

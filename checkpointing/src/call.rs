@@ -3,10 +3,12 @@
 use std::any::Any;
 
 use burn::module::Module;
-use gradzoo_ops::{AnyTensor, params};
+use gradzoo_ops::AnyTensor;
 
 use crate::block::Observer;
 use crate::recompute::recompute;
+use crate::sightings;
+use crate::snapshot::with_constants;
 use crate::tensors::{Tensors, floats};
 
 /// Decides how the calls of a block are run. [`Recompute`] is the sound one; tests plug in others.
@@ -79,16 +81,18 @@ impl<M: Module + 'static, I: Tensors, O: Tensors> Invocation<'_, M, I, O> {
     pub(crate) fn run(self) -> O {
         let output = (self.forward)(self.module, self.input);
         if let Some(observer) = &self.observer {
-            observer(&floats(&output));
+            sightings::report(observer, floats(&output));
         }
         output
     }
 
-    /// The module is a plain clone, so its running statistics are the real ones and are updated.
-    pub(crate) fn run_detached(&self) -> O {
-        let module =
-            params::map(self.module.clone(), |_, value| value.is_tracked().then(|| value.constant()));
-        let input = self.input.clone().map_floats(&mut |tensor| tensor.constant());
+    fn run_detached(&self) -> O {
+        self.run_on_constants(self.input.clone().map_floats(&mut |tensor| tensor.constant()))
+    }
+
+    /// Runs on `input` with constants for parameters. The running statistics are the real ones and are updated.
+    pub(crate) fn run_on_constants(&self, input: I) -> O {
+        let module = with_constants(self.module);
         let observer = self.observer.clone();
         Invocation { module: &module, input, forward: self.forward, observer, seed: self.seed }.run()
     }

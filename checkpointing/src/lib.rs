@@ -29,9 +29,15 @@
 
 mod block;
 mod call;
+mod first_pass;
+mod provisional;
 mod recompute;
+mod replay;
+mod sightings;
+mod snapshot;
 mod switch;
 mod tensors;
+mod witness;
 
 pub use block::Block;
 pub use call::{Call, Checkpoint, Output, Recompute};

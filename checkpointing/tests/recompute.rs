@@ -181,33 +181,105 @@ fn a_frozen_block_passes_gradients_on() {
     assert_eq!(*runs.lock().unwrap(), [false, true]);
 }
 
-#[test]
-fn what_feeds_only_an_ignored_input_gets_a_zero_gradient() {
-    let device = device(false);
-    let forward: Forward =
-        |net, x| net.first.call((x.clone(), net.stem.forward(x)), |layer, (x, _)| layer.plain(x));
-    let found = pass(&recomputed(net(&device)).0, &device, forward, 1);
-    assert_eq!(stats::norm(&found["stem.weight"]), 0.0);
+/// Two inputs with a history: `stem` feeds the second, and nothing else.
+fn two_inputs(net: &Net, x: Tensor<2>) -> (Tensor<2>, Tensor<2>) {
+    (net.first.inner().unused.forward(x.clone()), net.stem.forward(x))
+}
+
+fn add_if(layer: &Layer, ((x, other), adds): ((Tensor<2>, Tensor<2>), bool)) -> Tensor<2> {
+    layer.noisy(if adds { x + other } else { x })
+}
+
+#[rstest]
+#[case::the_only_one_with_a_history(|net: &Net, x: Tensor<2>| {
+    net.first.call((x.clone(), net.stem.forward(x)), |layer, (x, _)| layer.plain(x))
+}, false)]
+#[case::one_of_two(|net: &Net, x| net.first.call(two_inputs(net, x), |layer, (x, _)| layer.noisy(x)), false)]
+#[case::detached(|net: &Net, x| {
+    net.first.call(two_inputs(net, x), |layer, (x, other)| layer.plain(x + other.detach()))
+}, false)]
+#[case::computed_with_and_thrown_away(|net: &Net, x| {
+    net.first.call(two_inputs(net, x), |layer, (x, other)| {
+        drop(layer.plain(x.clone() * other));
+        layer.plain(x)
+    })
+}, false)]
+#[case::only_compared(|net: &Net, x| {
+    net.first.call(two_inputs(net, x), |layer, (x, other)| layer.plain(x.mask_fill(other.lower_elem(0.0), 0.0)))
+}, false)]
+#[case::by_an_inner_block(|net: &Net, x| {
+    net.outer.call(two_inputs(net, x), |layers, pair| layers[0].call((pair, false), add_if))
+}, false)]
+#[case::by_the_call(|net: &Net, x: Tensor<2>| {
+    let x = net.first.call(((x.clone().tanh(), net.first.inner().plain(x)), true), add_if);
+    net.first.call((two_inputs(net, x), false), add_if)
+}, false)]
+#[case::but_used_by_another_call(|net: &Net, x| {
+    let pair = two_inputs(net, x);
+    net.first.call((pair.clone(), false), add_if) + net.first.call((pair, true), add_if)
+}, true)]
+fn an_ignored_input_gets_no_gradient(
+    #[case] forward: Forward,
+    #[case] stem_has_a_gradient: bool,
+    #[values(false, true)] burns_strategy: bool,
+) {
+    let device = device(burns_strategy);
+    let plain = net(&device);
+    let found = pass(&recomputed(plain.clone()).0, &device, forward, 1);
+    assert_eq!(found.contains_key("stem.weight"), stem_has_a_gradient);
+    assert_same(&found, &pass(&plain, &device, forward, 1));
 }
 
 #[test]
-fn a_tracked_tensor_hidden_in_a_field_keeps_its_gradient() {
-    #[derive(Module, Debug)]
-    struct Hiding {
-        layer: Layer,
-        hidden: Tensor<2>,
-    }
+fn a_long_chain_of_steps_does_not_overflow_the_stack() {
     let device = device(false);
+    let block = enable(Block::deterministic(LinearConfig::new(1, 1).init(&device)), &["*"]).unwrap();
+    let leaf = Tensor::<1>::ones([1], &device).require_grad();
+    let output = block.call(leaf.clone() * 2.0, |_, x| (0..50_000).fold(x, |x, _| x + 1.0));
+    assert_eq!(leaf.grad(&output.backward()).unwrap().into_scalar::<f32>(), 2.0);
+}
+
+#[derive(Module, Debug)]
+struct Hiding {
+    layer: Layer,
+    hidden: Tensor<2>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Hidden {
+    NewLeaf,
+    /// It has been through a backward pass, after which Burn counts it to no graph.
+    OldLeaf,
+    WithAHistory,
+}
+
+#[rstest]
+fn a_tracked_tensor_hidden_in_a_field_keeps_its_gradient(
+    #[values(Hidden::NewLeaf, Hidden::OldLeaf, Hidden::WithAHistory)] kind: Hidden,
+    #[values(false, true)] input_has_a_history: bool,
+    #[values(false, true)] burns_strategy: bool,
+) {
+    let device = device(burns_strategy);
     let run = |recompute: bool| {
-        let hidden = Tensor::<2>::ones([6, 4], &device).require_grad();
-        let block = Block::new(Hiding { layer: net(&device).first.inner().clone(), hidden: hidden.clone() });
-        let block = if recompute { enable(block, &["*"]).unwrap() } else { block };
-        let x = Rng::new(0).normal(&[6, 4], 1.0, &device).into_ranked();
-        let output =
-            seeded(0, &device, || block.call(x, |hiding, x| hiding.layer.noisy(x) * hiding.hidden.clone()));
-        let gradient = hidden.grad(&output.square().sum().backward()).unwrap();
-        [gradient.into(), block.valid().inner().layer.norm.running_mean.value().into()]
-            .map(|value| stats::norm(&value))
+        let leaf = Tensor::<2>::ones([6, 4], &device).require_grad();
+        if kind == Hidden::OldLeaf {
+            leaf.clone().sum().backward();
+        }
+        let hidden = if kind == Hidden::WithAHistory { leaf.clone() * 2.0 } else { leaf.clone() };
+        let net = net(&device);
+        let inner = Block::new(Hiding { layer: net.first.inner().clone(), hidden });
+        let block = if recompute { enable(Block::new(inner), &["*"]).unwrap() } else { Block::new(inner) };
+        let mut x = Rng::new(0).normal(&[6, 4], 1.0, &device).into_ranked();
+        if input_has_a_history {
+            x = net.stem.forward(x);
+        }
+        let forward = |inner: &Block<Hiding>, x| {
+            inner.call(x, |hiding, x| hiding.layer.noisy(x) * hiding.hidden.clone())
+        };
+        let output = seeded(0, &device, || block.call(x, forward));
+        let gradient = leaf.grad(&output.square().sum().backward()).unwrap();
+        let mean = block.valid().inner().inner().layer.norm.running_mean.value();
+        [gradient.into(), mean.into()].map(|value| stats::norm(&value))
     };
     assert_eq!(run(true), run(false));
 }

@@ -151,7 +151,14 @@ impl Lora {
     }
 
     /// Attaches the adapters, and freezes every parameter of the model that is not an adapter's.
+    ///
+    /// Running statistics are frozen too, so that the base and the saved adapters are the whole trained model.
+    /// Dropout stays as it is.
     pub fn attach<M: Module>(&self, model: M, rng: &Rng) -> Result<(M, Matches), LoraError> {
+        // Freezing comes first, since it initialises the weights. A lazy one in column layout has another shape.
+        let earlier: HashSet<_> = adapter_names(&model).into_iter().collect();
+        let model = params::freeze_statistics(params::set_trainable(model, |name| earlier.contains(name)));
+
         let layout = params::layout(&model);
         let layers = layout.iter().filter_map(|param| Layer::new(param, &self.component)).collect();
         let (layers, counts) = self.select(layers)?;
@@ -182,9 +189,8 @@ impl Lora {
             return Err(LoraError::Occupied(layer.weight.clone()));
         }
         let matches = Matches { counts, layers: adapters.len() };
-        let earlier: HashSet<_> = adapter_names(&model).into_iter().collect();
         let mut waiting = adapters.into_iter().map(|adapter| (adapter.0.weight.clone(), adapter)).collect();
-        let model = params::set_trainable(model, |name| earlier.contains(name))
+        let model = model
             .apply_reparameterization(Attacher::<2>(&mut waiting))
             .apply_reparameterization(Attacher::<3>(&mut waiting))
             .apply_reparameterization(Attacher::<4>(&mut waiting))

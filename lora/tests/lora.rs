@@ -4,7 +4,9 @@ use std::path::Path;
 
 use burn::module::Param;
 use burn::nn::conv::{Conv1d, Conv1dConfig, Conv2d, Conv2dConfig};
-use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
+use burn::nn::{
+    BatchNorm, BatchNormConfig, DropoutConfig, Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout,
+};
 use burn::prelude::*;
 use burn::tensor::ops::ConvOptions;
 use gradzoo_lora::{Lora, LoraError, adapter_names, is_up_matrix, merge, remove};
@@ -99,6 +101,31 @@ fn merging_keeps_the_output_and_removing_restores_every_bit() {
     assert!(adapter_names(&merged).is_empty());
     assert!(stats::relative_error(&merged.output(), &adapted.output()) < 1e-6);
     assert_eq!(fingerprints(&remove(adapted).unwrap()), fingerprints(&net));
+}
+
+#[test]
+fn running_statistics_are_frozen_and_dropout_is_not() {
+    let device = plain_device().autodiff();
+    let (linear, norm) = (LinearConfig::new(3, 5).init(&device), BatchNormConfig::new(5).init(&device));
+    let base = (linear, norm, DropoutConfig::new(0.5).init());
+    let before = fingerprints(&base.valid());
+    let adapted = as_if_trained(attach(base, &["0"]).unwrap());
+    assert!(adapted.2.training.is_enabled());
+
+    let run =
+        |linear: &Linear, norm: &BatchNorm| AnyTensor::from(norm.forward(linear.forward(normal([4, 3]))));
+    let output = run(&adapted.0, &adapted.1);
+    let merged = merge(adapted.clone()).unwrap();
+    assert!(stats::relative_error(&run(&merged.0, &merged.1), &output) < 1e-6);
+    assert_eq!(fingerprints(&remove(adapted).unwrap().valid()), before);
+}
+
+#[test]
+fn a_lazy_layer_in_column_layout_gets_factors_that_fit() {
+    let base = LinearConfig::new(3, 5).with_layout(LinearLayout::Col).init(&plain_device().autodiff());
+    let adapted = attach(base, &["*"]).unwrap();
+    let shapes: Vec<_> = params::values(&adapted).iter().map(|(_, value)| value.shape()).collect();
+    assert_eq!(shapes, [vec![3, 5], vec![2, 3], vec![5, 2], vec![5]]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "allocator")]
 pub mod allocator;
+pub mod ancestry;
 mod any_tensor;
 mod cpu;
 pub mod devices;
@@ -20,5 +21,5 @@ mod vjp;
 pub use any_tensor::AnyTensor;
 pub use gradzoo_common::{Pattern, PatternError};
 pub use precision::{Precision, cast, widened};
-pub use random::{Rng, reseeded, seeded};
-pub use vjp::{custom_vjp, supports_custom_vjp};
+pub use random::{Draws, Rng, reseeded, seeded, watched};
+pub use vjp::{Backflow, custom_backward, custom_vjp, supports_custom_vjp};

@@ -1,6 +1,6 @@
 //! Seeded randomness: a generator that is passed around, and a way to tame Burn's process-wide one.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::{Device, Distribution, Tensor, TensorData};
@@ -64,6 +64,8 @@ static BURN_GENERATOR: Mutex<()> = Mutex::new(());
 thread_local! {
     /// The seeded regions that this thread is in, each with the stream that seeds the regions inside it.
     static REGIONS: RefCell<Vec<Rng>> = const { RefCell::new(Vec::new()) };
+    /// What this thread has seen drawn, while it is in a [`watched`] region.
+    static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
 }
 
 /// Runs `work` with Burn's generator seeded by `seed`, and keeps other seeded regions out meanwhile.
@@ -82,6 +84,77 @@ pub fn reseeded<T>(device: &Device, work: impl FnOnce(u64) -> T) -> T {
     Region::open(None, device).run(work)
 }
 
+/// What was drawn from Burn's generator during a [`watched`] region, by any thread.
+///
+/// Two runs with one seed have equal values if they drew equally much.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Draws(Option<u64>);
+
+impl Draws {
+    /// Whether anything was drawn.
+    pub fn any(self) -> bool {
+        self.0.is_some()
+    }
+}
+
+/// Like [`seeded`], and also tells what was drawn meanwhile, in the regions inside it too.
+///
+/// Inside another watched region, it also tells of what was drawn there before.
+pub fn watched<T>(seed: u64, device: &Device, work: impl FnOnce() -> T) -> (T, Draws) {
+    seeded(seed, device, || {
+        let outer = WATCH.get();
+        let _end = EndOfWatch { is_outermost: outer.is_none() };
+        WATCH.set(outer.or(Some(Watch { seed, draws: Draws::default() })));
+        let result = work();
+        reseed(device, seed);
+        (result, WATCH.get().map(|watch| watch.draws).unwrap_or_default())
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Watch {
+    /// The seed that the generator was last given.
+    seed: u64,
+    /// What was drawn before that.
+    draws: Draws,
+}
+
+impl Watch {
+    /// Adds what was drawn since the last seed. The generator must be seeded anew afterwards.
+    fn look(self, device: &Device) -> Draws {
+        let next = draw_bits(device);
+        let is_first_draw = || {
+            device.seed(self.seed);
+            draw_bits(device) == next
+        };
+        // Twice, since another thread may move the generator just as far before one comparison.
+        if is_first_draw() && is_first_draw() {
+            return self.draws;
+        }
+        Draws(Some(self.draws.0.unwrap_or(0).rotate_left(1) ^ next))
+    }
+}
+
+struct EndOfWatch {
+    is_outermost: bool,
+}
+
+impl Drop for EndOfWatch {
+    fn drop(&mut self) {
+        if self.is_outermost {
+            WATCH.set(None);
+        }
+    }
+}
+
+/// Seeds Burn's generator, which wipes out the traces of earlier draws, so a watch looks at them first.
+fn reseed(device: &Device, seed: u64) {
+    if let Some(watch) = WATCH.get() {
+        WATCH.set(Some(Watch { seed, draws: watch.look(device) }));
+    }
+    device.seed(seed);
+}
+
 struct Region<'a> {
     device: &'a Device,
     seed: u64,
@@ -97,7 +170,7 @@ impl<'a> Region<'a> {
         let seed = seed.unwrap_or_else(|| next_seed(device));
         let seed_afterwards = next_seed(device);
         REGIONS.with_borrow_mut(|regions| regions.push(Rng::new(seed).fork("inner regions")));
-        device.seed(seed);
+        reseed(device, seed);
         Self { device, seed, seed_afterwards, _lock: lock }
     }
 
@@ -109,13 +182,17 @@ impl<'a> Region<'a> {
 impl Drop for Region<'_> {
     fn drop(&mut self) {
         REGIONS.with_borrow_mut(Vec::pop);
-        self.device.seed(self.seed_afterwards);
+        reseed(self.device, self.seed_afterwards);
     }
 }
 
 fn next_seed(device: &Device) -> u64 {
-    REGIONS.with_borrow_mut(|regions| regions.last_mut().map(Rng::next_u64)).unwrap_or_else(|| {
-        let draw = Tensor::<1>::random([8], Distribution::Default, &device.clone().without_autodiff());
-        xxhash_rust::xxh3::xxh3_64(draw.into_data().as_bytes())
-    })
+    REGIONS
+        .with_borrow_mut(|regions| regions.last_mut().map(Rng::next_u64))
+        .unwrap_or_else(|| draw_bits(device))
+}
+
+fn draw_bits(device: &Device) -> u64 {
+    let draw = Tensor::<1>::random([8], Distribution::Default, &device.clone().without_autodiff());
+    xxhash_rust::xxh3::xxh3_64(draw.into_data().as_bytes())
 }

@@ -23,7 +23,7 @@ use crate::AnyTensor;
 /// The parents of one link. Each backward pass of Burn's takes time for every node that is alive, so they should be few.
 const LINK: usize = 16;
 
-type Vjp = Box<dyn FnOnce(Vec<Option<AnyTensor>>) -> Vec<Option<AnyTensor>> + Send>;
+type Vjp = Box<dyn FnOnce(Vec<Option<AnyTensor>>) -> Backflow + Send>;
 type Attach = fn(Vec<AnyTensor>, &[AnyTensor], Vjp) -> Vec<AnyTensor>;
 
 /// Puts `outputs` in the graph as functions of `parents`, with `vjp` as their backward pass.
@@ -40,6 +40,31 @@ pub fn custom_vjp(
     outputs: Vec<AnyTensor>,
     parents: &[AnyTensor],
     vjp: impl FnOnce(Vec<Option<AnyTensor>>) -> Vec<Option<AnyTensor>> + Send + 'static,
+) -> Vec<AnyTensor> {
+    custom_backward(outputs, parents, |gradients| Backflow::Gradients(vjp(gradients)))
+}
+
+/// What the function of a [`custom_backward`] step hands back.
+#[derive(Debug)]
+pub enum Backflow {
+    /// A gradient for each parent, as in [`custom_vjp`].
+    Gradients(Vec<Option<AnyTensor>>),
+    /// A graph of its own, to be differentiated as a part of the enclosing backward pass.
+    ///
+    /// A leaf of it that is not among `leaves` has its gradient added to the result of the enclosing pass.
+    Graph {
+        /// A tracked number.
+        root: Tensor<1>,
+        /// For each parent, the tensor whose gradient it gets.
+        leaves: Vec<AnyTensor>,
+    },
+}
+
+/// Like [`custom_vjp`], for a function that may answer with a graph.
+pub fn custom_backward(
+    outputs: Vec<AnyTensor>,
+    parents: &[AnyTensor],
+    vjp: impl FnOnce(Vec<Option<AnyTensor>>) -> Backflow + Send + 'static,
 ) -> Vec<AnyTensor> {
     let Some(tracked) = parents.iter().find(|parent| parent.is_tracked()) else {
         return outputs;
@@ -111,11 +136,17 @@ fn node<B: Backend>(tensor: &AnyTensor) -> NodeGuard
 where
     DispatchTensor: DispatchKindConversion<Autodiff<B>>,
 {
+    in_graph::<B>(tensor).node()
+}
+
+fn in_graph<B: Backend>(tensor: &AnyTensor) -> FloatTensor<Autodiff<B>>
+where
+    DispatchTensor: DispatchKindConversion<Autodiff<B>>,
+{
     Tensor::<1>::from_dispatch(tensor.0.clone())
         .with_gradient_checkpointing_strategy(GradientCheckpointingStrategy::Disabled)
         .try_into_primitive::<Autodiff<B>>()
         .expect("all parents are on one backend")
-        .node()
 }
 
 fn unwrap<B: Backend>(tensor: AnyTensor) -> FloatTensor<B>
@@ -173,17 +204,63 @@ where
 #[derive(Debug)]
 struct Head(Exchange);
 
-impl<B: Backend> Backward<B, 1> for Head {
+impl<B: Backend> Backward<B, 1> for Head
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B>>,
+{
     type State = ();
 
     fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, _: &mut Checkpointer) {
         let token = grads.consume::<B>(&ops.node);
         let mut slots = self.0.slots();
         if let Some(vjp) = slots.vjp.take() {
-            slots.gradients = vjp(std::mem::take(&mut slots.gradients));
+            slots.gradients = match vjp(std::mem::take(&mut slots.gradients)) {
+                Backflow::Gradients(gradients) => gradients,
+                Backflow::Graph { root, leaves } => {
+                    let enclosing = std::mem::replace(grads, Gradients::new::<B>(ops.node, token.clone()));
+                    *grads = differentiate::<B>(root.into(), enclosing);
+                    let take = |leaf: &AnyTensor| {
+                        let gradient =
+                            leaf.is_tracked().then(|| in_graph::<B>(leaf).grad_remove(grads))??;
+                        Some(Tensor::<1>::from_primitive::<B>(gradient).into())
+                    };
+                    leaves.iter().map(take).collect()
+                }
+            };
         }
         if let [Some(chain)] = ops.parents {
             grads.register::<B>(chain.id, token);
+        }
+    }
+}
+
+/// Runs the backward pass of `root` so that it adds to `gradients`.
+fn differentiate<B: Backend>(root: AnyTensor, gradients: Gradients) -> Gradients
+where
+    DispatchTensor: DispatchKindConversion<Autodiff<B>>,
+{
+    let (value, node) = in_graph::<B>(&root).into_parts();
+    drop(root);
+    record::<B, _, 1>(Resume(gradients), [node], (), value).backward()
+}
+
+/// The first step of an inner backward pass. Burn starts each with no gradients, and this puts others in their place.
+struct Resume(Gradients);
+
+impl std::fmt::Debug for Resume {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Resume")
+    }
+}
+
+impl<B: Backend> Backward<B, 1> for Resume {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 1>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let one = grads.consume::<B>(&ops.node);
+        *grads = self.0;
+        if let [Some(root)] = ops.parents {
+            grads.register::<B>(root.id, one);
         }
     }
 }

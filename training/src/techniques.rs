@@ -1,6 +1,6 @@
 //! The one place where adapters, a trainable set and checkpointing are put on a model.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::module::Module;
@@ -32,12 +32,16 @@ impl Techniques {
     }
 
     /// Trains what these [patterns](Pattern) select, beside any adapters, and nothing else.
+    ///
+    /// A batch norm that was frozen and is selected updates its running statistics again. One that is not selected stops.
     pub fn train(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.train.extend(patterns.into_iter().map(Into::into));
         self
     }
 
     /// Freezes what these patterns select, even if it is an adapter or [`train`](Self::train) selects it.
+    ///
+    /// A batch norm stops updating its running statistics if they are selected, or the last of its trainable weights.
     pub fn freeze(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.freeze.extend(patterns.into_iter().map(Into::into));
         self
@@ -67,11 +71,12 @@ impl Techniques {
     /// The replicas come last, when a [`Trainer`](crate::Trainer) is made, so every rank reduces the adapters
     /// too. Burn's own checkpointing is a setting of the device that the trainer gets.
     pub fn apply<M: Module>(&self, mut model: M, rng: &Rng) -> Result<M, TrainError> {
+        let held_norms = if self.train.is_empty() { HashSet::new() } else { held_norms(&model) };
         for lora in &self.adapters {
             model = lora.attach(model, rng)?.0;
         }
         if !(self.train.is_empty() && self.freeze.is_empty()) {
-            model = self.choose_trainable(model)?;
+            model = self.choose_trainable(model, &held_norms)?;
         }
         if let Some((patterns, checkpoint)) = &self.checkpoint {
             model = gradzoo_checkpointing::enable_with(model, patterns, checkpoint.clone())?;
@@ -79,7 +84,7 @@ impl Techniques {
         Ok(model)
     }
 
-    fn choose_trainable<M: Module>(&self, model: M) -> Result<M, TrainError> {
+    fn choose_trainable<M: Module>(&self, model: M, held_norms: &HashSet<String>) -> Result<M, TrainError> {
         let values = params::values(&model);
         let select = |patterns: &[String]| {
             let mut selected = HashSet::new();
@@ -102,8 +107,33 @@ impl Techniques {
         }
         trainable.extend(gradzoo_lora::adapter_names(&model));
         let frozen = select(&self.freeze)?;
-        Ok(params::set_trainable(model, |name| trainable.contains(name) && !frozen.contains(name)))
+        let trains = |name: &str| trainable.contains(name) && !frozen.contains(name);
+
+        let mut updates = HashMap::new();
+        for norm in params::statistics_flags(&model) {
+            let statistics_frozen = norm.statistics.iter().any(|name| frozen.contains(name));
+            let weights_frozen = norm.weights.iter().any(|name| frozen.contains(name))
+                && !norm.weights.iter().any(|name| trains(name));
+            if statistics_frozen || weights_frozen {
+                updates.insert(norm.name, false);
+            } else if !self.train.is_empty() {
+                let is_selected = norm.weights.iter().chain(&norm.statistics).any(|name| trains(name));
+                let is_held = held_norms.contains(&norm.name);
+                updates.insert(norm.name, is_selected && !is_held);
+            }
+        }
+        Ok(params::set_flags(params::set_trainable(model, trains), |name| updates.get(name).copied()))
     }
+}
+
+/// The flags of the norms whose weights train while the user holds their running statistics still.
+fn held_norms<M: Module>(model: &M) -> HashSet<String> {
+    let values: HashMap<_, _> = params::values(model).into_iter().collect();
+    params::statistics_flags(model)
+        .into_iter()
+        .filter(|norm| !norm.enabled && norm.weights.iter().any(|name| values[name].is_trainable()))
+        .map(|norm| norm.name)
+        .collect()
 }
 
 impl std::fmt::Debug for Techniques {

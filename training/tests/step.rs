@@ -226,6 +226,42 @@ fn techniques_apply_in_their_own_order() {
     ));
 }
 
+#[rstest]
+#[case::nothing(Techniques::new(), [true, true, false])]
+#[case::frozen(Techniques::new().freeze(["1.0"]), [false, true, false])]
+#[case::half_frozen(Techniques::new().freeze(["gamma"]), [true, true, false])]
+#[case::weights_frozen(Techniques::new().freeze(["1.1.gamma", "1.1.beta"]), [true, false, false])]
+#[case::statistics_frozen(Techniques::new().freeze(["1.1.running_*"]), [true, false, false])]
+#[case::not_selected(Techniques::new().train(["1.0", "1.2"]), [true, false, false])]
+#[case::adapters(with_adapters(), [false, false, false])]
+#[case::selected_beside_adapters(with_adapters().train(["1.1.gamma", "1.2"]), [false, true, false])]
+fn a_norm_updates_its_statistics_only_while_it_trains(
+    #[case] techniques: Techniques,
+    #[case] updates: [bool; 3],
+) {
+    let (_, norms, dropout) = techniques.apply(with_norms(), &Rng::new(0)).unwrap();
+    assert_eq!(norms.map(|norm| norm.training.is_enabled()), updates);
+    assert!(dropout.training.is_enabled());
+}
+
+#[test]
+fn a_norm_that_earlier_adapters_froze_can_train_again() {
+    let adapted = with_adapters().apply(with_norms(), &Rng::new(0)).unwrap();
+    let (_, norms, _) = Techniques::new().train(["1.0"]).apply(adapted, &Rng::new(0)).unwrap();
+    assert_eq!(norms.map(|norm| norm.training.is_enabled()), [true, false, false]);
+}
+
+/// The user has switched the last norm off, and left its weights trainable.
+fn with_norms() -> (nn::Linear, [nn::BatchNorm; 3], nn::Dropout) {
+    let mut norms = [(); 3].map(|()| nn::BatchNormConfig::new(2).init(&device()));
+    norms[2].training = Param::from_bool(false);
+    (nn::LinearConfig::new(2, 2).init(&device()), norms, nn::DropoutConfig::new(0.5).init())
+}
+
+fn with_adapters() -> Techniques {
+    Techniques::new().adapters(gradzoo_lora::Lora::new(1, 1.0).targets(["0"]))
+}
+
 fn plain_device() -> Device {
     gradzoo_ops::devices::from_env().unwrap().remove(0)
 }

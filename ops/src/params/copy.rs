@@ -5,15 +5,26 @@ use std::collections::{BTreeSet, HashMap};
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 
-use super::{map, values};
+use super::{map, set_trainable, values};
 use crate::AnyTensor;
 
 /// A copy with its own running statistics, whose tensors are `convert` of the original's.
 ///
 /// A plain clone shares the statistics, and `valid().train()` drops Burn's checkpointing strategy.
-pub fn independent_copy<M: Module>(module: &M, mut convert: impl FnMut(&AnyTensor) -> AnyTensor) -> M {
-    // First, because it also commits the statistics that the last forward pass left pending.
-    let copy = module.valid();
+pub fn independent_copy<M: Module>(module: &M, convert: impl FnMut(&AnyTensor) -> AnyTensor) -> M {
+    // `valid` also commits the statistics that the last forward pass left pending.
+    refill(module.valid(), module, convert)
+}
+
+/// An independent copy whose parameters are constants, and whose `Tensor` fields keep their place in the graph.
+///
+/// A field without autodiff gets it, but not Burn's checkpointing strategy, so it is of no use under that strategy.
+pub fn training_copy<M: Module>(module: &M) -> M {
+    refill(set_trainable(module.clone(), |_| false).train(), module, AnyTensor::constant)
+}
+
+/// Gives `copy` the flags of `module`, and `convert` of its tensors.
+fn refill<M: Module>(copy: M, module: &M, mut convert: impl FnMut(&AnyTensor) -> AnyTensor) -> M {
     let mut state = State::default();
     module.visit(&mut state);
     copy.map(&mut Restore {

@@ -4,13 +4,17 @@
 //! running statistics, which Burn visits like parameters; [`buffer_names`] tells them apart.
 
 mod copy;
+mod flags;
 mod path;
 mod reads;
+
+use std::convert::identity;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
-pub use copy::{buffer_names, independent_copy, replica};
+pub use copy::{buffer_names, independent_copy, replica, training_copy};
+pub use flags::{FlagInfo, freeze_statistics, set_flags, statistics_flags, without_random_layers};
 pub use path::{BESIDE_WEIGHT, ModulePath};
 pub use reads::reads;
 
@@ -24,7 +28,7 @@ pub struct ParamInfo {
     pub name: String,
     /// Burn's id, which clones of a parameter share.
     pub id: ParamId,
-    /// The size of each dimension.
+    /// The size of each dimension. A lazy `Linear` with `LinearLayout::Col` gives that of its file, `[out, in]`.
     pub shape: Vec<usize>,
     /// The name of the struct that has it as a field, such as `Linear`.
     pub owner: String,
@@ -65,6 +69,14 @@ pub fn set_trainable<M: Module>(module: M, mut trainable: impl FnMut(&str) -> bo
     edit(module, Edit::Train(&mut trainable))
 }
 
+/// Initialises every parameter, and has it saved and loaded in the layout that it has in memory.
+///
+/// A `Linear` with `LinearLayout::Col` saves its weight transposed, and once it is initialised burn-store refuses
+/// that shape. Ids, trainability, adapters and running statistics stay.
+pub fn without_layout_mappers<M: Module>(module: M) -> M {
+    edit(module, Edit::KeepLayout)
+}
+
 struct Lister {
     path: ModulePath,
     found: Vec<ParamInfo>,
@@ -102,6 +114,7 @@ enum Edit<'a> {
     Replace(&'a mut dyn FnMut(&str, &AnyTensor) -> Option<AnyTensor>),
     Load(&'a mut dyn FnMut(&str) -> Option<AnyTensor>),
     Train(&'a mut dyn FnMut(&str) -> bool),
+    KeepLayout,
 }
 
 struct Editor<'a> {
@@ -133,6 +146,8 @@ impl ModuleMapper for Editor<'_> {
             Edit::Train(trainable) => param
                 .map(|value| AnyTensor::from(value).constant().into_ranked())
                 .set_require_grad(trainable(&name)),
+            // A new `Param` would forget whether a value without autodiff is meant to train.
+            Edit::KeepLayout => param.map(identity).load_mapper(identity).save_mapper(identity),
         }
     }
 }
