@@ -27,7 +27,9 @@ pub(crate) fn recompute<M: Module + 'static, I: Tensors, O: Tensors>(call: Invoc
     };
 
     let snapshot = Snapshot::of(call.module, &parameters, &device);
-    let Some(first) = first_pass(&call, &snapshot, &device) else {
+    // An observer hears of the first pass only if that is the one that counts.
+    let (first, sightings) = sightings::withhold(|| first_pass(&call, &snapshot, &device));
+    let Some(first) = first else {
         return keep_activations(call, &snapshot, &device);
     };
 
@@ -55,6 +57,7 @@ pub(crate) fn recompute<M: Module + 'static, I: Tensors, O: Tensors>(call: Invoc
         return keep_activations(call, &replay.snapshot, &replay.device);
     }
 
+    sightings.deliver();
     let backward = move |gradients| replay.backward(witness, gradients);
     let mut attached = custom_backward(outputs, &parents, backward).into_iter();
     first.output.map_floats(&mut |plain| attached.next().unwrap_or(plain))

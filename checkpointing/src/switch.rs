@@ -94,7 +94,8 @@ fn paths<M: Module>(model: &M, selected: fn(Kind, &Plugs) -> bool) -> Vec<String
 /// Calls `observer` with the path and the float outputs of every block and probe, each time that one has run.
 ///
 /// A recomputed block is seen twice: first with outputs that are not tracked, then with tracked ones. Runs that
-/// are thrown away, such as a replay that drew the wrong dropout mask, are not seen.
+/// are thrown away, such as a replay that drew the wrong dropout mask, are not seen. So a call that has to keep its
+/// activations is seen once.
 pub fn observe<M: Module>(model: M, observer: impl Fn(&str, &[AnyTensor]) + Send + Sync + 'static) -> M {
     let observer = Arc::new(observer);
     each_block(model, &mut |path, _, plugs| {

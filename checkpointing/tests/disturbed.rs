@@ -103,7 +103,8 @@ fn the_gradient_has_the_mask_of_the_forward_pass(
     assert_gradient_has_the_mask(block.inner(), output);
 
     assert_eq!([after_forward, RUNS.get()], runs_after_each_pass);
-    assert_eq!(*seen.lock().unwrap(), [false, true]);
+    let is_replayed = RUNS.get() > after_forward;
+    assert_eq!(*seen.lock().unwrap(), if is_replayed { &[false, true][..] } else { &[true] });
     let mean: f32 = block.valid().inner().norm.running_mean.value().max().into_scalar();
     assert!((mean - 0.1).abs() < 1e-6, "one update of the running mean gives 0.1, not {mean}");
 }

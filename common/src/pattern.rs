@@ -5,12 +5,14 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 /// Selects dotted names. The same rule serves adapters, checkpoints and trainable sets.
 ///
 /// A pattern matches a name if it matches a run of whole segments in it, so it selects a module with all
-/// that lies below. `*` matches anything, dots included; `?`, `[0-2]` and `{a,b}` work as in a shell.
+/// that lies below. `*` matches anything, dots included; `?`, `[0-2]` and `{a,b}` work as in a shell. After a
+/// leading `^` it matches only from the start of a name.
 ///
 /// ```
 /// let pattern = gradzoo_common::Pattern::new("attn2.to_{k,v}")?;
 /// assert!(pattern.matches("unet.mid_block.attn2.to_k.weight"));
 /// assert!(!pattern.matches("unet.mid_block.attn2.to_k_ip.weight"));
+/// assert!(!gradzoo_common::Pattern::new("^head")?.matches("aux.head.weight"));
 /// # Ok::<(), gradzoo_common::PatternError>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -30,6 +32,9 @@ pub struct PatternError {
 impl Pattern {
     /// Parses a pattern that may match anywhere in a name.
     pub fn new(text: &str) -> Result<Self, PatternError> {
+        if let Some(start) = text.strip_prefix('^') {
+            return Self::build(text, &[start, &format!("{start}.*")]);
+        }
         Self::build(text, &[text, &format!("*.{text}"), &format!("{text}.*"), &format!("*.{text}.*")])
     }
 

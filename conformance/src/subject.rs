@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use burn::module::Module;
-use burn::store::{ModuleSnapshot, SafetensorsStore};
+use burn::store::{BurnpackStore, ModuleSnapshot, ModuleStore};
 use burn::tensor::{Device, Tensor};
 use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
@@ -73,18 +73,27 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
 
     /// Saves `trained` in an empty `folder` and loads it into `fresh`, for the [resume check](crate::Checker::resume).
     ///
-    /// The default uses a safetensors file and burn-store. Replace it to check your own saving.
+    /// The default goes through a file of burn-store's, by name. Replace it to check your own saving.
     fn reload(
         &self,
         trained: &Self::Model,
         fresh: Self::Model,
         folder: &Path,
     ) -> Result<Self::Model, LossError> {
-        let store = || SafetensorsStore::from_file(folder.join("model.safetensors"));
+        // Not safetensors, whose header burn-store parses anew for each tensor.
+        let store = || BurnpackStore::from_file(folder.join("model.bpk"));
         // burn-store loads a linear layer in column layout only as long as it is lazy, which `fresh` is not.
         params::without_layout_mappers(trained.clone()).save_into(&mut store())?;
+        let mut tensors: Vec<_> = store().get_all_tensors()?.values().cloned().collect();
+        // Most files lack the ids, so resuming must do without them.
+        for tensor in &mut tensors {
+            tensor.param_id = None;
+        }
         let mut fresh = params::without_layout_mappers(fresh);
-        fresh.load_from(&mut store())?;
+        let loaded = fresh.apply(tensors, None, None, false);
+        if !(loaded.errors.is_empty() && loaded.missing.is_empty()) {
+            return Err(loaded.to_string().into());
+        }
         Ok(fresh)
     }
 

@@ -92,7 +92,9 @@ impl Declaration {
         let mut declared = Vec::new();
         for Param { name, shape, role } in params {
             let rows = rows.remove(&name);
-            if let Some(&row) = rows.iter().flatten().find(|&&row| row >= shape[0]) {
+            if let Some(&row) =
+                rows.iter().flatten().find(|&&row| shape.first().is_none_or(|&size| row >= size))
+            {
                 return Err(DeclarationError::NoSuchRow(row, name));
             }
             let own = exemptions.iter().filter(|exemption| exemption.params.contains(&name));

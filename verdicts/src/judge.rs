@@ -1,6 +1,6 @@
 //! Keeps what was observed, puts it to the rules, and draws up the report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::facts::{Facts, RunFacts};
 use crate::observation::{Signal, Stage, StepObservation};
@@ -8,8 +8,8 @@ use crate::report::{Measures, ParamReport};
 use crate::rules::{self, Answer, Case, Failure, Need, Seen};
 use crate::{Cause, CellReport, Declared, Finding, Role, Scope, Verdict};
 
-/// Gives each parameter a verdict from what observers show it. A pass needs evidence: a parameter that should train
-/// fails unless some step shows that its own gradient moved it.
+/// Gives each parameter a verdict from what observers show it. A pass needs evidence: a parameter counts as trained
+/// only if some step shows that its own gradient moved it. One that no step was observed for is named as not checked.
 #[derive(Clone, Debug)]
 pub struct Judge {
     scope: Scope,
@@ -209,8 +209,13 @@ impl Judge {
         if let Some(kind) = failed.iter().find_map(|(_, failure)| failure.exemption) {
             let meant = failed.iter().filter(|(_, failure)| failure.exemption == Some(kind));
             let meant: Vec<_> = meant.map(|(name, _)| *name).collect();
-            let peers =
-                self.scope.params().iter().filter(|param| param.is_expected || kind == Verdict::Averaged);
+            // These two exemptions do an inert tensor no harm, so a module may be named that has one.
+            let covers_inert = matches!(kind, Verdict::Masked | Verdict::Surrogate);
+            let inert = if covers_inert { self.passing_as(Verdict::Inert) } else { Vec::new() };
+            let inert: HashSet<_> = inert.into_iter().collect();
+            let peers = self.scope.params().iter().filter(|param| {
+                (param.is_expected || kind == Verdict::Averaged) && !inert.contains(param.name.as_str())
+            });
             finding.exemption = rules::exemptions::line(kind, &meant, peers.map(|param| param.name.as_str()));
         }
         finding

@@ -16,7 +16,7 @@ pub(crate) enum Family {
     Sdxl,
     TuneAVideo,
     Hallo,
-    /// The small network of the fault catalogue. It is not in the matrix.
+    /// The small networks of the fault catalogue. They are not in the matrix.
     Toy,
 }
 
@@ -63,6 +63,10 @@ impl Family {
             Some(Setup::Toy { sound, spoil }) => {
                 let check =
                     move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell.precision());
+                return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
+            }
+            Some(Setup::Language { sound, spoil }) => {
+                let check = move |checker: &Checker, cell: &Cell| spoil(sound()).check(checker, cell);
                 return Ok(Member { footprint: Footprint::default(), check: Box::new(check) });
             }
         };

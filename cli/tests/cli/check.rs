@@ -49,6 +49,14 @@ fn an_injected_fault_exits_1_and_its_rerun_command_repeats_it(
     assert_eq!(gradzoo(&Vec::from_iter(rerun.split(' '))).stdout, run.stdout);
 }
 
+#[rstest]
+#[case::nothing_trains(&["--inject", "only-inert-trains"])]
+#[case::no_memory(&["--latent", "50000", "--cell", "sd15/ckpt-off/lora-off/ddp-1"])]
+fn an_inconclusive_cell_exits_1(#[case] arguments: &[&str]) {
+    let run = gradzoo(&[&["check"], arguments].concat());
+    assert!(run.code == 1 && run.stdout.contains("0 failed, 1 inconclusive"), "{}", run.stdout);
+}
+
 #[test]
 fn a_rerun_command_keeps_the_family_and_the_fresh_modules() {
     let model = ["check", "--model", "sd15", "--family", "tune-a-video", "--fresh", "conv_in"];

@@ -3,9 +3,9 @@
 use std::sync::{Mutex, PoisonError};
 
 use burn::module::Module;
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, Tensor};
 use gradzoo_checkpointing::{block_paths, disable};
-use gradzoo_ops::{AnyTensor, Precision, Rng, devices, params, seeded, stats};
+use gradzoo_ops::{AnyTensor, Precision, Rng, custom_vjp, devices, params, seeded, stats};
 use gradzoo_training::{StepConfig, TrainError, evaluate};
 use gradzoo_verdicts::{Scope, Verdict};
 use serde::{Deserialize, Serialize};
@@ -281,6 +281,17 @@ impl Checker {
 /// A copy that is in training but builds no graph.
 pub(super) fn constant<M: Module>(model: &M) -> M {
     params::independent_copy(model, AnyTensor::constant)
+}
+
+/// Takes the leaves of a model that waits out of Burn's books. They can still get gradients.
+///
+/// Each backward pass sweeps every leaf that has not been through one, and each checkpointed block has passes of its own.
+pub(super) fn set_aside<M: Module>(model: &M) {
+    let mut leaves: Vec<_> = params::values(model).into_iter().map(|(_, value)| value).collect();
+    leaves.retain(AnyTensor::is_trainable);
+    let Some(first) = leaves.first() else { return };
+    let token = Tensor::<1>::zeros([1], &first.device()).into();
+    custom_vjp(vec![token], &leaves, |_| Vec::new()).swap_remove(0).into_ranked::<1>().backward();
 }
 
 /// A copy in which every parameter and running statistic has this float type.

@@ -13,13 +13,13 @@ use gradzoo_verdicts::observation::{
 use gradzoo_verdicts::{Judge, Verdict};
 
 use super::Stop;
-use super::context::{Context, Plan};
+use super::context::{Context, Plan, set_aside};
 use super::ranks::{self, RankView};
 use super::recomputation::Counter;
 use super::reference::{Inert, Reference};
 use super::team::Team;
-use crate::Subject;
 use crate::tensors::{self, Fingerprints, first_values};
+use crate::{Checkpointing, Subject};
 
 pub(super) struct Run<'a, S: Subject> {
     pub(super) context: Context<'a, S>,
@@ -60,6 +60,9 @@ impl<'a, S: Subject> Run<'a, S> {
 
     pub(super) fn step(&mut self, stage: Stage, plan: &Plan, judge: &mut Judge) -> Result<(), Stop> {
         let (number, model) = (self.trainer().steps(), self.plain_model());
+        if self.context.cell.checkpointing == Checkpointing::Block {
+            set_aside(&model);
+        }
         let mut weights = self.weights();
         let open = judge.open().into_iter().filter_map(|name| weights.remove_entry(name));
         let is_first = number == 0 && stage == Stage::Primed;

@@ -77,7 +77,7 @@ fn find_cancelling<S: Subject>(
 /// Passes without a step are cheap. When one reaches a missed parameter, the ranks take a step on its data.
 ///
 /// A router may start out with an expert that hardly any token chooses, and training soon changes that. So the later
-/// passes of a routed model have their weights shaken, by less than would lift an expert that is shut out.
+/// passes have their weights shaken, by less than would lift an expert that is shut out.
 fn with_more_batches<S: Subject>(
     context: Context<'_, S>,
     primed: &S::Model,
@@ -86,12 +86,14 @@ fn with_more_batches<S: Subject>(
 ) -> Result<Vec<BlockRuns>, Stop> {
     let (mut blocks, mut steps_for) = (Vec::new(), HashMap::<String, usize>::new());
     let plain_batches = context.budget(BATCHES);
+    // A router that always makes the same choice looks like none until it is shaken.
+    let unrouted_batches = plain_batches + plain_batches / 2;
     for attempt in 0..4 * plain_batches {
         let missed = judge.pending(Need::Gradient).into_iter();
         let missed = missed.filter(|name| steps_for.get(*name).is_none_or(|&steps| steps < STEPS_EACH));
         let missed: Vec<_> = missed.map(str::to_owned).collect();
         let (lacks_blocks, is_shaken) = (!judge.pending(Need::Slices).is_empty(), attempt >= plain_batches);
-        if !lacks_blocks && (missed.is_empty() || (is_shaken && !judge.is_routed())) {
+        if !lacks_blocks && (missed.is_empty() || (attempt >= unrouted_batches && !judge.is_routed())) {
             break;
         }
         let context = context.with_other_data(&format!("search {attempt}"));
@@ -171,13 +173,14 @@ fn changed<S: Subject>(
     })
 }
 
-/// With noise as large as its typical element, but not above 0.5. Zeros stay.
+/// With noise as large as its typical element, or for a bias three times that, but not above 0.5. Zeros stay.
 fn shaken(_: &str, value: &AnyTensor, rng: Rng) -> AnyTensor {
     let values = tensors::values(value);
     let mut sizes: Vec<_> = values.iter().map(|value| value.abs()).collect();
     let middle = (sizes.len() - 1) / 2;
     let typical = *sizes.select_nth_unstable_by(middle, f64::total_cmp).1;
-    let noise = tensors::values(&noise_like(value, typical.min(0.5), rng));
+    let deviation = if value.shape().len() == 1 { 3.0 * typical } else { typical };
+    let noise = tensors::values(&noise_like(value, deviation.min(0.5), rng));
     let shake = |(value, noise): (f64, f64)| if value == 0.0 { value } else { value + noise };
     tensors::like(value, values.into_iter().zip(noise).map(shake).collect())
 }

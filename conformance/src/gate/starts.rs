@@ -14,7 +14,7 @@ use gradzoo_verdicts::observation::{Signal, Stage};
 use gradzoo_verdicts::{Judge, Need, Role, Verdict};
 
 use super::checker::{Extent, USUAL_LEARNING_RATE};
-use super::context::{Context, Plan, constant, noise_like};
+use super::context::{Context, Plan, constant, noise_like, set_aside};
 use super::reference::{Inert, Reference};
 use super::run::Run;
 use super::shared::Results;
@@ -45,6 +45,8 @@ pub(super) fn observe<S: Subject>(
         return Ok(Vec::new());
     }
     let primed = fill_zeros(model.clone(), &noise, |name| scope.expects(name));
+    set_aside(&model);
+    set_aside(&primed);
     let inert = if context.is_half() { Some(inert_in_f32(context, &primed)?) } else { None };
 
     let mut blocks = step_primed(Run::start(context, &primed, inert.as_ref())?, judge)?;

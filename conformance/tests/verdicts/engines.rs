@@ -16,7 +16,7 @@ fn gate<'a>(loss: fn(&Net, &Tensor<2>) -> Tensor<1>) -> Gate<'a, Net, Tensor<2>>
 }
 
 #[test]
-fn burns_own_layers_pass_in_mixed_precision_with_every_optional_check() {
+fn burns_own_layers_pass_in_mixed_precision_with_every_check_in_every_cell() {
     let report = Gate::new(
         "norm",
         |device| {

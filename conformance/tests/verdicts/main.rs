@@ -1,12 +1,15 @@
 //! Every rule of the checker, on a small network: a set-up that breaks it, and sound ones that must pass.
 
 mod declarations;
+mod designs;
 mod diagnosis;
 mod engines;
 mod gate;
 mod gradients;
+mod looping;
+mod model_checks;
 mod monitor;
-mod optional;
+mod parts;
 mod ranks;
 mod reports;
 mod sound;

@@ -5,7 +5,7 @@ use burn::nn::{Linear, LinearConfig};
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use gradzoo_conformance::{CellReport, Checker, Checkpointing, Gate, Optimizer, Recipe, Verdict};
+use gradzoo_conformance::{CellReport, Checker, Checkpointing, Gate, Optimizer, Recipe, Report, Verdict};
 use gradzoo_ops::{AnyTensor, custom_vjp};
 use rstest::rstest;
 
@@ -29,7 +29,7 @@ fn shifted(net: &Net, x: Tensor<2>, back: i64, factor: f64) -> Tensor<2> {
 }
 
 fn by_differences(forward: fn(&Net, Tensor<2>) -> Tensor<2>) -> CellReport {
-    Toy::computing(forward).check_with(Checker::new().finite_differences(), Checkpointing::Off, 1)
+    Toy::computing(forward).check()
 }
 
 #[rstest]
@@ -37,7 +37,13 @@ fn by_differences(forward: fn(&Net, Tensor<2>) -> Tensor<2>) -> CellReport {
 #[case::a_tenth_of_a_percent(|net: &Net, x| shifted(net, x, -1, 1.001))]
 #[case::partly_detached(|net: &Net, x| { let x = net.stem.forward(x); net.head.forward(net.middle(x.clone() * x.detach().sin())) })]
 fn only_finite_differences_find_a_wrong_backward_pass(#[case] forward: fn(&Net, Tensor<2>) -> Tensor<2>) {
-    assert_findings(&Toy::computing(forward).check(), &[]);
+    let without = Toy::computing(forward).check_with(
+        Checker::new().without_finite_differences(),
+        Checkpointing::Off,
+        1,
+    );
+    assert_findings(&without, &[]);
+    assert!(Report::new(vec![without]).unchecked().iter().any(|what| what.contains("finite differences")));
     assert_findings(&by_differences(forward), &[(Verdict::WrongGradient, STEM)]);
     assert_findings(&by_differences(|net, x| shifted(net, x, -1, 1.0)), &[]);
 }
@@ -49,21 +55,22 @@ fn a_model_that_cannot_run_in_f64_is_checked_in_f32_and_the_report_says_so() {
     }
     let sound = by_differences(|net, x| narrow(net, x, 1.0));
     assert_findings(&sound, &[]);
-    assert!(
-        gradzoo_conformance::Report::new(vec![sound]).to_string().contains("f32 finds only large errors")
-    );
+    assert!(Report::new(vec![sound]).to_string().contains("f32 finds only large errors"));
     assert_findings(&by_differences(|net, x| narrow(net, x, 1.2)), &[(Verdict::WrongGradient, STEM)]);
 }
 
 fn with_samples(output: fn(&Linear, &Tensor<2>) -> Tensor<2>) -> Result<CellReport, String> {
+    with_output(Checker::new().independent_samples(3), output)
+}
+
+fn with_output(checker: Checker, output: fn(&Linear, &Tensor<2>) -> Tensor<2>) -> Result<CellReport, String> {
     let gate = Gate::new(
         "clips",
         |device| LinearConfig::new(4, 4).init(device),
         |data| data.normal([3, 4]),
         move |model, x| output(model, x).square().mean(),
     );
-    let gate =
-        gate.output(output).recipe(Recipe::expecting(["*"])).checker(Checker::new().independent_samples(3));
+    let gate = gate.output(output).recipe(Recipe::expecting(["*"])).checker(checker);
     gate.cell("*off/*1").run().map(|report| report.cells()[0].clone()).map_err(|error| error.to_string())
 }
 
@@ -80,6 +87,18 @@ fn rows_that_go_to_the_wrong_sample_are_batch_mixing() {
     assert!(with_samples(ignores_its_input).unwrap_err().contains("changes nothing"));
     let is_dead = |model: &Linear, x: &Tensor<2>| model.forward(x.clone()) * 0.0;
     assert_findings(&with_samples(is_dead).unwrap(), &[(Verdict::DecayOnly, &["weight", "bias"])]);
+}
+
+#[test]
+fn mixing_is_found_without_a_setter() {
+    let mixes = |model: &Linear, x: &Tensor<2>| model.forward(x.clone() + x.clone().mean_dim(0));
+    assert_findings(&with_output(Checker::new(), mixes).unwrap(), &[(Verdict::BatchMixing, &[])]);
+}
+
+#[test]
+fn a_causal_axis_that_the_output_lacks_is_an_error() {
+    let error = with_output(Checker::new().causal(2), |model, x| model.forward(x.clone())).unwrap_err();
+    assert!(error.contains("the causal axis") && error.contains("[3, 4]"), "{error}");
 }
 
 /// Random features, which are drawn anew for each model.
@@ -105,7 +124,7 @@ fn resuming(as_param: bool, checker: Checker) -> CellReport {
     };
     let gate =
         Gate::new("features", build, |data| data.normal([3, 4]), loss).recipe(Recipe::expecting(["head"]));
-    gate.checker(checker.resume()).cell("*off/*1").run().unwrap().cells()[0].clone()
+    gate.checker(checker).cell("*off/*1").run().unwrap().cells()[0].clone()
 }
 
 #[test]
@@ -155,4 +174,11 @@ fn an_optimizer_that_loses_its_state_makes_the_resumed_run_differ() {
     let report = resuming(true, Checker::new().optimizer(Optimizer::from_burn(Forgetful)));
     assert_findings(&report, &[(Verdict::ReloadDiffers, &[])]);
     assert!(report.findings()[0].detail().contains("after resuming"));
+}
+
+#[test]
+fn an_error_while_saving_is_reported_as_that() {
+    let report = Toy { cannot_save: true, ..Toy::default() }.check();
+    assert_findings(&report, &[(Verdict::SaveFailed, &[])]);
+    assert!(report.findings()[0].detail().contains("the disk is full"));
 }

@@ -97,8 +97,8 @@ fn the_run_is_the_same_with_a_monitor() {
 
 #[test]
 fn burns_own_adapters_pass_and_are_gated() {
-    let (step, report) = Loop::new(|device| encoder(device).apply_lora(BurnLora::new(2, 2.0)), encoder_loss)
-        .watch(Recipe::expecting(["lora"]));
+    let adapted = |device: &Device| encoder(device).freeze().apply_lora(BurnLora::new(2, 2.0));
+    let (step, report) = Loop::new(adapted, encoder_loss).watch(Recipe::expecting(["lora"]));
     let cell = &report.cells()[0];
     assert_eq!(
         (step, cell.status(), cell.updated(), cell.trainable()),
@@ -106,6 +106,13 @@ fn burns_own_adapters_pass_and_are_gated() {
         "{report}"
     );
     assert_eq!(cell.params_with(Verdict::Gated).len(), 12);
+}
+
+#[test]
+fn burns_own_adapters_leave_a_batch_norm_drifting() {
+    let adapted = |device: &Device| encoder(device).apply_lora(BurnLora::new(2, 2.0));
+    let (_, report) = Loop::new(adapted, encoder_loss).watch(Recipe::expecting(["lora"]));
+    assert_findings(&report.cells()[0], &[(Verdict::FrozenMoved, &["1.running_mean", "1.running_var"])]);
 }
 
 #[test]

@@ -49,6 +49,7 @@ pub(crate) struct Toy {
     pub(crate) conditional: fn(&Net, Tensor<2>) -> Tensor<2>,
     pub(crate) data: fn(&mut BatchRequest) -> Tensor<2>,
     pub(crate) recipe: Recipe,
+    pub(crate) cannot_save: bool,
 }
 
 impl Default for Toy {
@@ -59,6 +60,7 @@ impl Default for Toy {
             conditional: Net::forward,
             data: |request| request.normal([5, 4]),
             recipe: Recipe::expecting(["*"]),
+            cannot_save: false,
         }
     }
 }
@@ -96,6 +98,10 @@ impl Subject for Toy {
 
     fn batch(&self, request: &mut BatchRequest) -> Self::Batch {
         ((self.data)(request), request.condition().is_some())
+    }
+
+    fn reload(&self, trained: &Net, _: Net, _: &std::path::Path) -> Result<Net, LossError> {
+        if self.cannot_save { Err("the disk is full".into()) } else { Ok(trained.clone()) }
     }
 }
 

@@ -60,8 +60,14 @@ fn judge_live(case: &Case<'_>) -> Answer {
         return Answer::Pass;
     };
     let is_convincing = |own: Agreement| own.score >= CONVINCING;
-    // Without momentum, the change of a climbing update can go downhill.
-    if direct().any(is_convincing) || (overall.score > -0.5 && of_change().any(is_convincing)) {
+    // With momentum, a climbing update can go downhill by chance. Without it, its change can.
+    let descends = |update: Update| {
+        update.agreement.is_some_and(is_convincing)
+            && update.agreement_of_change.is_none_or(|own| own.score > -0.5)
+    };
+    let mut updates =
+        case.history.iter().filter(|seen| seen.has_moved()).filter_map(|seen| seen.observation.update);
+    if updates.any(descends) || (overall.score > -0.5 && of_change().any(is_convincing)) {
         return Answer::Pass;
     }
     let is_wrong = |own: Agreement| {

@@ -66,17 +66,29 @@ pub(crate) fn line<'a>(
     peers: impl Iterator<Item = &'a str>,
 ) -> Option<String> {
     const MOST_PATTERNS: usize = 12;
+    const LAYER_FIELDS: [&str; 6] = [".weight", ".bias", ".gamma", ".beta", ".running_mean", ".running_var"];
     let method = match kind {
         Verdict::Frozen => "unreachable".to_owned(),
         other => other.to_string(),
     };
-    let mut patterns = names::highest_modules(meant, peers);
+    let peers: Vec<_> = peers.collect();
+    let mut paths = names::highest_modules(meant, peers.iter().copied());
     if matches!(kind, Verdict::Masked | Verdict::Surrogate | Verdict::Averaged) {
         // The name of a layer serves its adapters too.
-        for pattern in patterns.iter_mut().filter(|pattern| meant.contains(pattern)) {
-            *pattern = names::layer_of(pattern);
+        let is_of_a_layer = |path: &str| LAYER_FIELDS.iter().any(|field| path.ends_with(field));
+        for path in paths.iter_mut().filter(|path| is_of_a_layer(path)) {
+            *path = names::layer_of(path);
         }
-        patterns.dedup();
+        paths.dedup();
     }
-    (patterns.len() <= MOST_PATTERNS).then(|| format!(".{method}({patterns:?}, \"why\")"))
+    if paths.len() > MOST_PATTERNS {
+        return None;
+    }
+    let pattern = |path: &&str| {
+        let inside = format!(".{path}.");
+        let occurs_elsewhere = peers.iter().any(|name| format!("{name}.").contains(&inside));
+        if occurs_elsewhere { format!("^{path}") } else { (*path).to_owned() }
+    };
+    let patterns: Vec<_> = paths.iter().map(pattern).collect();
+    Some(format!(".{method}({patterns:?}, \"why\")"))
 }

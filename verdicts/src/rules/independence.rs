@@ -34,5 +34,5 @@ pub(super) fn judge_causality(facts: &RunFacts) -> Option<Finding> {
 }
 
 fn leaks(facts: &RunFacts) -> impl Iterator<Item = Leak> {
-    facts.leaks.iter().copied().filter(|leak| leak.change > leak.rounding)
+    facts.leaks.iter().copied().filter(|leak| leak.change > leak.rounding || leak.change.is_nan())
 }

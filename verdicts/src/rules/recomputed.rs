@@ -47,6 +47,7 @@ fn describe(facts: &RunFacts, selected: fn(&BlockRuns) -> bool) -> Option<String
     paths.dedup();
     match paths[..] {
         [] => None,
+        [only] if only.is_empty() => Some("the block that is the whole model".to_owned()),
         [only] => Some(format!("the block `{only}`")),
         [first, ..] => Some(format!("{} blocks, first `{first}`", paths.len())),
     }

@@ -9,6 +9,8 @@ use crate::observation::{Comparison, Signal};
 
 /// The step's rounding is another draw than those that were measured, of which the largest counts.
 const ROOM: f64 = 5.0;
+/// A gradient this far off may be half or twice the right one, so agreeing within it proves nothing.
+const MEANINGLESS: f64 = 0.5;
 
 pub(super) const ADVICE: &[Advice] = &[Advice {
     verdict: Verdict::WrongGradient,
@@ -24,7 +26,14 @@ impl Comparison {
 }
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
-    case.history.iter().find_map(judge_step).unwrap_or(Answer::Pass)
+    if let Some(failure) = case.history.iter().find_map(judge_step) {
+        return failure;
+    }
+    let mut comparisons = case.history.iter().filter_map(|seen| seen.observation.reference);
+    if comparisons.any(|own| own.signal == Signal::Real && own.error >= MEANINGLESS) {
+        return Answer::NotChecked("the gradients that rounding leaves too uncertain to compare");
+    }
+    Answer::Pass
 }
 
 fn judge_step(seen: &Seen) -> Option<Answer> {

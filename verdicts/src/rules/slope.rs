@@ -31,7 +31,7 @@ impl Slope {
             Fit::Exact
         } else if gap > TOLERANCE + self.uncertainty {
             Fit::Wrong
-        } else if self.uncertainty <= RESOLUTION {
+        } else if self.uncertainty <= RESOLUTION && gap.is_finite() {
             Fit::Rough
         } else {
             Fit::Unknown

@@ -20,7 +20,11 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         // One miss more than was seen, since a few hits in a row do not prove that every batch hits.
         let rate = case.facts.hits as f64 / (case.facts.batches + 1) as f64;
         let present = steps().filter(|seen| seen.observation.signal != Signal::Absent).count();
-        if (rate * last.number as f64).min(2.0 * present as f64) < CHANCES {
+        let mut chances = rate * last.number as f64;
+        if case.facts.hits < case.facts.batches {
+            chances = chances.min(2.0 * present as f64);
+        }
+        if chances < CHANCES {
             let note = "the start as initialised, for the tensors that few batches reach";
             return Answer::Undecided(Need::Steps, Some(note));
         }

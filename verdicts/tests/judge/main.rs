@@ -5,3 +5,4 @@ mod evidence;
 mod reports;
 mod rules;
 mod table;
+mod uncertain;

@@ -5,11 +5,12 @@ use burn::nn::{DropoutConfig, Linear};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, FloatDType, Tensor, s};
 use gradzoo_checkpointing::{Block, checkpointed_paths};
-use gradzoo_conformance::{Adapters, BatchRequest, Checker, Checkpointing, Recipe};
+use gradzoo_conformance::{Adapters, BatchRequest, Checkpointing, Recipe};
 use gradzoo_lora::Lora;
 use gradzoo_ops::{Rng, params, reseeded};
 use gradzoo_training::{AdamW, Techniques};
 
+use super::optimizers::{Step, descent};
 use super::parts::{NoOp, Reducer, Summed, among_users, last_leaves, square, undivided};
 use super::toy::{Net, Toy, WIDTH};
 use super::{Fault, Setup};
@@ -18,7 +19,7 @@ const fn toy(name: &'static str, summary: &'static str, sound: fn() -> Toy, spoi
     Fault { name, summary, setup: Setup::Toy { sound, spoil } }
 }
 
-pub(super) const FAULTS: [Fault; 23] = [
+pub(super) const FAULTS: [Fault; 27] = [
     toy("detached-op", "a round trip through the host has no backward pass", plain, |toy| Toy {
         forward: |net, x| net.after_stem(through_host(net.stem.forward(x))),
         ..toy
@@ -26,11 +27,7 @@ pub(super) const FAULTS: [Fault; 23] = [
     toy(
         "wrong-backward",
         "a hand-written backward pass lacks a factor of 2",
-        || Toy {
-            forward: |net, x| net.after_stem(square(net.stem.forward(x), 2.0)),
-            checker: Checker::finite_differences,
-            ..plain()
-        },
+        || Toy { forward: |net, x| net.after_stem(square(net.stem.forward(x), 2.0)), ..plain() },
         |toy| Toy { forward: |net, x| net.after_stem(square(net.stem.forward(x), 1.0)), ..toy },
     ),
     toy(
@@ -176,10 +173,49 @@ pub(super) const FAULTS: [Fault; 23] = [
         resuming,
         |toy| Toy { state_key: |param| param.id.to_string(), ..toy },
     ),
+    toy(
+        "optimizer-climbs",
+        "the optimizer adds the gradient",
+        || Toy { checker: |checker| checker.optimizer(descent(Step::Down)), ..plain() },
+        |toy| Toy { checker: |checker| checker.optimizer(descent(Step::Up)), ..toy },
+    ),
+    toy(
+        "optimizer-transposes",
+        "the optimizer applies a square matrix's gradient transposed",
+        || Toy { checker: |checker| checker.optimizer(descent(Step::Down)), ..plain() },
+        |toy| Toy { checker: |checker| checker.optimizer(descent(Step::Transposed)), ..toy },
+    ),
+    toy(
+        "only-inert-trains",
+        "the only trainable tensor is a bias that the next step takes off again",
+        || Toy { recipe: only("body.bias"), forward: centred, ..plain() },
+        |toy| Toy { recipe: only("head.bias"), ..toy },
+    ),
+    toy(
+        "zero-layers-in-a-row",
+        "two layers in a row start at zero, and hold each other still",
+        || Toy { build: |device| with_head(device, zeroed), recipe: only("{body,head}.weight"), ..plain() },
+        |toy| Toy { build: with_two_zero_layers, ..toy },
+    ),
 ];
 
 fn resuming() -> Toy {
-    Toy { checker: Checker::resume, ..adapted(&["stem", "head"], 1) }
+    adapted(&["stem", "head"], 1)
+}
+
+/// The batch's mean is taken off the output, as a batch norm would.
+fn centred(net: &Net, x: Tensor<2>) -> Tensor<2> {
+    let output = net.forward(x);
+    output.clone() - output.mean_dim(0)
+}
+
+fn zeroed(layer: Linear) -> Linear {
+    params::map(layer, |_, value| Some(value.zeros_like().in_place_of(value)))
+}
+
+fn with_two_zero_layers(device: &Device) -> Net {
+    let net = with_head(device, zeroed);
+    Net { body: Block::deterministic(zeroed(net.body.inner().clone())), ..net }
 }
 
 /// Only the first row of the stem's weight gets a gradient.

@@ -1,6 +1,8 @@
 //! Known ways to train wrongly without an error, as broken parts that go where the sound ones do.
 
 mod catalogue;
+mod language;
+mod optimizers;
 mod originals;
 mod parts;
 mod saving;
@@ -10,6 +12,7 @@ use std::sync::LazyLock;
 
 use gradzoo_conformance::{Adapters, Cell, Checkpointing};
 
+use language::Language;
 pub(super) use originals::{Flaw, check_with_flaws};
 use toy::Toy;
 
@@ -38,12 +41,14 @@ pub(super) enum Setup {
     },
     /// A small network: its sound set-up, and the change that breaks it.
     Toy { sound: fn() -> Toy, spoil: fn(Toy) -> Toy },
+    /// The same for a small language model.
+    Language { sound: fn() -> Language, spoil: fn(Language) -> Language },
 }
 
 /// Every fault that can be injected.
 pub fn faults() -> &'static [Fault] {
     static ALL: LazyLock<Vec<Fault>> =
-        LazyLock::new(|| [&originals::FAULTS[..], &catalogue::FAULTS].concat());
+        LazyLock::new(|| [&originals::FAULTS[..], &catalogue::FAULTS, &language::FAULTS].concat());
     &ALL
 }
 
@@ -71,7 +76,7 @@ impl Fault {
     pub fn has_twin(&self) -> bool {
         match self.setup {
             Setup::Zoo { flaws, .. } => flaws.len() == 1,
-            Setup::Toy { .. } => true,
+            Setup::Toy { .. } | Setup::Language { .. } => true,
         }
     }
 
@@ -94,13 +99,14 @@ impl Fault {
                 Setup::Zoo { families, adapters, blocks, flaws: &[] }
             }
             Setup::Toy { sound, .. } => Setup::Toy { sound, spoil: |toy| toy },
+            Setup::Language { sound, .. } => Setup::Language { sound, spoil: |setup| setup },
         })
     }
 
     pub(super) fn families(&self) -> &'static [Family] {
         match self.setup {
             Setup::Zoo { families, .. } => families,
-            Setup::Toy { .. } => &[Family::Toy],
+            Setup::Toy { .. } | Setup::Language { .. } => &[Family::Toy],
         }
     }
 
@@ -111,6 +117,7 @@ impl Fault {
             }
             Setup::Zoo { adapters, .. } => Cell::new(family.name(), Checkpointing::Off, adapters, 1),
             Setup::Toy { sound, .. } => sound().cell,
+            Setup::Language { sound, .. } => sound().cell,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use burn::store::{ModuleSnapshot, SafetensorsStore};
 use burn::tensor::DType;
 use gradzoo_lora::{Dialect, Lora};
 use gradzoo_ops::files::{FileError, TensorFile, write_tensors};
@@ -14,6 +15,13 @@ use super::toy::Net;
 pub(super) type Kept = fn(&str) -> bool;
 /// What the optimizer's state is kept under.
 pub(super) type Key = fn(&params::ParamInfo) -> String;
+
+pub(super) fn through_weights_file(trained: &Net, mut fresh: Net, folder: &Path) -> Result<Net, LossError> {
+    let store = || SafetensorsStore::from_file(folder.join("model.safetensors"));
+    trained.save_into(&mut store())?;
+    fresh.load_from(&mut store())?;
+    Ok(fresh)
+}
 
 /// Saves the adapters alone, and puts them on the base model again.
 pub(super) fn through_adapter_file(trained: &Net, folder: &Path, kept: Kept) -> Result<Net, LossError> {

@@ -13,7 +13,7 @@ use gradzoo_conformance::{
 use gradzoo_ops::{Precision, Rng};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
-use super::saving::{Kept, Key, through_adapter_file, through_state_file};
+use super::saving::{Kept, Key, through_adapter_file, through_state_file, through_weights_file};
 use crate::family::Family;
 
 pub(super) const WIDTH: usize = 8;
@@ -58,7 +58,7 @@ pub(crate) struct Toy {
     pub(super) recipe: Recipe,
     pub(super) checker: fn(Checker) -> Checker,
     pub(super) step: StepFn,
-    /// For the resume check, in which only its adapters are saved.
+    /// Which tensors of its adapter file are saved.
     pub(super) saved: Kept,
     pub(super) state_key: Key,
     /// If it has this, it trains in a loop of Burn's own parts, which a monitor watches.
@@ -149,8 +149,12 @@ impl Subject for Toy {
         (self.step)(self, trainer, batches, observer)
     }
 
-    fn reload(&self, trained: &Net, _: Net, folder: &Path) -> Result<Net, LossError> {
-        through_adapter_file(trained, folder, self.saved)
+    fn reload(&self, trained: &Net, fresh: Net, folder: &Path) -> Result<Net, LossError> {
+        if gradzoo_lora::adapter_names(trained).is_empty() {
+            through_weights_file(trained, fresh, folder)
+        } else {
+            through_adapter_file(trained, folder, self.saved)
+        }
     }
 
     fn resume(

@@ -130,4 +130,11 @@ fn adapters_behind_a_frozen_zero_convolution_never_train() {
     let stuck = [Verdict::ZeroGradient, Verdict::DecayOnly].map(|verdict| cell.params_with(verdict)).concat();
     assert_eq!(stuck.len(), 8 + 10 * 3 * 8);
     assert!(stuck.iter().all(|name| name.starts_with("audioproj.") || name.contains(".attn2_")));
+    for cause in cell.findings().iter().flat_map(|finding| finding.causes()) {
+        let text = cause.cause();
+        assert!(
+            text.contains("blocked by frozen all-zero weights") && text.contains(".zero_conv_"),
+            "{text}"
+        );
+    }
 }

@@ -106,6 +106,7 @@ fn cells_for_a_missing_text_encoder_are_skipped() {
 #[test]
 fn what_cannot_fit_in_memory_is_not_started() {
     let cell = run_one(Suite::new().latent(50_000).cell("sd15/ckpt-off/lora-off/ddp-1"));
+    assert_eq!(cell.status(), Status::Inconclusive);
     assert!(cell.skip_reason().unwrap().contains("GB of memory"));
     let folder = configs("sd15", json!({"block_out_channels": [200000, 200000, 200000, 200000]}));
     let error = Suite::new().model(folder.path()).random_weights(true).plan().unwrap_err().to_string();

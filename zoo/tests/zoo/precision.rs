@@ -41,10 +41,13 @@ fn faults_are_caught_in_mixed_precision_too(#[values(Precision::Bf16, Precision:
         .filter(|name| !name.starts_with("hallo") && *name != "batch-mixing")
     {
         let suite = Suite::new().device("cpu").inject(name);
-        let kinds = |suite| Vec::from_iter(run_one(suite).findings().iter().map(|finding| finding.kind()));
-        assert_eq!(kinds(suite.clone().precision(precision)), kinds(suite.clone()), "{name}");
+        let outcome = |suite| {
+            let cell = run_one(suite);
+            (cell.status(), Vec::from_iter(cell.findings().iter().map(|finding| finding.kind())))
+        };
+        assert_eq!(outcome(suite.clone().precision(precision)), outcome(suite.clone()), "{name}");
         if suite.plan().unwrap().cells()[0].to_string().starts_with("toy/") {
-            assert_eq!(kinds(suite.precision(precision).repaired(true)), [], "{name}");
+            assert_eq!(outcome(suite.precision(precision).repaired(true)), (Status::Pass, vec![]), "{name}");
         }
     }
 }

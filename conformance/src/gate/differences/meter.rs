@@ -1,31 +1,17 @@
 //! Measures the slope of the loss along a direction through some tensors, and how far that can be trusted.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use burn::tensor::DType;
-use gradzoo_ops::{AnyTensor, devices, params, stats};
+use gradzoo_ops::{AnyTensor, devices, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 
+use super::targets::Target;
+use crate::Subject;
 use crate::gate::context::{Context, Draw, noise_like};
-use crate::gate::reference::look;
-use crate::{Subject, tensors};
 
 pub(super) const UNKNOWN: Slope = Slope { by_gradient: 1.0, by_differences: 0.0, uncertainty: f64::MAX };
-
-/// One tensor whose gradient is to be checked.
-pub(super) struct Target {
-    pub(super) name: String,
-    /// About how much the loss changes along one of its directions.
-    pub(super) strength: f64,
-    gradient: AnyTensor,
-    /// The size of a typical element, and so of a direction's.
-    size: f64,
-    /// How much of the gradient a direction has in it. An inert tensor's have none.
-    lean: f64,
-    /// Zero in the rows that are declared not to train.
-    mask: Option<AnyTensor>,
-}
 
 pub(super) struct Meter<'a, S: Subject> {
     context: Context<'a, S>,
@@ -34,7 +20,7 @@ pub(super) struct Meter<'a, S: Subject> {
     loss: f64,
 }
 
-/// A direction through a group, along which each tensor's gradient gives between one and two `unit`s.
+/// A direction through a group, along which each tensor's gradient gives about one or two `unit`s.
 struct Direction {
     moves: HashMap<String, AnyTensor>,
     unit: f64,
@@ -42,52 +28,10 @@ struct Direction {
 }
 
 impl<'a, S: Subject> Meter<'a, S> {
-    /// It also returns those of the tensors `names` that the context's first batch reaches.
-    pub(super) fn new(
-        context: Context<'a, S>,
-        model: &'a S::Model,
-        names: &[&str],
-        inert: &HashSet<&str>,
-    ) -> Result<(Self, Vec<Target>), TrainError> {
-        let mut gradients = look(&context, model, context.first_draw(None))?;
-        let values: HashMap<_, _> = params::values(model).into_iter().collect();
-        let mut targets = Vec::new();
-        for param in names.iter().filter_map(|name| context.scope.get(name)) {
-            let Some(gradient) = gradients.remove(&param.name).map(|gradient| gradient.value) else {
-                continue;
-            };
-            let (norm, is_inert) = (stats::norm(&gradient), inert.contains(param.name.as_str()));
-            if !norm.is_finite() || (norm == 0.0 && !is_inert) {
-                continue;
-            }
-            let elements = param.shape.iter().product::<usize>();
-            let size = (stats::norm(&values[&param.name]) / (elements as f64).sqrt()).clamp(0.05, 1.0);
-            // The gradient's own direction rises furthest above the rounding. A random one shows what it lacks.
-            let lean = if is_inert { 0.0 } else { (elements as f64).sqrt().min(30.0) };
-            let mask = param.rows.as_ref().map(|rows| {
-                let may_move = |at: usize| rows.contains(&(at / (elements / param.shape[0])));
-                tensors::like(&gradient, (0..elements).map(|at| f64::from(u8::from(may_move(at)))).collect())
-            });
-            targets.push(Target {
-                name: param.name.clone(),
-                strength: size * norm * lean,
-                gradient,
-                size,
-                lean,
-                mask,
-            });
-        }
-        // An inert tensor has no slope to go by. One that should have had one would be like the others.
-        let mut strengths: Vec<_> =
-            targets.iter().map(|target| target.strength).filter(|&own| own > 0.0).collect();
-        strengths.sort_by(f64::total_cmp);
-        let typical = strengths.get(strengths.len() / 2).copied().unwrap_or(1.0);
-        for target in targets.iter_mut().filter(|target| target.lean == 0.0) {
-            target.strength = typical;
-        }
+    pub(super) fn new(context: Context<'a, S>, model: &'a S::Model) -> Result<Self, TrainError> {
         let draw = context.first_draw(None);
         let loss = context.loss_with(model, &draw, |_, _| None)?;
-        Ok((Self { context, model, draw, loss }, targets))
+        Ok(Self { context, model, draw, loss })
     }
 
     /// Notes it if the loss is no longer what it was, since the measurements then mean nothing.

@@ -4,6 +4,7 @@
 //! a group whose slope is wrong is halved, down to the tensors that are to blame.
 
 mod meter;
+mod targets;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use gradzoo_checkpointing::disable;
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 use gradzoo_verdicts::{Cause, Judge, Verdict};
-use meter::{Meter, Target, UNKNOWN};
+use meter::{Meter, UNKNOWN};
+use targets::{Aim, Target};
 
 use super::Stop;
 use super::context::{Context, cast};
@@ -31,6 +33,10 @@ const BATCHES: usize = 32;
 const FOR_WRONG: usize = 1024;
 /// The same to sharpen slopes that are too uncertain.
 const FOR_UNKNOWN: usize = 48;
+/// In f32 a leaning direction may be a tenth off, which is more than a whole missing path adds to it.
+const AIMS_IN_F32: [Aim; 4] = [Aim::Leaning, Aim::Random, Aim::Random, Aim::Dead];
+/// The most directions that go into confirming a wrong slope, with the first.
+const DIRECTIONS: usize = 5;
 
 pub(super) fn check<S: Subject>(
     context: Context<'_, S>,
@@ -67,41 +73,25 @@ fn measure<S: Subject>(
 ) -> Result<(HashMap<String, Slope>, Cause), TrainError> {
     let inert: HashSet<_> = judge.passing_as(Verdict::Inert).into_iter().collect();
     let mut waiting = judge.open();
-    let mut narrowing =
-        Narrowing { slopes: HashMap::new(), measured: 0, most_for_wrong: context.budget(FOR_WRONG) };
+    let mut slopes = HashMap::new();
     let mut place = None;
     for batch in 0..if judge.is_routed() { context.budget(BATCHES) } else { 1 } {
         let context =
             if batch == 0 { context } else { context.with_other_data(&format!("differences {batch}")) };
-        let (meter, targets) = Meter::new(context, model, &waiting, &inert)?;
-        let is_declared = |target: &Target| {
-            context.scope.get(&target.name).is_some_and(|param| param.is_exempt(Verdict::Surrogate))
-        };
-        let (declared, others): (Vec<_>, Vec<_>) = targets.iter().partition(|target| is_declared(target));
-        // These only have to show that they still need their exemption.
-        for group in bands(declared) {
-            narrowing.record(&group, meter.slope(&group, 0)?);
-        }
-        for group in bands(others) {
-            narrowing.narrow(&meter, &group)?;
-        }
-        meter.check_that_it_repeats()?;
+        let targets = targets::find(&context, model, &waiting, &inert)?;
+        slopes.extend(slopes_on_one_batch(context, model, &targets)?);
 
-        let wrong = narrowing.wrong(&context);
+        let wrong: HashSet<_> = wrong(&context, &slopes).into_iter().collect();
         if place.is_none() && !wrong.is_empty() {
             let order = reading_order(&context, model, &context.first_draw(None))?;
-            place = Place::after(
-                &order,
-                |name| wrong.contains(&name),
-                |name| narrowing.slopes.contains_key(name),
-            );
+            place = Place::after(&order, |name| wrong.contains(name), |name| slopes.contains_key(name));
         }
-        waiting.retain(|name| !narrowing.slopes.contains_key(*name) && !inert.contains(name));
+        waiting.retain(|name| !slopes.contains_key(*name) && !inert.contains(name));
         if waiting.is_empty() {
             break;
         }
     }
-    narrowing.slopes.extend(waiting.into_iter().map(|name| (name.to_owned(), UNKNOWN)));
+    slopes.extend(waiting.into_iter().map(|name| (name.to_owned(), UNKNOWN)));
 
     let place = place.map_or_else(|| "on their way to the loss".to_owned(), |place| place.to_string());
     let cause = format!(
@@ -109,8 +99,56 @@ fn measure<S: Subject>(
     );
     let fix =
         "look there for a `detach`, a value that is read out as a plain number, or a hand-written gradient";
-    let cause = Cause::new(cause, fix, &narrowing.wrong(&context));
-    Ok((narrowing.slopes, cause))
+    let cause = Cause::new(cause, fix, &wrong(&context, &slopes));
+    Ok((slopes, cause))
+}
+
+fn slopes_on_one_batch<S: Subject>(
+    context: Context<'_, S>,
+    model: &S::Model,
+    targets: &[Target],
+) -> Result<HashMap<String, Slope>, TrainError> {
+    let meter = Meter::new(context, model)?;
+    let is_declared = |target: &&Target| {
+        context.scope.get(&target.name).is_some_and(|param| param.is_exempt(Verdict::Surrogate))
+    };
+    let (declared, others): (Vec<_>, Vec<_>) = targets.iter().partition(is_declared);
+    let mut slopes = HashMap::<String, Slope>::new();
+    // These only have to show that they still need their exemption.
+    for group in bands(declared) {
+        let slope = meter.slope(&group, 0)?;
+        slopes.extend(group.iter().map(|target| (target.name.clone(), slope)));
+    }
+
+    let aims = if context.dtype == DType::F64 { &[Aim::Leaning][..] } else { &AIMS_IN_F32 };
+    for (round, &aim) in aims.iter().enumerate() {
+        let is_open =
+            |target: &&&Target| slopes.get(&target.name).is_none_or(|slope| slope.fit() != Fit::Wrong);
+        let aimed: Vec<_> = others.iter().filter(is_open).filter_map(|target| target.aimed(aim)).collect();
+        let mut narrowing = Narrowing {
+            slopes: Vec::new(),
+            first_direction: round * DIRECTIONS,
+            measured: 0,
+            most_for_wrong: context.budget(FOR_WRONG),
+            most_for_unknown: context.budget(FOR_UNKNOWN),
+        };
+        for group in bands(aimed.iter().collect()) {
+            narrowing.narrow(&meter, &group)?;
+        }
+        // The later rounds can only convict.
+        slopes.extend(
+            narrowing.slopes.into_iter().filter(|(_, slope)| round == 0 || slope.fit() == Fit::Wrong),
+        );
+    }
+    meter.check_that_it_repeats()?;
+    Ok(slopes)
+}
+
+/// In field order.
+fn wrong<'a, S>(context: &Context<'a, S>, slopes: &HashMap<String, Slope>) -> Vec<&'a str> {
+    let is_wrong = |name: &&str| slopes.get(*name).is_some_and(|slope| slope.fit() == Fit::Wrong);
+    let judged = context.scope.expected().filter(|param| !param.is_exempt(Verdict::Surrogate));
+    judged.map(|param| param.name.as_str()).filter(is_wrong).collect()
 }
 
 /// Groups of tensors that the loss follows about equally.
@@ -124,18 +162,20 @@ fn bands(targets: Vec<&Target>) -> Vec<Vec<&Target>> {
 }
 
 struct Narrowing {
-    slopes: HashMap<String, Slope>,
+    slopes: Vec<(String, Slope)>,
+    first_direction: usize,
     measured: usize,
     most_for_wrong: usize,
+    most_for_unknown: usize,
 }
 
 impl Narrowing {
     fn narrow<S: Subject>(&mut self, meter: &Meter<'_, S>, group: &[&Target]) -> Result<(), TrainError> {
-        let mut slope = meter.slope(group, 0)?;
+        let mut slope = meter.slope(group, self.first_direction)?;
         self.measured += 1;
         let may_split = match slope.fit() {
             Fit::Exact | Fit::Rough => false,
-            Fit::Unknown => self.measured < FOR_UNKNOWN,
+            Fit::Unknown => self.measured < self.most_for_unknown,
             Fit::Wrong => self.measured < self.most_for_wrong,
         };
         if may_split && group.len() > 1 {
@@ -145,37 +185,28 @@ impl Narrowing {
             return self.narrow(meter, earlier);
         }
         if slope.fit() == Fit::Wrong {
-            slope = confirm(meter, group, slope)?;
+            slope = self.confirm(meter, group, slope)?;
         }
-        self.record(group, slope);
+        self.slopes.extend(group.iter().map(|target| (target.name.clone(), slope)));
         Ok(())
     }
 
-    fn record(&mut self, group: &[&Target], slope: Slope) {
-        self.slopes.extend(group.iter().map(|target| (target.name.clone(), slope)));
-    }
-
-    /// In field order.
-    fn wrong<'a, S>(&self, context: &Context<'a, S>) -> Vec<&'a str> {
-        let is_wrong = |name: &&str| self.slopes.get(*name).is_some_and(|slope| slope.fit() == Fit::Wrong);
-        let judged = context.scope.expected().filter(|param| !param.is_exempt(Verdict::Surrogate));
-        judged.map(|param| param.name.as_str()).filter(is_wrong).collect()
-    }
-}
-
-/// Kinks and rounding can make one measurement look certain and wrong. A wrong gradient is so in most directions.
-fn confirm<S: Subject>(meter: &Meter<'_, S>, group: &[&Target], first: Slope) -> Result<Slope, TrainError> {
-    let (mut wrong, mut others) = (1, Vec::new());
-    for direction in 1.. {
-        let slope = meter.slope(group, direction)?;
-        if slope.fit() == Fit::Wrong {
-            wrong += 1;
-        } else {
-            others.push(slope);
+    /// Kinks and rounding can make one measurement look certain and wrong. A wrong gradient is so in most directions.
+    fn confirm<S: Subject>(
+        &self,
+        meter: &Meter<'_, S>,
+        group: &[&Target],
+        first: Slope,
+    ) -> Result<Slope, TrainError> {
+        let (mut wrong, mut others) = (1, Vec::new());
+        while 2 * wrong.max(others.len()) < DIRECTIONS {
+            let slope = meter.slope(group, self.first_direction + wrong + others.len())?;
+            if slope.fit() == Fit::Wrong {
+                wrong += 1;
+            } else {
+                others.push(slope);
+            }
         }
-        if wrong == 3 || others.len() == 3 {
-            break;
-        }
+        Ok(if wrong > others.len() { first } else { others[0] })
     }
-    Ok(if wrong == 3 { first } else { others[0] })
 }
