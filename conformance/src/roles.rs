@@ -7,8 +7,27 @@ use gradzoo_ops::params::{self, ParamInfo};
 use gradzoo_verdicts::names::{grouped, layer_of};
 use gradzoo_verdicts::{Param, Role};
 
-/// A bare parameter with one of these in its name holds rows that are looked up.
-const TABLES: [&str; 7] = ["emb", "pos", "table", "codebook", "token", "wte", "wpe"];
+/// A bare parameter with one of these words in its name holds rows that are looked up.
+const TABLES: [&str; 16] = [
+    "codebook",
+    "emb",
+    "embed",
+    "embedding",
+    "embeddings",
+    "embeds",
+    "pe",
+    "pos",
+    "position",
+    "positional",
+    "positions",
+    "table",
+    "token",
+    "tokens",
+    "wpe",
+    "wte",
+];
+/// Unless it also has one of these.
+const LAYERS: [&str; 5] = ["expert", "experts", "mixer", "proj", "projection"];
 
 /// Every float tensor of `model`, in field order.
 pub(crate) fn inventory<M: Module>(model: &M) -> Vec<Param> {
@@ -65,17 +84,19 @@ fn role_alone(param: &ParamInfo) -> Role {
     let is_table = if field == "weight" {
         owner.ends_with("Embedding")
     } else {
-        TABLES.iter().any(|word| field.split('_').any(|part| part.starts_with(word)))
+        let has_one_of = |words: &[&str]| field.split('_').any(|word| words.contains(&word));
+        has_one_of(&TABLES) && !has_one_of(&LAYERS)
     };
+    let is_kernel_side = |side: &usize| [1, 3, 5].contains(side) && *side < shape[0].min(shape[1]);
     match shape.len() {
-        0 | 1 => Role::Other,
         _ if is_table => Role::Table,
+        0 | 1 => Role::Other,
         2 if owner == "Linear" => Role::Layer { input_axis: 0 },
         2 if owner == "Dense" => Role::Layer { input_axis: 1 },
         2 => Role::Other,
         _ if owner.starts_with("ConvTranspose") => Role::Layer { input_axis: 0 },
-        _ if owner.contains("Conv") => Role::Layer { input_axis: 1 },
-        3 if shape[0] > 1 => Role::Stack { axis: 0 },
+        _ if owner.contains("Conv") || shape[2..].iter().all(is_kernel_side) => Role::Layer { input_axis: 1 },
+        _ if shape[0] > 1 => Role::Stack { axis: 0 },
         _ => Role::Other,
     }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
-use gradzoo_ops::{AnyTensor, params, stats};
-use gradzoo_verdicts::facts::Reach;
+use gradzoo_ops::params::{self, ParamInfo};
+use gradzoo_ops::{AnyTensor, stats};
+use gradzoo_verdicts::facts::{LowBias, Reach};
 use gradzoo_verdicts::{Declared, Judge, Scope};
 
 /// Hashes, by name.
@@ -36,7 +37,12 @@ impl Leaves {
 
     /// Tells `judge` what shows in `model` before any step.
     pub(crate) fn show<M: Module>(&self, model: &M, judge: &mut Judge) {
-        for (name, value) in params::values(model) {
+        for (ParamInfo { name, shape, owner, .. }, (_, value)) in
+            params::layout(model).into_iter().zip(params::values(model))
+        {
+            if shape.len() == 1 {
+                judge.run_facts().low_biases.extend(low_bias(&name, &owner, &value));
+            }
             judge.learn(&name, |facts| {
                 facts.is_tracked = Some(self.trainable.contains(&name));
                 facts.shares_id = self.sharing.contains(&name);
@@ -44,6 +50,16 @@ impl Leaves {
             });
         }
     }
+}
+
+/// Activations are of about unit size, so hardly any gets past such a bias, or wins a softmax against it.
+fn low_bias(name: &str, owner: &str, vector: &AnyTensor) -> Option<LowBias> {
+    let values = values(vector);
+    let highest = values.iter().copied().fold(f64::MIN, f64::max);
+    let is_low: Vec<_> = values.iter().map(|&value| value <= -3.0 || value <= highest - 6.0).collect();
+    let is_of_channels = owner.contains("Conv") || owner.contains("Norm");
+    let is_of_a_router = ["rout", "gate", "gating"].iter().any(|word| name.contains(word));
+    is_low.contains(&true).then_some(LowBias { is_low, is_of_channels, is_of_a_router })
 }
 
 /// The hash of each tensor that is not expected to train, and of the rows that are not in those that are.
@@ -74,21 +90,22 @@ fn frozen_rows(param: &Declared, value: &AnyTensor) -> Option<u128> {
     Some(stats::fingerprint(&table.select(0, rows).into()))
 }
 
-/// Tells `judge` which slices a gradient other than zero reaches, unless it knows already that all are reached.
-pub(crate) fn show_reach(judge: &mut Judge, name: &str, gradient: &AnyTensor) {
+/// Tells `judge` which slices a gradient [reaches](reach), unless it knows already that all are reached.
+pub(crate) fn show_reach(judge: &mut Judge, name: &str, gradient: &AnyTensor, noise_share: f64) {
     judge.learn(name, |facts| {
         if facts.reach != Some(Reach::Whole) {
-            facts.add_reach(reach(gradient));
+            facts.add_reach(reach(gradient, noise_share));
         }
     });
 }
 
-pub(crate) fn reach(gradient: &AnyTensor) -> Reach {
-    let (shape, data) = (gradient.shape(), gradient.to_data());
-    let is_reached: Vec<bool> = match data.as_slice::<f32>() {
-        Ok(values) => values.iter().map(|&value| value != 0.0).collect(),
-        Err(_) => data.iter::<f64>().map(|value| value != 0.0).collect(),
-    };
+/// The slices with an element above this share of the largest. In a vector any counts, since a part of a bias may cancel.
+pub(crate) fn reach(gradient: &AnyTensor, noise_share: f64) -> Reach {
+    let (shape, values) = (gradient.shape(), values(gradient));
+    let is_vector = shape.iter().filter(|&&size| size > 1).count() < 2;
+    let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    let floor = if is_vector { 0.0 } else { noise_share * largest };
+    let is_reached: Vec<bool> = values.iter().map(|value| value.abs() > floor).collect();
     if !is_reached.contains(&false) {
         return Reach::Whole;
     }
@@ -108,11 +125,19 @@ pub(crate) fn values(tensor: &AnyTensor) -> Vec<f64> {
     stats::widen(&tensor.to_data())
 }
 
-/// The first values on the host: enough for a statistic, and cheap to copy.
-pub(crate) fn first_values(tensor: &AnyTensor) -> Vec<f64> {
+/// Values from all over the tensor, on the host: enough for a statistic, and cheap to copy.
+pub(crate) fn some_values(tensor: &AnyTensor) -> Vec<f64> {
+    const COUNT: usize = 1024;
+    let elements: usize = tensor.shape().iter().product();
+    if elements <= 4 * COUNT {
+        return values(tensor);
+    }
+    // One from each stretch, and not at one place in all, which would be the same few columns.
+    let place = |stretch: usize| (stretch * elements / COUNT + stretch * 7919 % (elements / COUNT)) as i64;
     let flat = tensor.without_autodiff().flatten();
-    let count = flat.dims()[0].min(1024);
-    values(&flat.narrow(0, 0, count).into())
+    let places = TensorData::new((0..COUNT).map(place).collect(), [COUNT]);
+    let places = Tensor::<1, Int>::from_data(places, &flat.device());
+    values(&flat.select(0, places).into())
 }
 
 /// A constant of these `values` in the shape, float type and place of `other`, without autodiff.

@@ -26,6 +26,11 @@ impl Tolerances {
     const TF32: Self =
         Self { gradient: 3e-2, forward: 2e-3, noise_share: 1e-5, noise_change: 0.1, ..Self::GPU };
 
+    /// A slice whose elements are below this share of the gradient's largest is not reached.
+    pub(crate) fn slice_share(&self) -> f64 {
+        10.0 * self.noise_share
+    }
+
     pub(crate) fn of(device: &Device, dtype: DType) -> Self {
         match dtype {
             _ if devices::is_cpu(device) => Self::CPU,

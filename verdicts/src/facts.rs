@@ -30,6 +30,8 @@ pub struct Facts {
     /// For a made-up gradient of its shape that stays the same for some steps: the score of each step's
     /// [agreement](crate::observation::Agreement), or none if that step had no effect.
     pub rehearsal: Vec<Option<f64>>,
+    /// The share of the elements that such a gradient moves.
+    pub rehearsed_share: Option<f64>,
     /// For an adapter: whether the adapters change what the model returns.
     pub changes_output: Option<bool>,
     /// For what is declared unreachable: whether the loss reached it.
@@ -96,12 +98,25 @@ pub struct Slope {
 pub struct RunFacts {
     /// If the loss has a leaf that the module does not list: those of its names that could be found.
     pub unlisted: Option<Vec<String>>,
+    /// The vectors with elements so low that they switch something off.
+    pub low_biases: Vec<LowBias>,
     /// How each checkpointed block ran, for each rank and start.
     pub blocks: Vec<BlockRuns>,
     /// Changes of an input, each with the largest change that it made where it should make none.
     pub leaks: Vec<Leak>,
     /// How saving, reloading and resuming went.
     pub resumption: Option<Resumption>,
+}
+
+/// A bias that holds some units down: dead ReLUs, or the experts that a router shuts out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LowBias {
+    /// For each element, whether it is that low.
+    pub is_low: Vec<bool>,
+    /// Whether its units are channels, each of which a flattened picture has a run of.
+    pub is_of_channels: bool,
+    /// Whether its layer is named as a router.
+    pub is_of_a_router: bool,
 }
 
 /// How often one checkpointed block ran.

@@ -229,6 +229,7 @@ impl Judge {
                 param,
                 history: &record.history,
                 facts: &record.facts,
+                run: &self.run,
                 is_routed,
                 is_frozen: !param.is_expected && self.scope.is_frozen(&param.name),
                 idle_exemption: idle.get(param.name.as_str()).copied(),

@@ -127,12 +127,15 @@ impl<'a, S: Subject> Probe<'a, S> {
     /// output, each for a `run` of values.
     fn changes(&self, part: Part, count: usize, run: usize) -> Result<Vec<f64>, TrainError> {
         let other = output(&self.context, &self.model, Some(part))?;
+        // A masked logit is huge or infinite, and the same on both sides.
+        let moving =
+            self.plain.values.iter().zip(&other.values).filter(|(was, now)| was != now && was.is_finite());
+        let largest = moving.fold(0.0, |largest, (was, _)| was.abs().max(largest));
         let mut squares = vec![[0.0; 2]; count];
         for (at, (was, now)) in self.plain.values.iter().zip(&other.values).enumerate() {
-            // Masked logits are infinite on both sides.
             let [change, size] = &mut squares[at / run % count];
             *change += if was == now { 0.0 } else { (now - was).powi(2) };
-            *size += if was.is_finite() { was * was } else { 0.0 };
+            *size += was.abs().min(largest).powi(2);
         }
         Ok(squares
             .into_iter()

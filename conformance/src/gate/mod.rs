@@ -1,6 +1,7 @@
 //! The gate: it runs a cell on a subject, and shows the judge what it observes.
 
 mod attempts;
+mod cancelling;
 mod checker;
 mod closures;
 mod context;
@@ -23,6 +24,7 @@ mod team;
 mod terms;
 mod unlisted;
 mod watchdog;
+mod weights;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -13,7 +13,7 @@ use gradzoo_verdicts::observation::Agreement;
 use super::context::Context;
 use super::shared::Evidence;
 use crate::Subject;
-use crate::tensors::first_values;
+use crate::tensors::some_values;
 
 /// The optimizer's state shows from the second on.
 const STEPS: usize = 3;
@@ -28,19 +28,25 @@ pub(super) fn check<S: Subject>(context: &Context<'_, S>, trainer: &Trainer<S::M
         scores.push((names, rehearse(context, trainer, shape)));
     }
     Arc::new(move |judge| {
-        for (names, scores) in &scores {
+        for (names, rehearsal) in &scores {
             for name in names {
-                judge.learn(name, |facts| facts.rehearsal.clone_from(scores));
+                judge.learn(name, |facts| {
+                    facts.rehearsal.clone_from(&rehearsal.scores);
+                    facts.rehearsed_share = Some(rehearsal.moved_share);
+                });
             }
         }
     })
 }
 
-fn rehearse<S: Subject>(
-    context: &Context<'_, S>,
-    trainer: &Trainer<S::Model>,
-    shape: &[usize],
-) -> Vec<Option<f64>> {
+struct Rehearsal {
+    /// For each step.
+    scores: Vec<Option<f64>>,
+    /// Of the elements, in the step that moves most.
+    moved_share: f64,
+}
+
+fn rehearse<S: Subject>(context: &Context<'_, S>, trainer: &Trainer<S::Model>, shape: &[usize]) -> Rehearsal {
     context.beat();
     let (mut rng, device) = (context.checker.rng("rehearsal"), context.checker.device());
     let elements: usize = shape.iter().product();
@@ -48,9 +54,9 @@ fn rehearse<S: Subject>(
     for _ in 0..ELEMENTS.div_ceil(elements.max(1)).min(MOST_DRAWS) {
         let (weight, gradient) = (rng.normal(shape, 0.1, device), rng.normal(shape, 0.1, device));
         let path = |gradient: &AnyTensor| {
-            trainer.rehearse(&weight, gradient, STEPS).into_iter().map(|own| first_values(&own))
+            trainer.rehearse(&weight, gradient, STEPS).into_iter().map(|own| some_values(&own))
         };
-        let gradient_values = first_values(&gradient);
+        let gradient_values = some_values(&gradient);
         // The gap between the two paths is what the gradient did, without weight decay.
         let mut last_gap = vec![0.0; gradient_values.len()];
         for (step, (with, against)) in path(&gradient).zip(path(&(gradient.clone() * -1.0))).enumerate() {
@@ -61,5 +67,14 @@ fn rehearse<S: Subject>(
             }
         }
     }
-    pairs.into_iter().map(|pairs| Agreement::of(pairs).map(|agreement| agreement.score)).collect()
+    let moved_share = |step: &Vec<(f64, f64)>| {
+        step.iter().filter(|(_, update)| *update != 0.0).count() as f64 / step.len() as f64
+    };
+    Rehearsal {
+        moved_share: pairs.iter().map(moved_share).fold(0.0, f64::max),
+        scores: pairs
+            .into_iter()
+            .map(|pairs| Agreement::of(pairs).map(|agreement| agreement.score))
+            .collect(),
+    }
 }

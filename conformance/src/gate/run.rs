@@ -18,7 +18,7 @@ use super::ranks::{self, RankView};
 use super::recomputation::Counter;
 use super::reference::{Inert, Reference};
 use super::team::Team;
-use crate::tensors::{self, Fingerprints, first_values};
+use crate::tensors::{self, Fingerprints, some_values};
 use crate::{Checkpointing, Subject};
 
 pub(super) struct Run<'a, S: Subject> {
@@ -35,7 +35,7 @@ struct Before {
     weight: AnyTensor,
     /// The fingerprint that it would have after the step, were its gradient zero.
     coasting: u128,
-    /// Its first values in that case, if the optimizer has no momentum yet.
+    /// Some of its values in that case, if the optimizer has no momentum yet.
     coasting_values: Option<Vec<f64>>,
 }
 
@@ -92,7 +92,7 @@ impl<'a, S: Subject> Run<'a, S> {
             if let Some(gradient) =
                 views[0].averaged.get(&name).filter(|_| observation.signal == Signal::Real)
             {
-                tensors::show_reach(judge, &name, gradient);
+                tensors::show_reach(judge, &name, gradient, self.context.tolerances().slice_share());
             }
             step.params.push((name, observation));
         }
@@ -125,7 +125,7 @@ impl<'a, S: Subject> Run<'a, S> {
 
     fn before(&self, name: &str, weight: AnyTensor, is_first: bool) -> Before {
         let coasting = self.trainer().preview(name, &weight, &weight.zeros_like());
-        let coasting_values = is_first.then(|| first_values(&coasting));
+        let coasting_values = is_first.then(|| some_values(&coasting));
         Before { weight, coasting: stats::fingerprint(&coasting), coasting_values }
     }
 
@@ -146,8 +146,8 @@ impl<'a, S: Subject> Run<'a, S> {
             _ => Effect::None,
         };
         let agreement = before.coasting_values.as_ref().zip(gradient).and_then(|(coasting, gradient)| {
-            let own = first_values(after).into_iter().zip(coasting).map(|(after, coasting)| after - coasting);
-            Agreement::of(first_values(gradient).into_iter().zip(own))
+            let own = some_values(after).into_iter().zip(coasting).map(|(after, coasting)| after - coasting);
+            Agreement::of(some_values(gradient).into_iter().zip(own))
         });
         Update {
             is_finite: stats::norm(after).is_finite(),

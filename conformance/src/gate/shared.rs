@@ -16,21 +16,25 @@ pub(super) type Evidence = Arc<dyn Fn(&mut Judge) + Send + Sync>;
 
 /// The evidence for one model, by the name of the check.
 #[derive(Clone, Default)]
-pub(super) struct Results(HashMap<&'static str, Evidence>);
+pub(super) struct Results(HashMap<String, Evidence>);
 
 impl Results {
     /// Shows `judge` what `check` finds, or found in an earlier cell.
     pub(super) fn show(
         &mut self,
-        name: &'static str,
+        name: &str,
         judge: &mut Judge,
         check: impl FnOnce(&Judge) -> Result<Evidence, Stop>,
     ) -> Result<(), Stop> {
         if !self.0.contains_key(name) {
-            self.0.insert(name, check(judge)?);
+            self.0.insert(name.to_owned(), check(judge)?);
         }
         self.0[name](judge);
         Ok(())
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     pub(super) fn forget(&mut self, name: &str) {

@@ -40,8 +40,8 @@ pub(super) fn observe<S: Subject>(
             |name: &str| scope.get(name).is_some_and(|own| !own.is_expected && own.role != Role::Buffer);
         model = fill_zeros(model, &noise, is_frozen);
     }
-    if let Some(names) = unlisted::find(&context, &model)? {
-        judge.run_facts().unlisted = Some(names);
+    shared.show("unlisted", judge, |_| unlisted::check(context, &model))?;
+    if judge.run_facts().unlisted.is_some() {
         return Ok(Vec::new());
     }
     let primed = fill_zeros(model.clone(), &noise, |name| scope.expects(name));
@@ -50,7 +50,7 @@ pub(super) fn observe<S: Subject>(
     let inert = if context.is_half() { Some(inert_in_f32(context, &primed)?) } else { None };
 
     let mut blocks = step_primed(Run::start(context, &primed, inert.as_ref())?, judge)?;
-    blocks.extend(search::for_what_was_missed(context, &primed, inert.as_ref(), judge)?);
+    blocks.extend(search::for_what_was_missed(context, &primed, inert.as_ref(), judge, shared)?);
     check_adapters(&context, &primed, judge)?;
 
     let mut run = Run::start(context, &model, inert.as_ref())?;
@@ -60,7 +60,7 @@ pub(super) fn observe<S: Subject>(
 
     let has_recomputed = recomputation::show(context, &primed, &blocks, judge)?;
     check_the_model(context, &primed, judge, shared)?;
-    diagnosis::explain(context, &primed, &model, judge)?;
+    diagnosis::explain(context, &primed, &model, judge, shared)?;
     if context.cell.checkpointing == Checkpointing::Block && !has_recomputed && judge.is_clean() {
         return Err(Stop::Skip("no marked block lies between a trainable parameter and the loss".to_owned()));
     }

@@ -1,30 +1,38 @@
 //! Leaves of the loss that the module does not list. Ranks would share them and deadlock, so this runs before any starts.
 
 use std::collections::HashSet;
+use std::iter::repeat_n;
+use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
-use gradzoo_checkpointing::disable;
-use gradzoo_ops::params;
-use gradzoo_training::{TrainError, evaluate};
+use gradzoo_ops::{AnyTensor, params, stats};
+use gradzoo_training::evaluate;
+use gradzoo_verdicts::Role;
 
+use super::Stop;
 use super::context::Context;
 use super::panics::quietly;
+use super::shared::Evidence;
 use crate::Subject;
 
-/// The names of such leaves as far as they can be found, if there are any.
-pub(super) fn find<S: Subject>(
-    context: &Context<'_, S>,
-    model: &S::Model,
-) -> Result<Option<Vec<String>>, TrainError> {
+/// A layer may be in a branch that only some batches take.
+const BATCHES: usize = 16;
+
+/// Runs forward passes on constants. They also show which running statistics follow the data.
+pub(super) fn check<S: Subject>(context: Context<'_, S>, model: &S::Model) -> Result<Evidence, Stop> {
+    // A layer that the module does not list has not been narrowed with the others.
+    let (context, model) = context.widened(model);
     // A plain clone, since a copy by way of `valid` would also make a constant of a bare tensor in a field.
     let listed_as_constants =
-        params::map(disable(context.working(model)), |_, value| value.is_tracked().then(|| value.constant()));
+        params::map(model.clone(), |_, value| value.is_tracked().then(|| value.constant()));
     let statistics = params::values(&model.valid());
+    let conditions = context.scope.conditions().into_iter().map(Some);
     let mut has_leaf = false;
-    for condition in [None].into_iter().chain(context.scope.conditions().into_iter().map(Some)) {
+    for (index, condition) in repeat_n(None, context.budget(BATCHES)).chain(conditions).enumerate() {
+        context.beat();
         let has_graph = |device: &Device| {
-            let rng = context.checker.rng("unlisted");
+            let rng = context.checker.rng(&format!("unlisted {index}"));
             let mut request = context.request(&rng, device);
             request.condition = condition.map(Into::into);
             let batch = context.batch(&rng, &mut request);
@@ -32,27 +40,41 @@ pub(super) fn find<S: Subject>(
             loss.map(|loss| loss.is_tracked())
         };
         // A batch without autodiff has no leaves of its own, which would be no fault.
-        has_leaf |= has_graph(&context.plain_device())?
+        has_leaf = has_graph(&context.plain_device())?
             && !matches!(quietly(|| has_graph(context.checker.device())), Some(Ok(false)));
+        if has_leaf {
+            break;
+        }
     }
-    restore_statistics(context, model, statistics);
-    Ok(has_leaf.then(|| names_in_debug_text(model)))
+    let drifting = restore_statistics(&context, &model, statistics);
+    let unlisted = has_leaf.then(|| names_in_debug_text(&model));
+    Ok(Arc::new(move |judge| {
+        judge.run_facts().unlisted.clone_from(&unlisted);
+        for name in &drifting {
+            judge.learn(name, |facts| facts.has_changed = Some(true));
+        }
+    }))
 }
 
-/// Clones share them, so the passes above have updated the model's own.
+/// Clones share them, so the passes have updated the model's own. It returns the names of those that had changed.
 fn restore_statistics<S: Subject>(
     context: &Context<'_, S>,
     model: &S::Model,
-    earlier: Vec<(String, gradzoo_ops::AnyTensor)>,
-) {
+    earlier: Vec<(String, AnyTensor)>,
+) -> Vec<String> {
     // This commits the pending update, which would otherwise overwrite the restored value later.
     drop(model.valid());
-    let mut earlier = earlier.into_iter();
+    let (mut earlier, mut changed) = (earlier.into_iter(), Vec::new());
     params::map(model.clone(), |name, value| {
-        let is_buffer =
-            context.scope.get(name).is_some_and(|param| param.role == gradzoo_verdicts::Role::Buffer);
-        earlier.next().filter(|_| is_buffer).map(|(_, earlier)| earlier.in_place_of(value))
+        let (_, earlier) = earlier.next()?;
+        let is_buffer = context.scope.get(name)?.role == Role::Buffer;
+        if !is_buffer || stats::fingerprint(&earlier) == stats::fingerprint(value) {
+            return None;
+        }
+        changed.push(name.to_owned());
+        Some(earlier.in_place_of(value))
     });
+    changed
 }
 
 /// Burn's visitors pass over a skipped field, but `Debug` does not. It prints a parameter as `Param: ID - …`.

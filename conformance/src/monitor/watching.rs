@@ -124,7 +124,8 @@ impl Watching {
             _ => None,
         };
         let before = experts(&self.judge);
-        tensors::show_reach(&mut self.judge, name, gradient);
+        // It cannot draw other weights, with which a faint slice might turn out to be sound.
+        tensors::show_reach(&mut self.judge, name, gradient, 0.0);
         self.has_found_an_expert |= before.is_some() && experts(&self.judge) != before;
     }
 

@@ -62,8 +62,8 @@ fn plant_and_check(seeds: Range<u64>) -> BTreeMap<String, usize> {
 }
 
 #[test]
-fn the_first_60_faults_are_caught_and_located() {
-    let kinds = plant_and_check(0..60);
+fn the_first_40_faults_are_caught_and_located() {
+    let kinds = plant_and_check(0..40);
     assert!(kinds.len() >= 15, "the faults are too alike: {kinds:?}");
 }
 

@@ -6,6 +6,7 @@ mod diagnosis;
 mod engines;
 mod gate;
 mod gradients;
+mod hidden;
 mod looping;
 mod model_checks;
 mod monitor;

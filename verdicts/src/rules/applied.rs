@@ -4,6 +4,9 @@ use super::{Advice, Answer, Case, Failure, Need, Seen, fail};
 use crate::Verdict;
 use crate::observation::{Effect, Stage};
 
+/// Of the elements, those that a made-up gradient must move. Rounding keeps fewer than one in a hundred still.
+const LEAST_SHARE: f64 = 0.875;
+
 pub(super) const ADVICE: &[Advice] = &[
     Advice {
         verdict: Verdict::NotApplied,
@@ -23,7 +26,13 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         return fail(Verdict::NotApplied, "the model's output is the same without its adapters");
     }
     if with_gradient().any(|seen| seen.stage != Stage::WarmUp && seen.has_moved()) || is_unlike_decay(case) {
-        return Answer::Pass;
+        return match case.facts.rehearsed_share {
+            Some(share) if share < LEAST_SHARE => fail(
+                Verdict::NotApplied,
+                format!("the optimizer moves only {:.0}% of its elements", 100.0 * share),
+            ),
+            _ => Answer::Pass,
+        };
     }
     if let Some(strict) = with_gradient().find(|seen| seen.stage == Stage::Primed) {
         return Answer::Fail(standstill(strict));

@@ -203,6 +203,7 @@ pub(crate) struct Case<'a> {
     pub(crate) param: &'a Declared,
     pub(crate) history: &'a [Seen],
     pub(crate) facts: &'a Facts,
+    pub(crate) run: &'a RunFacts,
     /// Whether the model's batches differ in what they reach.
     pub(crate) is_routed: bool,
     /// Whether it must keep its bits.

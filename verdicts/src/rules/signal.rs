@@ -44,11 +44,8 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     let failure =
         Failure::new(verdict_of(telling), format!("the gradient is {gradient} from the primed start"));
     let failure = failure.in_stage(&Stage::Primed).unless(Verdict::Inert);
-    match best {
-        _ if cancels => Answer::Pass,
-        Signal::Noise => Answer::Fail(failure),
-        _ => Answer::Suspect(Need::Gradient, failure),
-    }
+    // A softmax that one batch saturates gives noise too.
+    if cancels { Answer::Pass } else { Answer::Suspect(Need::Gradient, failure) }
 }
 
 /// What is not exempt must train on each declared kind of batch too.

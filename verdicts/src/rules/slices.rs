@@ -3,7 +3,8 @@
 //!
 //! Scattered unreached indices are normal: dead ReLUs, a blank input feature, tokens outside the batch. Two kinds fail:
 //!
-//! - A *block* that no batch reaches: one layer of a stack, or a run of indices too long to be chance.
+//! - A *block* that no batch reaches: one layer of a stack, an expert that a router's bias shuts out, or a run of
+//!   indices too long to be chance.
 //! - Indices that stay dead whatever the weights are, as no dead ReLU does.
 
 use super::{Advice, Answer, Case, Failure, Need};
@@ -31,7 +32,7 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     }
     let (mut blocks, mut lasting) = (Vec::new(), Vec::new());
     for (axis, reached) in axes.iter().enumerate() {
-        if case.param.role == Role::Table && axis + 1 < axes.len() {
+        if case.param.role == Role::Table && (axis == 0 || axis + 1 < axes.len()) {
             continue;
         }
         let may_move = |index| axis > 0 || case.param.rows.as_ref().is_none_or(|rows| rows.contains(&index));
@@ -41,14 +42,8 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
             Some(Reach::Part(redrawn)) => is_dead(index) && !redrawn[axis][index],
             None => is_dead(index),
         };
-        let dead = DeadSlices::of(axis, reached.len(), is_dead);
         let is_input = case.param.role == Role::Layer { input_axis: axis };
-        if case.param.role == (Role::Stack { axis }) {
-            blocks.push(dead);
-        } else if !is_input {
-            // On the input's side, one dead channel of a flattened picture is a long run.
-            blocks.push(improbable_runs(dead));
-        }
+        blocks.push(dead_blocks(case, axis, &is_dead));
         let dead = DeadSlices::of(axis, reached.len(), stays_dead);
         if !is_input || is_more_than_blank_features(&dead) {
             lasting.push(dead);
@@ -78,6 +73,35 @@ fn failure(dead: Vec<DeadSlices>) -> Failure {
     let places: Vec<_> = dead.iter().map(ToString::to_string).collect();
     let detail = format!("no batch reaches {}", places.join(", or "));
     Failure { dead, ..Failure::new(Verdict::PartlyTrained, detail).unless(Verdict::Masked) }
+}
+
+/// The dead indices of one axis that dead ReLUs and blank features do not explain.
+fn dead_blocks(case: &Case<'_>, axis: usize, is_dead: &dyn Fn(usize) -> bool) -> DeadSlices {
+    let (role, size) = (case.param.role, case.param.shape[axis]);
+    if role == (Role::Stack { axis }) {
+        return DeadSlices::of(axis, size, is_dead);
+    }
+    let is_shortest = case.param.shape.iter().filter(|&&other| other <= size).count() == 1;
+    let is_stack = matches!(role, Role::Stack { .. });
+    let (mut is_dead_unit, mut is_shut_out) = (vec![false; size], vec![false; size]);
+    for bias in case.run.low_biases.iter().filter(|bias| size.is_multiple_of(bias.is_low.len())) {
+        let run = size / bias.is_low.len();
+        for (unit, _) in bias.is_low.iter().enumerate().filter(|(_, is_low)| **is_low) {
+            let indices = unit * run..(unit + 1) * run;
+            if indices.clone().all(is_dead) {
+                let may_count_experts = is_stack && (is_shortest || bias.is_of_a_router);
+                let is_expert = !bias.is_of_channels && (run > 1 || may_count_experts);
+                let explained = if is_expert { &mut is_shut_out } else { &mut is_dead_unit };
+                explained[indices].fill(true);
+            }
+        }
+    }
+    let shut_out = DeadSlices::of(axis, size, |index| is_shut_out[index] && !is_dead_unit[index]);
+    // On the input's side, one dead channel of a flattened picture is a long run.
+    if shut_out.count() > 0 || role == (Role::Layer { input_axis: axis }) {
+        return shut_out;
+    }
+    improbable_runs(DeadSlices::of(axis, size, |index| is_dead(index) && !is_dead_unit[index]))
 }
 
 /// Keeps the runs that as many scattered indices would hardly form.

@@ -61,11 +61,9 @@ fn each_of_hallos_causes_loses_its_own_part_of_what_pytorch_loses() {
     let torch = fixture_json("faults/hallo-uncond-audio.json");
     let no_grad = |run: &str| names(&torch["runs"][run]["no_grad"]);
     let by_checkpoint = &no_grad("fault") - &no_grad("uncond_audio_non_reentrant");
-    // These are declared `conditional`, so their verdict is not `no-gradient`.
-    let silenced = names(&torch["runs"]["uncond_audio_non_reentrant"]["zero_grad"]);
     for (fault, expected, count) in [
         ("hallo-dropped-audio", no_grad("uncond_audio_no_checkpointing"), 8),
-        ("hallo-checkpointing", &by_checkpoint - &silenced, 162),
+        ("hallo-checkpointing", by_checkpoint, 204),
         ("hallo-unused-motion", no_grad("cond_non_reentrant"), 78),
     ] {
         let cell = run_one(Suite::new().model(fixture("hallo")).inject(fault));

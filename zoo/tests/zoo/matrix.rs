@@ -1,55 +1,51 @@
-//! One test and one snapshot for each cell of the matrix.
+//! One test and one snapshot for each family and adapter setting of the matrix, with its six cells.
 
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
-use gradzoo_conformance::{Report, Status};
+use gradzoo_conformance::Status;
 use gradzoo_zoo::{Suite, cells};
 use rstest::rstest;
-
-use crate::run_one;
 
 const SNAPSHOTS: &str = "snapshots/matrix";
 
 #[rstest]
-fn cell(
+fn cells_of(
     #[values("sd15", "sd21", "sdxl", "tune-a-video")] family: &str,
-    #[values("off", "ops", "block")] ckpt: &str,
     #[values("off", "unet", "text", "both")] lora: &str,
-    #[values(1, 2)] ddp: usize,
 ) {
-    check(&format!("{family}/ckpt-{ckpt}/lora-{lora}/ddp-{ddp}"));
+    check(family, lora);
 }
 
 #[rstest]
-fn hallo_cell(
-    #[values("off", "ops", "block")] ckpt: &str,
-    #[values("off", "unet")] lora: &str,
-    #[values(1, 2)] ddp: usize,
-) {
-    check(&format!("hallo/ckpt-{ckpt}/lora-{lora}/ddp-{ddp}"));
+fn cells_of_hallo(#[values("off", "unet")] lora: &str) {
+    check("hallo", lora);
 }
 
-fn check(id: &str) {
-    let cell = run_one(Suite::new().cell(id));
+fn check(family: &str, lora: &str) {
+    let report = Suite::new().cell(format!("{family}/*/lora-{lora}/*")).plan().unwrap().run(|_| {}).unwrap();
     // Before the snapshot, so that accepting one can never turn a failure green.
-    assert_eq!(cell.status(), Status::Pass, "\n{}", Report::new(vec![cell.clone()]));
+    assert!(report.cells().iter().all(|cell| cell.status() == Status::Pass), "\n{report}");
     insta::with_settings!({snapshot_path => SNAPSHOTS, prepend_module_to_snapshot => false, omit_expression => true}, {
-        insta::assert_snapshot!(id.replace('/', "_"), cell);
+        insta::assert_snapshot!(format!("{family}_lora-{lora}"), report.coverage());
     });
     // CI compares this log with `gradzoo list`, to prove that every cell ran.
     if let Some(log) = std::env::var_os("GRADZOO_CELL_LOG") {
+        let ids: String = report.cells().iter().flat_map(|cell| [cell.id(), "\n"]).collect();
         let mut log = std::fs::File::options().create(true).append(true).open(log).unwrap();
-        log.write_all(format!("{id}\n").as_bytes()).unwrap();
+        log.write_all(ids.as_bytes()).unwrap();
     }
 }
 
 #[test]
-fn the_snapshots_are_those_of_the_cells() {
+fn the_snapshots_are_those_of_the_matrix() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/zoo").join(SNAPSHOTS);
     let files =
         std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
-    let ids = cells().into_iter().map(|cell| format!("{cell}.snap").replace('/', "_"));
-    assert_eq!(BTreeSet::from_iter(files.filter(|name| name.ends_with(".snap"))), BTreeSet::from_iter(ids));
+    let names = cells().into_iter().map(|cell| {
+        let id = cell.to_string();
+        format!("{}_{}.snap", cell.family(), id.split('/').nth(2).unwrap())
+    });
+    assert_eq!(BTreeSet::from_iter(files.filter(|name| name.ends_with(".snap"))), BTreeSet::from_iter(names));
 }

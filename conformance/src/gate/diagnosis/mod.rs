@@ -5,6 +5,7 @@ mod slices;
 mod zeros;
 
 use std::fmt;
+use std::sync::Arc;
 
 use gradzoo_checkpointing::checkpointed_paths;
 use gradzoo_ops::params;
@@ -13,7 +14,9 @@ use gradzoo_verdicts::names::{grouped, layer_of};
 use gradzoo_verdicts::observation::Stage;
 use gradzoo_verdicts::{Cause, Judge, Verdict};
 
+use super::Stop;
 use super::context::{Context, Draw, constant};
+use super::shared::{Evidence, Results};
 use crate::Subject;
 
 /// Gives `judge` the causes that can be measured. `initial` is the model before it was `primed`.
@@ -22,41 +25,50 @@ pub(super) fn explain<S: Subject>(
     primed: &S::Model,
     initial: &S::Model,
     judge: &mut Judge,
-) -> Result<(), TrainError> {
-    let mut causes: Vec<(Verdict, Cause)> = Vec::new();
-    let failures = judge.failures();
-    for ((verdict, stage), failed) in
+    shared: &mut Results,
+) -> Result<(), Stop> {
+    let failures: Vec<_> =
+        judge.failures().into_iter().map(|(name, failure)| (name.to_owned(), failure)).collect();
+    for ((verdict, start), failed) in
         grouped(&failures, |(_, failure)| (failure.verdict, stage_key(&failure.stage)))
     {
-        let (wide, model) = context.widened(if stage == Start::Initial { initial } else { primed });
-        let condition = if let Start::When(condition) = stage { Some(condition) } else { None };
-        let names: Vec<_> = failed.iter().map(|(name, _)| *name).collect();
-        let found = match verdict {
+        let condition = if let Start::When(condition) = start { Some(condition) } else { None };
+        let names: Vec<_> = failed.iter().map(|(name, _)| name.as_str()).collect();
+        let evidence = |causes: Vec<Cause>| -> Evidence {
+            Arc::new(move |judge| {
+                for cause in &causes {
+                    judge.explain(verdict, cause.clone());
+                }
+            })
+        };
+        let when = |causes: Vec<Cause>| causes.into_iter().map(|cause| cause.when(condition)).collect();
+        let widened = || context.widened(if start == Start::Initial { initial } else { primed });
+        match verdict {
             Verdict::NoGradient => {
                 let (wide, model) = context.widened(primed);
-                let model = params::replica(&model, &wide.plain_device());
-                cuts::explain(
-                    &wide,
-                    &model,
-                    &wide.first_draw(condition),
-                    &checkpointed_paths(primed),
-                    &names,
-                )?
+                let (model, blocks) =
+                    (params::replica(&model, &wide.plain_device()), checkpointed_paths(primed));
+                let causes = cuts::explain(&wide, &model, &wide.first_draw(condition), &blocks, &names)?;
+                evidence(when(causes))(judge);
             }
-            Verdict::ZeroGradient | Verdict::DecayOnly => zeros::explain(&wide, &model, condition, &names)?,
-            Verdict::PartlyTrained => slices::explain(&wide, &model, &failed),
-            _ => Vec::new(),
-        };
-        causes.extend(found.into_iter().map(|cause| (verdict, cause.when(condition))));
-    }
-    for (verdict, cause) in causes {
-        judge.explain(verdict, cause);
+            Verdict::ZeroGradient | Verdict::DecayOnly => {
+                shared.show(&format!("the cause of {verdict} from {start:?} in {names:?}"), judge, |_| {
+                    let (wide, model) = widened();
+                    Ok(evidence(when(zeros::explain(&wide, &model, condition, &names)?)))
+                })?;
+            }
+            Verdict::PartlyTrained => {
+                let (wide, model) = widened();
+                evidence(slices::explain(&wide, &model, &failed))(judge);
+            }
+            _ => {}
+        }
     }
     Ok(())
 }
 
 /// The weights and the kind of batch on which a failure showed.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Start<'a> {
     Primed,
     Initial,

@@ -13,7 +13,7 @@ const PASSES: usize = 64;
 pub(super) fn explain<S: Subject>(
     context: &Context<'_, S>,
     model: &S::Model,
-    failed: &[&(&str, Failure)],
+    failed: &[&(String, Failure)],
 ) -> Vec<Cause> {
     let draw = context.first_draw(None);
     let (mut unfed, mut unchosen, mut cancelled, mut unused) =
@@ -21,14 +21,14 @@ pub(super) fn explain<S: Subject>(
     for (name, failure) in failed.iter().take(context.budget(PASSES)) {
         let (role, dead) = (context.scope.get(name).map(|param| param.role), &failure.dead[0]);
         if role == Some(Role::Layer { input_axis: dead.axis }) {
-            unfed.push(*name);
+            unfed.push(name.as_str());
         } else if role == Some(Role::Stack { axis: dead.axis }) {
-            unchosen.push(*name);
+            unchosen.push(name.as_str());
         } else {
-            let poison = |other: &str, value: &AnyTensor| (other == *name).then(|| with_nan(value, dead));
+            let poison = |other: &str, value: &AnyTensor| (other == name).then(|| with_nan(value, dead));
             match quietly(|| context.loss_with(model, &draw, poison)) {
-                Some(Ok(loss)) if loss.is_nan() => cancelled.push(*name),
-                Some(Ok(_)) => unused.push(*name),
+                Some(Ok(loss)) if loss.is_nan() => cancelled.push(name.as_str()),
+                Some(Ok(_)) => unused.push(name.as_str()),
                 _ => {}
             }
         }

@@ -28,8 +28,12 @@ struct Direction {
 }
 
 impl<'a, S: Subject> Meter<'a, S> {
-    pub(super) fn new(context: Context<'a, S>, model: &'a S::Model) -> Result<Self, TrainError> {
-        let draw = context.first_draw(None);
+    pub(super) fn new(
+        context: Context<'a, S>,
+        model: &'a S::Model,
+        condition: Option<&str>,
+    ) -> Result<Self, TrainError> {
+        let draw = context.first_draw(condition);
         let loss = context.loss_with(model, &draw, |_, _| None)?;
         Ok(Self { context, model, draw, loss })
     }
@@ -71,7 +75,13 @@ impl<'a, S: Subject> Meter<'a, S> {
             let long = self.measure(&direction, longer, narrow)?;
             let is_borne_out =
                 (best.by_differences - long.by_differences).abs() <= best.uncertainty + long.uncertainty;
-            let floor = 4.0 * narrow * self.loss.abs() / (longer * direction.unit);
+            // If the loss follows the short step at all, a large constant in it is not in f32.
+            let part = if is_wide && best.by_differences != 0.0 {
+                self.loss.abs().min(64.0)
+            } else {
+                self.loss.abs()
+            };
+            let floor = 4.0 * narrow * part / (longer * direction.unit);
             let is_above_rounding = (best.by_gradient - best.by_differences).abs() > floor;
             return Ok(if is_borne_out && is_above_rounding { best } else { long });
         }

@@ -4,9 +4,10 @@
 //! a group whose slope is wrong is halved, down to the tensors that are to blame.
 
 mod meter;
+mod narrowing;
 mod targets;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::tensor::DType;
@@ -14,29 +15,23 @@ use gradzoo_checkpointing::disable;
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 use gradzoo_verdicts::{Cause, Judge, Verdict};
-use meter::{Meter, UNKNOWN};
-use targets::{Aim, Target};
+use meter::UNKNOWN;
+use narrowing::{Effort, slopes_on_one_batch};
 
 use super::Stop;
 use super::context::{Context, cast};
 use super::diagnosis::{Place, reading_order};
 use super::panics::quietly;
 use super::shared::{Evidence, unchecked};
+use super::weights::{amplified, changed, redrawn};
 use crate::Subject;
 
-/// The tensors of a group differ at most this much in how strongly the loss follows them. In a wider one, the step
-/// that is small enough for the weakest would be lost in rounding for the strongest.
-const BAND: f64 = 16.0;
-/// In a routed model, the batches on which tensors that the first one missed are looked for.
-const BATCHES: usize = 32;
-/// How many groups are measured to narrow a wrong slope down. After that, a wrong group is blamed whole.
-const FOR_WRONG: usize = 1024;
-/// The same to sharpen slopes that are too uncertain.
-const FOR_UNKNOWN: usize = 48;
-/// In f32 a leaning direction may be a tenth off, which is more than a whole missing path adds to it.
-const AIMS_IN_F32: [Aim; 4] = [Aim::Leaning, Aim::Random, Aim::Random, Aim::Dead];
-/// The most directions that go into confirming a wrong slope, with the first.
-const DIRECTIONS: usize = 5;
+/// The batches for a routed model, and for one of few tensors, in which they cost little.
+const LEAST_BATCHES: usize = 8;
+/// A model with this many tensors gets one batch, and one with half as many two.
+const FEW_TENSORS: usize = 256;
+/// In a routed model, the batches on which tensors that the first ones missed are looked for.
+const MOST_BATCHES: usize = 32;
 
 pub(super) fn check<S: Subject>(
     context: Context<'_, S>,
@@ -71,77 +66,110 @@ fn measure<S: Subject>(
     model: &S::Model,
     judge: &Judge,
 ) -> Result<(HashMap<String, Slope>, Cause), TrainError> {
-    let inert: HashSet<_> = judge.passing_as(Verdict::Inert).into_iter().collect();
-    let mut waiting = judge.open();
-    let mut slopes = HashMap::new();
-    let mut place = None;
-    for batch in 0..if judge.is_routed() { context.budget(BATCHES) } else { 1 } {
-        let context =
-            if batch == 0 { context } else { context.with_other_data(&format!("differences {batch}")) };
-        let targets = targets::find(&context, model, &waiting, &inert)?;
-        slopes.extend(slopes_on_one_batch(context, model, &targets)?);
-
-        let wrong: HashSet<_> = wrong(&context, &slopes).into_iter().collect();
-        if place.is_none() && !wrong.is_empty() {
-            let order = reading_order(&context, model, &context.first_draw(None))?;
-            place = Place::after(&order, |name| wrong.contains(name), |name| slopes.contains_key(name));
-        }
-        waiting.retain(|name| !slopes.contains_key(*name) && !inert.contains(name));
-        if waiting.is_empty() {
+    let inert = judge.passing_as(Verdict::Inert).into_iter().collect();
+    let mut survey = Survey { open: judge.open(), inert, slopes: HashMap::new(), place: None };
+    // A cut may be in a branch that only some batches take.
+    let mut least =
+        (FEW_TENSORS / context.scope.params().len()).clamp(1, context.budget(LEAST_BATCHES).max(1));
+    let mut most = least;
+    if judge.is_routed() {
+        (least, most) = (context.budget(LEAST_BATCHES).max(1), context.budget(MOST_BATCHES));
+    }
+    for batch in 0..most {
+        if batch >= least && survey.unmeasured().is_empty() {
             break;
         }
+        let context =
+            if batch == 0 { context } else { context.with_other_data(&format!("differences {batch}")) };
+        let effort = match batch {
+            0 => Effort::Full,
+            _ if batch < least => Effort::Brief,
+            _ => Effort::BriefIfItReachesMore,
+        };
+        survey.add_batch(context, model, None, effort)?;
     }
-    slopes.extend(waiting.into_iter().map(|name| (name.to_owned(), UNKNOWN)));
+    for condition in context.scope.conditions() {
+        survey.add_batch(context, model, Some(condition), Effort::Brief)?;
+    }
+    for name in survey.unmeasured() {
+        survey.slopes.insert(name.to_owned(), UNKNOWN);
+    }
+    // A gradient may fade below the rounding on its way down. A cut in the code is there with any weights.
+    for draw in [redrawn, amplified] {
+        if survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
+            let context = context.with_other_data("differences with other weights");
+            survey.add_batch(context, &changed(&context, model, draw), None, Effort::Full)?;
+        }
+    }
 
-    let place = place.map_or_else(|| "on their way to the loss".to_owned(), |place| place.to_string());
+    let place = survey.place.map_or_else(|| "on their way to the loss".to_owned(), |place| place.to_string());
     let cause = format!(
         "the gradient is not the slope of the loss: a path is cut, or has a wrong backward pass, {place}"
     );
     let fix =
         "look there for a `detach`, a value that is read out as a plain number, or a hand-written gradient";
-    let cause = Cause::new(cause, fix, &wrong(&context, &slopes));
-    Ok((slopes, cause))
+    let cause = Cause::new(cause, fix, &wrong(&context, &survey.slopes));
+    Ok((survey.slopes, cause))
 }
 
-fn slopes_on_one_batch<S: Subject>(
-    context: Context<'_, S>,
-    model: &S::Model,
-    targets: &[Target],
-) -> Result<HashMap<String, Slope>, TrainError> {
-    let meter = Meter::new(context, model)?;
-    let is_declared = |target: &&Target| {
-        context.scope.get(&target.name).is_some_and(|param| param.is_exempt(Verdict::Surrogate))
-    };
-    let (declared, others): (Vec<_>, Vec<_>) = targets.iter().partition(is_declared);
-    let mut slopes = HashMap::<String, Slope>::new();
-    // These only have to show that they still need their exemption.
-    for group in bands(declared) {
-        let slope = meter.slope(&group, 0)?;
-        slopes.extend(group.iter().map(|target| (target.name.clone(), slope)));
+/// What the batches so far have shown.
+struct Survey<'a> {
+    /// The tensors that are not known to be wrong.
+    open: Vec<&'a str>,
+    inert: HashSet<&'a str>,
+    slopes: HashMap<String, Slope>,
+    place: Option<Place>,
+}
+
+impl<'a> Survey<'a> {
+    fn unmeasured(&self) -> Vec<&'a str> {
+        let is_unmeasured = |name: &&str| !self.slopes.contains_key(*name) && !self.inert.contains(name);
+        self.open.iter().copied().filter(is_unmeasured).collect()
     }
 
-    let aims = if context.dtype == DType::F64 { &[Aim::Leaning][..] } else { &AIMS_IN_F32 };
-    for (round, &aim) in aims.iter().enumerate() {
-        let is_open =
-            |target: &&&Target| slopes.get(&target.name).is_none_or(|slope| slope.fit() != Fit::Wrong);
-        let aimed: Vec<_> = others.iter().filter(is_open).filter_map(|target| target.aimed(aim)).collect();
-        let mut narrowing = Narrowing {
-            slopes: Vec::new(),
-            first_direction: round * DIRECTIONS,
-            measured: 0,
-            most_for_wrong: context.budget(FOR_WRONG),
-            most_for_unknown: context.budget(FOR_UNKNOWN),
-        };
-        for group in bands(aimed.iter().collect()) {
-            narrowing.narrow(&meter, &group)?;
+    /// Measures on the context's first batch.
+    fn add_batch<S: Subject>(
+        &mut self,
+        context: Context<'_, S>,
+        model: &S::Model,
+        condition: Option<&str>,
+        effort: Effort,
+    ) -> Result<(), TrainError> {
+        let targets = targets::find(&context, model, condition, &self.open, &self.inert)?;
+        if effort == Effort::BriefIfItReachesMore
+            && targets.iter().all(|target| self.slopes.contains_key(&target.name))
+        {
+            return Ok(());
         }
-        // The later rounds can only convict.
-        slopes.extend(
-            narrowing.slopes.into_iter().filter(|(_, slope)| round == 0 || slope.fit() == Fit::Wrong),
-        );
+        let open_before = self.open.len();
+        for (name, slope) in slopes_on_one_batch(context, model, condition, &targets, effort)? {
+            let is_settled = self.slopes.get(&name).is_some_and(|earlier| earlier.fit() != Fit::Unknown);
+            if slope.fit() == Fit::Wrong || !is_settled {
+                self.slopes.insert(name, slope);
+            }
+        }
+        self.open.retain(|name| self.slopes.get(*name).is_none_or(|slope| slope.fit() != Fit::Wrong));
+        if self.open.len() < open_before {
+            self.place = locate(&context, model, condition, &self.slopes)?.or(self.place.take());
+        }
+        Ok(())
     }
-    meter.check_that_it_repeats()?;
-    Ok(slopes)
+}
+
+/// Where the wrong ones of the `slopes` begin, seen from the loss.
+fn locate<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+    condition: Option<&str>,
+    slopes: &HashMap<String, Slope>,
+) -> Result<Option<Place>, TrainError> {
+    let wrong: HashSet<_> = wrong(context, slopes).into_iter().collect();
+    if wrong.is_empty() {
+        return Ok(None);
+    }
+    let order = reading_order(context, model, &context.first_draw(condition))?;
+    let is_judged = |name: &str| slopes.get(name).is_some_and(|slope| slope.fit() != Fit::Unknown);
+    Ok(Place::after(&order, |name| wrong.contains(name), is_judged))
 }
 
 /// In field order.
@@ -149,64 +177,4 @@ fn wrong<'a, S>(context: &Context<'a, S>, slopes: &HashMap<String, Slope>) -> Ve
     let is_wrong = |name: &&str| slopes.get(*name).is_some_and(|slope| slope.fit() == Fit::Wrong);
     let judged = context.scope.expected().filter(|param| !param.is_exempt(Verdict::Surrogate));
     judged.map(|param| param.name.as_str()).filter(is_wrong).collect()
-}
-
-/// Groups of tensors that the loss follows about equally.
-fn bands(targets: Vec<&Target>) -> Vec<Vec<&Target>> {
-    let strongest = targets.iter().map(|target| target.strength).fold(0.0, f64::max);
-    let mut bands = BTreeMap::<_, Vec<_>>::new();
-    for target in targets {
-        bands.entry((strongest / target.strength).log(BAND) as usize).or_default().push(target);
-    }
-    bands.into_values().collect()
-}
-
-struct Narrowing {
-    slopes: Vec<(String, Slope)>,
-    first_direction: usize,
-    measured: usize,
-    most_for_wrong: usize,
-    most_for_unknown: usize,
-}
-
-impl Narrowing {
-    fn narrow<S: Subject>(&mut self, meter: &Meter<'_, S>, group: &[&Target]) -> Result<(), TrainError> {
-        let mut slope = meter.slope(group, self.first_direction)?;
-        self.measured += 1;
-        let may_split = match slope.fit() {
-            Fit::Exact | Fit::Rough => false,
-            Fit::Unknown => self.measured < self.most_for_unknown,
-            Fit::Wrong => self.measured < self.most_for_wrong,
-        };
-        if may_split && group.len() > 1 {
-            let (earlier, later) = group.split_at(group.len() / 2);
-            // The later half first, since it tells where the fault is.
-            self.narrow(meter, later)?;
-            return self.narrow(meter, earlier);
-        }
-        if slope.fit() == Fit::Wrong {
-            slope = self.confirm(meter, group, slope)?;
-        }
-        self.slopes.extend(group.iter().map(|target| (target.name.clone(), slope)));
-        Ok(())
-    }
-
-    /// Kinks and rounding can make one measurement look certain and wrong. A wrong gradient is so in most directions.
-    fn confirm<S: Subject>(
-        &self,
-        meter: &Meter<'_, S>,
-        group: &[&Target],
-        first: Slope,
-    ) -> Result<Slope, TrainError> {
-        let (mut wrong, mut others) = (1, Vec::new());
-        while 2 * wrong.max(others.len()) < DIRECTIONS {
-            let slope = meter.slope(group, self.first_direction + wrong + others.len())?;
-            if slope.fit() == Fit::Wrong {
-                wrong += 1;
-            } else {
-                others.push(slope);
-            }
-        }
-        Ok(if wrong > others.len() { first } else { others[0] })
-    }
 }

@@ -40,10 +40,11 @@ pub(super) struct Target {
 pub(super) fn find<S: Subject>(
     context: &Context<'_, S>,
     model: &S::Model,
+    condition: Option<&str>,
     names: &[&str],
     inert: &HashSet<&str>,
 ) -> Result<Vec<Target>, TrainError> {
-    let mut gradients = look(context, model, context.first_draw(None))?;
+    let mut gradients = look(context, model, context.first_draw(condition))?;
     let values: HashMap<_, _> = params::values(model).into_iter().collect();
     let mut targets = Vec::new();
     for param in names.iter().filter_map(|name| context.scope.get(name)) {

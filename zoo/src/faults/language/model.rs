@@ -9,6 +9,7 @@ use gradzoo_checkpointing::Block;
 pub(super) const VOCABULARY: usize = 12;
 pub(super) const WIDTH: usize = 8;
 pub(super) const EXPERTS: usize = 4;
+const BALANCE_WEIGHT: f64 = 64.0;
 
 #[derive(Module, Debug)]
 pub(crate) struct Lm {
@@ -85,7 +86,7 @@ impl Lm {
     pub(super) fn forward(&self, ids: Tensor<2, Int>) -> Prediction {
         let [batch, positions] = ids.dims();
         let x = self.tokens.forward(ids);
-        let x = (self.wiring.attend)(&self.attention, x.clone()) + (self.wiring.residual)(x);
+        let x = (self.wiring.attend)(&self.attention, x.clone()).tanh() + (self.wiring.residual)(x);
         let rows = self.norm.forward(x.reshape([batch * positions, WIDTH]));
 
         let odds = softmax(self.router.forward(rows.clone()), 1);
@@ -100,7 +101,7 @@ impl Lm {
         let head = (self.wiring.tied_head)(self.tokens.weight.val());
         Prediction {
             logits: rows.matmul(head.transpose()).reshape([batch, positions, VOCABULARY]),
-            balance: (self.wiring.balance_term)(odds.mean_dim(0).square().sum()),
+            balance: (self.wiring.balance_term)(odds.mean_dim(0).square().sum() * BALANCE_WEIGHT),
         }
     }
 }
