@@ -1,11 +1,12 @@
 //! What the checker needs to know about a model.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use burn::module::Module;
-use burn::store::{BurnpackStore, ModuleSnapshot, ModuleStore};
+use burn::store::{BurnpackStore, ModuleSnapshot, ModuleStore, PathFilter};
 use burn::tensor::{Device, Tensor};
-use gradzoo_ops::{AnyTensor, Rng, params};
+use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
 use crate::{Adapters, BatchRequest, Recipe};
@@ -80,18 +81,19 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
         fresh: Self::Model,
         folder: &Path,
     ) -> Result<Self::Model, LossError> {
+        // burn-store loads a linear layer in column layout only as long as it is lazy, which `fresh` is not.
+        let [trained, mut fresh] = [trained.clone(), fresh].map(params::without_layout_mappers);
+        let differing = PathFilter::new().with_full_paths(differing_paths(&trained, &fresh));
         // Not safetensors, whose header burn-store parses anew for each tensor.
         let store = || BurnpackStore::from_file(folder.join("model.bpk"));
-        // burn-store loads a linear layer in column layout only as long as it is lazy, which `fresh` is not.
-        params::without_layout_mappers(trained.clone()).save_into(&mut store())?;
+        trained.save_into(&mut store().with_filter(differing))?;
         let mut tensors: Vec<_> = store().get_all_tensors()?.values().cloned().collect();
         // Most files lack the ids, so resuming must do without them.
         for tensor in &mut tensors {
             tensor.param_id = None;
         }
-        let mut fresh = params::without_layout_mappers(fresh);
         let loaded = fresh.apply(tensors, None, None, false);
-        if !(loaded.errors.is_empty() && loaded.missing.is_empty()) {
+        if !(loaded.errors.is_empty() && loaded.unused.is_empty()) {
             return Err(loaded.to_string().into());
         }
         Ok(fresh)
@@ -110,4 +112,16 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
         saved.save_state(&state)?;
         Ok(resumed.load_state(&state)?)
     }
+}
+
+/// burn-store's paths of all tensors but those that `fresh` has already, as it has a pretrained base.
+fn differing_paths<M: Module>(trained: &M, fresh: &M) -> Vec<String> {
+    let mut same = HashSet::new();
+    for ((name, trained), (_, fresh)) in params::values(trained).into_iter().zip(params::values(fresh)) {
+        if stats::fingerprint(&trained) == stats::fingerprint(&fresh) {
+            same.insert(name);
+        }
+    }
+    let paths = trained.collect(None, None, false).into_iter().map(|tensor| tensor.name);
+    paths.filter(|path| !same.contains(path)).collect()
 }

@@ -117,3 +117,23 @@ fn a_cell_that_hangs_is_reported_and_ends_the_process() {
         "{text}"
     );
 }
+
+#[test]
+#[ignore = "the next test runs it in a process of its own"]
+fn narrow() {
+    let with_an_f32_matrix = |model: &Model, (input, target): &Pair| {
+        let identity = Tensor::<2>::eye(16, &input.device()).unsqueeze();
+        loss(model, &(input.clone().matmul(identity), target.clone()))
+    };
+    let report = gate(Block::new, with_an_f32_matrix).cell("*/ckpt-off/lora-on/ddp-1").run().unwrap();
+    println!("{report}");
+}
+
+#[test]
+fn a_model_that_cannot_run_in_f64_prints_no_panic() {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.args(["--ignored", "--exact", "--nocapture", "narrow"]).output().unwrap();
+    let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(text.contains("f32 finds only large errors") && text.contains("1 passed"), "{text}");
+    assert_eq!(errors, "");
+}

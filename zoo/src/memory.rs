@@ -1,4 +1,4 @@
-//! Whether a cell fits in memory. One that does not is skipped, which is better than being killed.
+//! Whether a cell fits in memory. One that does not is inconclusive, which is better than being killed.
 
 use gradzoo_conformance::{Adapters, Cell};
 use gradzoo_ops::Precision;

@@ -107,9 +107,10 @@ fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) -> Result<b
     if !context.subject.draws_from_burn() {
         return Ok(false);
     }
+    let (context, model) = context.widened(model);
     let (rng, device) = (context.checker.rng("randomness"), context.plain_device());
     let loss_with_seed = |seed| {
-        let model = constant(&context.working(model));
+        let model = constant(&model);
         let loss = seeded(seed, &device, || {
             let batch = context.subject.batch(&mut context.request(&rng, &device));
             context.subject.loss(&model, &batch, &mut rng.clone())

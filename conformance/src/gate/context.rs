@@ -1,5 +1,6 @@
 //! What stays the same throughout a cell, and the data of its steps.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use burn::module::Module;
@@ -50,6 +51,8 @@ pub(super) struct Trace(Mutex<Traces>);
 pub(super) struct Traces {
     /// Of the steps and their references.
     pub(super) losses: Vec<f64>,
+    /// The norm of each gradient's rounding noise when it was last measured, which saves measuring it in every step.
+    pub(super) noise: HashMap<String, f64>,
     /// Whether one forward pass gave two results.
     pub(super) has_varied: bool,
     /// Only in f16.
@@ -132,6 +135,11 @@ impl<S: Subject> Context<'_, S> {
         const SMALL: f64 = 3e6;
         let share = (SMALL / self.elements(|_| true)).min(1.0);
         ((most as f64 * share) as usize).max(most / 16)
+    }
+
+    /// Whether a copy of the model costs so much that only a suspicion is worth one.
+    pub(super) fn is_large(&self) -> bool {
+        self.elements(|_| true) > 1e8
     }
 
     /// Whether there is memory for this many further copies in f32 of all tensors, and of those that train.

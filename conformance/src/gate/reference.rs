@@ -15,6 +15,7 @@ use crate::Subject;
 
 /// Multiplying the loss by one of these changes every rounding of the backward pass. None overflows f16.
 const FACTORS: [f64; 4] = [0.75, 0.625, 0.875, 0.5625];
+const FEW_ELEMENTS: usize = 8;
 
 pub(super) struct Reference<'a, S: Subject> {
     context: Context<'a, S>,
@@ -88,12 +89,28 @@ impl<'a, S: Subject> Reference<'a, S> {
 
     /// Size alone does not tell noise from a small real gradient. Noise also changes with the rounding.
     fn find_noise(&mut self, known: &BTreeSet<String>) -> Result<(), TrainError> {
-        let small = self.norms.iter().filter(|(_, norm)| **norm > 0.0 && **norm < self.noise_level);
-        let mut small: BTreeSet<_> = small.map(|(name, _)| name.clone()).collect();
         let limit = self.context.tolerances().noise_change;
-        // The noise in a few elements may come out the same once.
-        for _ in 0..2 {
-            if small.iter().any(|name| !known.contains(name) && self.rounding(name) <= limit) {
+        let mut small = BTreeSet::new();
+        self.context.trace.with(|traces| {
+            for (name, &norm) in
+                self.norms.iter().filter(|(_, norm)| **norm > 0.0 && **norm < self.noise_level)
+            {
+                let is_far_above_its_noise =
+                    traces.noise.get(name).is_some_and(|noise| *noise < 0.1 * limit * norm);
+                if !is_far_above_its_noise {
+                    small.insert(name.clone());
+                }
+            }
+        });
+        for attempt in 0..2 {
+            let is_unsettled = |name: &String| {
+                // The noise in a few elements may come out the same once.
+                let is_short =
+                    self.pass.gradients[name].value.shape().iter().product::<usize>() < FEW_ELEMENTS;
+                let may_be_luck = attempt == 0 || is_short || self.rounding(name) == 0.0;
+                !known.contains(name) && self.rounding(name) <= limit && may_be_luck
+            };
+            if small.iter().any(is_unsettled) {
                 self.measure_rounding()?;
             }
         }
@@ -116,8 +133,14 @@ impl<'a, S: Subject> Reference<'a, S> {
         for (name, again) in again.gradients {
             let Some(first) = self.pass.gradients.get(&name) else { continue };
             let change = stats::relative_error(&again.value, &first.value);
-            let most = self.rounding.entry(name).or_default();
+            let is_telling =
+                first.value.shape().iter().product::<usize>() >= FEW_ELEMENTS || self.factors_used > 1;
+            let norm = self.norms[&name];
+            let most = self.rounding.entry(name.clone()).or_default();
             *most = if change.is_finite() { most.max(change) } else { *most };
+            if is_telling && *most > 0.0 {
+                self.context.trace.with(|traces| traces.noise.insert(name, *most * norm));
+            }
         }
         Ok(true)
     }

@@ -83,7 +83,8 @@ fn with_more_batches<S: Subject>(
     let plain_batches = context.budget(BATCHES);
     // A router that always makes the same choice looks like none until it is shaken.
     let unrouted_batches = plain_batches + plain_batches / 2;
-    for attempt in 0..4 * plain_batches {
+    let most_batches = if context.has_room_for(2.0, 2.0) { 4 * plain_batches } else { plain_batches };
+    for attempt in 0..most_batches {
         let missed = judge.pending(Need::Gradient).into_iter();
         let missed = missed.filter(|name| steps_for.get(*name).is_none_or(|&steps| steps < STEPS_EACH));
         let missed: Vec<_> = missed.map(str::to_owned).collect();
@@ -130,6 +131,9 @@ fn with_redrawn_weights<S: Subject>(
     primed: &S::Model,
     judge: &mut Judge,
 ) -> Result<(), TrainError> {
+    if !context.has_room_for(2.0, 2.0) {
+        return Ok(());
+    }
     let (wide, model) = context.widened(primed);
     let enough = context.budget(REDRAWS).max(REDRAWS / 4);
     for attempt in 0..enough {

@@ -18,6 +18,8 @@ use crate::Subject;
 
 /// A layer may be in a branch that only some batches take.
 const BATCHES: usize = 16;
+/// Over the number of tensors, this is the most batches that a model gets.
+const MANY_TENSORS: usize = 4096;
 
 /// Runs forward passes on constants. They also show which running statistics follow the data.
 pub(super) fn check<S: Subject>(context: Context<'_, S>, model: &S::Model) -> Result<Evidence, Stop> {
@@ -28,8 +30,10 @@ pub(super) fn check<S: Subject>(context: Context<'_, S>, model: &S::Model) -> Re
         params::map(model.clone(), |_, value| value.is_tracked().then(|| value.constant()));
     let statistics = params::values(&model.valid());
     let conditions = context.scope.conditions().into_iter().map(Some);
+    let batches =
+        (MANY_TENSORS / context.scope.params().len()).clamp(2, BATCHES).min(context.budget(BATCHES));
     let mut has_leaf = false;
-    for (index, condition) in repeat_n(None, context.budget(BATCHES)).chain(conditions).enumerate() {
+    for (index, condition) in repeat_n(None, batches).chain(conditions).enumerate() {
         context.beat();
         let has_graph = |device: &Device| {
             let rng = context.checker.rng(&format!("unlisted {index}"));

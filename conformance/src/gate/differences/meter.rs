@@ -38,8 +38,11 @@ impl<'a, S: Subject> Meter<'a, S> {
         Ok(Self { context, model, draw, loss })
     }
 
-    /// Notes it if the loss is no longer what it was, since the measurements then mean nothing.
+    /// Notes it if another thread's draws have changed the loss, since the measurements then mean nothing.
     pub(super) fn check_that_it_repeats(&self) -> Result<(), TrainError> {
+        if !self.context.subject.draws_from_burn() {
+            return Ok(());
+        }
         let again = self.context.loss_with(self.model, &self.draw, |_, _| None)?;
         if !self.context.is_same_loss(again, self.loss) {
             self.context.trace.with(|traces| traces.has_varied = true);

@@ -39,7 +39,11 @@ pub(super) fn check<S: Subject>(
     judge: &Judge,
 ) -> Result<Evidence, Stop> {
     let fits = |dtype: &DType| match dtype {
-        DType::F64 => context.checker.device().supports_dtype(DType::F64) && context.has_room_for(3.0, 8.0),
+        DType::F64 => {
+            context.checker.device().supports_dtype(DType::F64)
+                && !context.is_large()
+                && context.has_room_for(3.0, 8.0)
+        }
         _ => context.has_room_for(0.0, 4.0),
     };
     for dtype in [DType::F64, DType::F32].into_iter().filter(fits) {
@@ -49,7 +53,7 @@ pub(super) fn check<S: Subject>(
         return Ok(Arc::new(move |judge| {
             if dtype != DType::F64 {
                 judge.leave_unchecked(
-                    "finite differences in f64, which the model cannot run in here; f32 finds only large errors",
+                    "finite differences in f64, which the model is too large for or cannot run in; f32 finds only large errors",
                 );
             }
             for (name, slope) in &slopes {
@@ -82,7 +86,7 @@ fn measure<S: Subject>(
         let context =
             if batch == 0 { context } else { context.with_other_data(&format!("differences {batch}")) };
         let effort = match batch {
-            0 => Effort::Full,
+            0 if !context.is_large() => Effort::Full,
             _ if batch < least => Effort::Brief,
             _ => Effort::BriefIfItReachesMore,
         };
@@ -96,7 +100,7 @@ fn measure<S: Subject>(
     }
     // A gradient may fade below the rounding on its way down. A cut in the code is there with any weights.
     for draw in [redrawn, amplified] {
-        if survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
+        if !context.is_large() && survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
             let context = context.with_other_data("differences with other weights");
             survey.add_batch(context, &changed(&context, model, draw), None, Effort::Full)?;
         }
