@@ -73,7 +73,7 @@ impl<M: Module + 'static, I: Tensors, O: Tensors> Replay<M, I, O> {
         });
         // Outputs may differ in their float type.
         match terms.reduce(|total, term| total.clone() + term.cast(total.dtype())) {
-            Some(root) => Backflow::Graph { root, leaves },
+            Some(root) => Backflow::Graph { root: Box::new(root), leaves },
             None => Backflow::Gradients(Vec::new()),
         }
     }

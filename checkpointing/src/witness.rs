@@ -12,7 +12,7 @@ pub(crate) struct Witness(Vec<Expected>);
 enum Expected {
     /// The CPU repeats every bit.
     Fingerprint(u128),
-    Values(AnyTensor),
+    Values(Box<AnyTensor>),
 }
 
 impl Witness {
@@ -32,7 +32,7 @@ impl Expected {
         if devices::is_cpu(&output.device()) {
             Self::Fingerprint(stats::fingerprint(&output))
         } else {
-            Self::Values(output)
+            Self::Values(Box::new(output))
         }
     }
 

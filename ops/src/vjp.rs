@@ -54,7 +54,7 @@ pub enum Backflow {
     /// A leaf of it that is not among `leaves` has its gradient added to the result of the enclosing pass.
     Graph {
         /// A tracked number.
-        root: Tensor<1>,
+        root: Box<Tensor<1>>,
         /// For each parent, the tensor whose gradient it gets.
         leaves: Vec<AnyTensor>,
     },
@@ -218,7 +218,7 @@ where
                 Backflow::Gradients(gradients) => gradients,
                 Backflow::Graph { root, leaves } => {
                     let enclosing = std::mem::replace(grads, Gradients::new::<B>(ops.node, token.clone()));
-                    *grads = differentiate::<B>(root.into(), enclosing);
+                    *grads = differentiate::<B>((*root).into(), enclosing);
                     let take = |leaf: &AnyTensor| {
                         let gradient =
                             leaf.is_tracked().then(|| in_graph::<B>(leaf).grad_remove(grads))??;

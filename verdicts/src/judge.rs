@@ -216,7 +216,8 @@ impl Judge {
             let peers = self.scope.params().iter().filter(|param| {
                 (param.is_expected || kind == Verdict::Averaged) && !inert.contains(param.name.as_str())
             });
-            finding.exemption = rules::exemptions::line(kind, &meant, peers.map(|param| param.name.as_str()));
+            finding.exemption =
+                rules::exemptions::line(kind, &meant, peers.map(|param| param.name.as_str())).map(Into::into);
         }
         finding
     }

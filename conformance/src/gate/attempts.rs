@@ -74,9 +74,11 @@ pub(super) fn run<S: Subject>(
 impl Attempt {
     fn run<S: Subject>(context: Context<'_, S>, model: &S::Model, mut judge: Judge) -> Result<Self, Stop> {
         let (trace, mut shared) = (Trace::default(), context.checker.shared.results_for(context.cell));
+        trace.with(|traces| traces.noise.clone_from(&shared.noise));
         let replays =
             starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
         let traces = trace.with(std::mem::take);
+        shared.noise.clone_from(&traces.noise);
         let report = judge.report(context.cell).with_skipped_steps(traces.skipped_steps);
         Ok(Self { report, traces, shared, broken_replays: replays })
     }

@@ -14,9 +14,14 @@ use crate::{Cell, Checkpointing};
 /// What a check has found, as something to show to any cell's judge.
 pub(super) type Evidence = Arc<dyn Fn(&mut Judge) + Send + Sync>;
 
-/// The evidence for one model, by the name of the check.
+/// What is known about one model.
 #[derive(Clone, Default)]
-pub(super) struct Results(HashMap<String, Evidence>);
+pub(super) struct Results {
+    /// By the name of the check.
+    evidence: HashMap<String, Evidence>,
+    /// The norm of each gradient's rounding noise.
+    pub(super) noise: HashMap<String, f64>,
+}
 
 impl Results {
     /// Shows `judge` what `check` finds, or found in an earlier cell.
@@ -26,19 +31,19 @@ impl Results {
         judge: &mut Judge,
         check: impl FnOnce(&Judge) -> Result<Evidence, Stop>,
     ) -> Result<(), Stop> {
-        if !self.0.contains_key(name) {
-            self.0.insert(name.to_owned(), check(judge)?);
+        if !self.evidence.contains_key(name) {
+            self.evidence.insert(name.to_owned(), check(judge)?);
         }
-        self.0[name](judge);
+        self.evidence[name](judge);
         Ok(())
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        self.evidence.contains_key(name)
     }
 
     pub(super) fn forget(&mut self, name: &str) {
-        self.0.remove(name);
+        self.evidence.remove(name);
     }
 }
 
@@ -66,7 +71,9 @@ impl Shared {
     pub(super) fn keep(&self, cell: &Cell, results: Results) {
         if let Some(kept) = &self.0 {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
-            kept.entry(model_of(cell)).or_default().0.extend(results.0);
+            let kept = kept.entry(model_of(cell)).or_default();
+            kept.evidence.extend(results.evidence);
+            kept.noise.extend(results.noise);
         }
     }
 }

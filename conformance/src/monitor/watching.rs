@@ -193,7 +193,7 @@ impl Watching {
         if lacks_more_than_steps {
             self.has_waited(self.patience_for_batches(patience))
         } else {
-            self.has_waited(patience) && !(self.is_warming && !failures.is_empty())
+            self.has_waited(patience) && (failures.is_empty() || !self.is_warming)
         }
     }
 

@@ -71,7 +71,7 @@ fn a_negative_rate_is_uphill() {
 
 #[test]
 fn steps_that_overflow_and_are_skipped_pass_unless_all_do() {
-    let scale = |step: usize| if step % 3 == 0 { 1024.0 } else { f64::INFINITY };
+    let scale = |step: usize| if step.is_multiple_of(3) { 1024.0 } else { f64::INFINITY };
     assert_findings(&Loop { scale, ..Loop::default() }.watch(everything()), &[]);
     let always = Loop { scale: |_| f64::INFINITY, ..Loop::default() };
     assert_findings(&always.watch(everything()), &[(Verdict::NonFinite, BOTH)]);

@@ -8,7 +8,7 @@ mod imported {
 }
 
 use burn::nn::loss::CrossEntropyLossConfig;
-use gradzoo_conformance::{Checker, Gate, Verdict};
+use gradzoo_conformance::{Gate, Verdict};
 use imported::Model;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -23,7 +23,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         },
     );
     let gate = gate.output(|model, (images, _)| model.forward(images.clone()));
-    let gate = gate.checker(Checker::new().finite_differences().independent_samples(4).resume());
     let [as_imported, repaired] = gate::before_and_after(&Model::default(), gate)?;
 
     // The scale, and the linear layer's weight and bias.

@@ -19,7 +19,7 @@ pub struct Finding {
     #[serde(default)]
     pub(crate) causes: Vec<Cause>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) exemption: Option<String>,
+    pub(crate) exemption: Option<Box<str>>,
 }
 
 /// Why some of a finding's parameters failed, and what to do. The wording may change between releases.

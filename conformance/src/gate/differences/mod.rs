@@ -50,7 +50,13 @@ pub(super) fn check<S: Subject>(
         // Burn panics where a model mixes a tensor of its own float type with these.
         let found = quietly(|| measure(context.in_dtype(dtype), &disable(cast(primed, dtype)), judge));
         let Some(Ok((slopes, cause))) = found else { continue };
+        let lacks_conditions = !has_few_tensors(&context) && !context.scope.conditions().is_empty();
         return Ok(Arc::new(move |judge| {
+            if lacks_conditions {
+                judge.leave_unchecked(
+                    "finite differences on the declared kinds of batch, in a model of many tensors",
+                );
+            }
             if dtype != DType::F64 {
                 judge.leave_unchecked(
                     "finite differences in f64, which the model is too large for or cannot run in; f32 finds only large errors",
@@ -63,6 +69,10 @@ pub(super) fn check<S: Subject>(
         }));
     }
     Ok(unchecked("gradients against finite differences, since the model can run in neither f64 nor f32 here"))
+}
+
+fn has_few_tensors<S>(context: &Context<'_, S>) -> bool {
+    context.scope.params().len() <= FEW_TENSORS
 }
 
 fn measure<S: Subject>(
@@ -92,7 +102,7 @@ fn measure<S: Subject>(
         };
         survey.add_batch(context, model, None, effort)?;
     }
-    for condition in context.scope.conditions() {
+    for condition in context.scope.conditions().into_iter().filter(|_| has_few_tensors(&context)) {
         survey.add_batch(context, model, Some(condition), Effort::Brief)?;
     }
     for name in survey.unmeasured() {
