@@ -23,7 +23,6 @@ use super::context::{Context, cast};
 use super::diagnosis::{Place, reading_order};
 use super::panics::quietly;
 use super::shared::{Evidence, unchecked};
-use super::weights::{amplified, changed, redrawn};
 use crate::Subject;
 
 /// The batches for a routed model, and for one of few tensors, in which they cost little.
@@ -107,13 +106,6 @@ fn measure<S: Subject>(
     }
     for name in survey.unmeasured() {
         survey.slopes.insert(name.to_owned(), UNKNOWN);
-    }
-    // A gradient may fade below the rounding on its way down. A cut in the code is there with any weights.
-    for draw in [redrawn, amplified] {
-        if !context.is_large() && survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
-            let context = context.with_other_data("differences with other weights");
-            survey.add_batch(context, &changed(&context, model, draw), None, Effort::Full)?;
-        }
     }
 
     let place = survey.place.map_or_else(|| "on their way to the loss".to_owned(), |place| place.to_string());
