@@ -50,3 +50,9 @@ pub(super) fn redrawn(name: &str, value: &AnyTensor, rng: Rng) -> AnyTensor {
     let is_gain = ["gamma", "gain", "scale", "weight"].iter().any(|word| name.ends_with(word));
     noise_like(value, 0.3, rng) + tensors::like(value, vec![f64::from(u8::from(is_gain)); elements])
 }
+
+/// The same with matrices twice as large, which makes up for ReLUs and gates.
+pub(super) fn amplified(name: &str, value: &AnyTensor, rng: Rng) -> AnyTensor {
+    let factor = if value.shape().len() > 1 { 2.0 } else { 1.0 };
+    redrawn(name, value, rng) * factor
+}

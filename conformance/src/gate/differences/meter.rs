@@ -3,19 +3,21 @@
 use std::collections::HashMap;
 
 use burn::tensor::DType;
-use gradzoo_ops::{AnyTensor, devices, stats};
+use gradzoo_ops::{AnyTensor, devices, params, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 
 use super::targets::Target;
 use crate::Subject;
 use crate::gate::context::{Context, Draw, noise_like};
+use crate::gate::reference::look;
 
 pub(super) const UNKNOWN: Slope = Slope { by_gradient: 1.0, by_differences: 0.0, uncertainty: f64::MAX };
 
 pub(super) struct Meter<'a, S: Subject> {
     context: Context<'a, S>,
     model: &'a S::Model,
+    condition: Option<&'a str>,
     draw: Draw<S::Batch>,
     loss: f64,
 }
@@ -31,11 +33,11 @@ impl<'a, S: Subject> Meter<'a, S> {
     pub(super) fn new(
         context: Context<'a, S>,
         model: &'a S::Model,
-        condition: Option<&str>,
+        condition: Option<&'a str>,
     ) -> Result<Self, TrainError> {
         let draw = context.first_draw(condition);
         let loss = context.loss_with(model, &draw, |_, _| None)?;
-        Ok(Self { context, model, draw, loss })
+        Ok(Self { context, model, condition, draw, loss })
     }
 
     /// Notes it if another thread's draws have changed the loss, since the measurements then mean nothing.
@@ -86,7 +88,11 @@ impl<'a, S: Subject> Meter<'a, S> {
             };
             let floor = 4.0 * narrow * part / (longer * direction.unit);
             let is_above_rounding = (best.by_gradient - best.by_differences).abs() > floor;
-            return Ok(if is_borne_out && is_above_rounding { best } else { long });
+            let (mut slope, step) = if is_borne_out && is_above_rounding { (best, step) } else { (long, longer) };
+            if slope.fit() == Fit::Wrong && !is_wide {
+                slope.uncertainty += 2.0 * self.unsteadiness(&direction, step)?;
+            }
+            return Ok(slope);
         }
         for &step in shorter {
             let short = self.measure(&direction, step, rounding)?;
@@ -148,6 +154,27 @@ impl<'a, S: Subject> Meter<'a, S> {
         let by_differences = (4.0 * half - whole) / 3.0;
         let uncertainty = 4.0 * ((whole - half).abs() + kink) + floor;
         Ok(if uncertainty.is_finite() { Slope { by_gradient, by_differences, uncertainty } } else { UNKNOWN })
+    }
+
+    /// How far the slope that the gradient gives is from the mean of those that it gives a `step` to either side.
+    ///
+    /// Differences measure the mean slope over their step. A saturated softmax has a gradient that holds for a much
+    /// shorter way, or is only rounding. One that lacks a path is as steady as a sound one.
+    fn unsteadiness(&self, direction: &Direction, step: f64) -> Result<f64, TrainError> {
+        let mut mean = 0.0;
+        for distance in [step, -step] {
+            let moved = params::map(self.model.clone(), |name, value| {
+                let own = direction.moves.get(name)?;
+                Some((value.without_autodiff() + own.clone() * distance).in_place_of(value))
+            });
+            let gradients = look(&self.context, &moved, self.context.first_draw(self.condition))?;
+            for (name, own) in &direction.moves {
+                if let Some(gradient) = gradients.get(name) {
+                    mean += dot(own, &gradient.value) / direction.unit / 2.0;
+                }
+            }
+        }
+        Ok((mean - direction.by_gradient).abs())
     }
 
     fn loss_at(&self, direction: &Direction, distance: f64) -> Result<f64, TrainError> {

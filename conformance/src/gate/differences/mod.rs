@@ -23,6 +23,7 @@ use super::context::{Context, cast};
 use super::diagnosis::{Place, reading_order};
 use super::panics::quietly;
 use super::shared::{Evidence, unchecked};
+use super::weights::{amplified, changed, redrawn};
 use crate::Subject;
 
 /// The batches for a routed model, and for one of few tensors, in which they cost little.
@@ -82,12 +83,12 @@ fn measure<S: Subject>(
     let inert = judge.passing_as(Verdict::Inert).into_iter().collect();
     let mut survey = Survey { open: judge.open(), inert, slopes: HashMap::new(), place: None };
     // A cut may be in a branch that only some batches take.
-    let mut least =
-        (FEW_TENSORS / context.scope.params().len()).clamp(1, context.budget(LEAST_BATCHES).max(1));
-    let mut most = least;
-    if judge.is_routed() {
-        (least, most) = (context.budget(LEAST_BATCHES).max(1), context.budget(MOST_BATCHES));
-    }
+    let (least, most) = if judge.is_routed() {
+        (context.budget(LEAST_BATCHES).max(1), context.budget(MOST_BATCHES))
+    } else {
+        let batches = (FEW_TENSORS / context.scope.params().len()).clamp(1, context.budget(LEAST_BATCHES).max(1));
+        (batches, batches)
+    };
     for batch in 0..most {
         if batch >= least && survey.unmeasured().is_empty() {
             break;
@@ -106,6 +107,13 @@ fn measure<S: Subject>(
     }
     for name in survey.unmeasured() {
         survey.slopes.insert(name.to_owned(), UNKNOWN);
+    }
+    // A gradient may fade below the rounding on its way down. A cut in the code is there with any weights.
+    for draw in [redrawn, amplified] {
+        if !context.is_large() && survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
+            let context = context.with_other_data("differences with other weights");
+            survey.add_batch(context, &changed(&context, model, draw), None, Effort::Full)?;
+        }
     }
 
     let place = survey.place.map_or_else(|| "on their way to the loss".to_owned(), |place| place.to_string());
@@ -170,9 +178,6 @@ fn locate<S: Subject>(
     slopes: &HashMap<String, Slope>,
 ) -> Result<Option<Place>, TrainError> {
     let wrong: HashSet<_> = wrong(context, slopes).into_iter().collect();
-    if wrong.is_empty() {
-        return Ok(None);
-    }
     let order = reading_order(context, model, &context.first_draw(condition))?;
     let is_judged = |name: &str| slopes.get(name).is_some_and(|slope| slope.fit() != Fit::Unknown);
     Ok(Place::after(&order, |name| wrong.contains(name), is_judged))
