@@ -88,11 +88,8 @@ impl<'a, S: Subject> Meter<'a, S> {
             };
             let floor = 4.0 * narrow * part / (longer * direction.unit);
             let is_above_rounding = (best.by_gradient - best.by_differences).abs() > floor;
-            let (mut slope, step) = if is_borne_out && is_above_rounding { (best, step) } else { (long, longer) };
-            if slope.fit() == Fit::Wrong && !is_wide {
-                slope.uncertainty += 2.0 * self.unsteadiness(&direction, step)?;
-            }
-            return Ok(slope);
+            let (slope, step) = if is_borne_out && is_above_rounding { (best, step) } else { (long, longer) };
+            return if is_wide { Ok(slope) } else { self.doubted(slope, &direction, step) };
         }
         for &step in shorter {
             let short = self.measure(&direction, step, rounding)?;
@@ -103,7 +100,7 @@ impl<'a, S: Subject> Meter<'a, S> {
             }
         }
         if best.fit() == Fit::Unknown {
-            best = self.measure(&direction, longer, narrow)?;
+            best = self.doubted(self.measure(&direction, longer, narrow)?, &direction, longer)?;
         }
         Ok(best)
     }
@@ -156,11 +153,14 @@ impl<'a, S: Subject> Meter<'a, S> {
         Ok(if uncertainty.is_finite() { Slope { by_gradient, by_differences, uncertainty } } else { UNKNOWN })
     }
 
-    /// How far the slope that the gradient gives is from the mean of those that it gives a `step` to either side.
+    /// Adds to the uncertainty of a wrong `slope` how far the gradient's is from the mean of those a `step` to either side.
     ///
     /// Differences measure the mean slope over their step. A saturated softmax has a gradient that holds for a much
     /// shorter way, or is only rounding. One that lacks a path is as steady as a sound one.
-    fn unsteadiness(&self, direction: &Direction, step: f64) -> Result<f64, TrainError> {
+    fn doubted(&self, slope: Slope, direction: &Direction, step: f64) -> Result<Slope, TrainError> {
+        if slope.fit() != Fit::Wrong {
+            return Ok(slope);
+        }
         let mut mean = 0.0;
         for distance in [step, -step] {
             let moved = params::map(self.model.clone(), |name, value| {
@@ -174,7 +174,7 @@ impl<'a, S: Subject> Meter<'a, S> {
                 }
             }
         }
-        Ok((mean - direction.by_gradient).abs())
+        Ok(Slope { uncertainty: slope.uncertainty + 2.0 * (mean - slope.by_gradient).abs(), ..slope })
     }
 
     fn loss_at(&self, direction: &Direction, distance: f64) -> Result<f64, TrainError> {

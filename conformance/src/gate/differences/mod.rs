@@ -86,7 +86,8 @@ fn measure<S: Subject>(
     let (least, most) = if judge.is_routed() {
         (context.budget(LEAST_BATCHES).max(1), context.budget(MOST_BATCHES))
     } else {
-        let batches = (FEW_TENSORS / context.scope.params().len()).clamp(1, context.budget(LEAST_BATCHES).max(1));
+        let batches =
+            (FEW_TENSORS / context.scope.params().len()).clamp(1, context.budget(LEAST_BATCHES).max(1));
         (batches, batches)
     };
     for batch in 0..most {
