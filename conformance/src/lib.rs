@@ -3,7 +3,7 @@
 //! | For | Use |
 //! |---|---|
 //! | A test of your own model | [`Gate`] |
-//! | The first steps of your own loop | [`Monitor`] |
+//! | Your own loop, or Burn's Learner | [`Monitor`] |
 //! | Finished files from any trainer | [`audit`] |
 //! | Full control over a cell | a [`Subject`] and a [`Checker`] |
 //! | gradzoo's own models | the crate `gradzoo-zoo` |
@@ -41,7 +41,7 @@ mod tensors;
 mod tolerances;
 
 pub use cell::{Adapters, Cell, Checkpointing};
-pub use gate::{Checker, Gate};
+pub use gate::{Checker, Gate, OwnStep};
 // What a test of one's own model needs from the other crates.
 #[doc(no_inline)]
 pub use gradzoo_checkpointing::Block;
@@ -53,6 +53,8 @@ pub use gradzoo_ops::devices;
 pub use gradzoo_training::{AdamW, Optimizer, Precision, Techniques, TrainError, Transport};
 pub use gradzoo_verdicts::{Cause, CellReport, DeadSlices, Finding, Report, Status, Verdict};
 pub use monitor::Monitor;
+#[cfg(feature = "learner")]
+pub use monitor::{Monitored, NotTraining};
 pub use recipe::Recipe;
 pub use request::BatchRequest;
 pub use subject::Subject;

@@ -89,6 +89,13 @@ impl Recipe {
         self.exempt(Verdict::Averaged, strings(patterns), reason)
     }
 
+    /// Declares modules that train in only a part of the run, as with gradual unfreezing. A [monitor](crate::Monitor)
+    /// lets them stand still at any time, and fails those that have not trained by its `finish`. A gate expects them to
+    /// train like any other.
+    pub fn staged(self, patterns: impl IntoIterator<Item = impl Into<String>>, reason: &str) -> Self {
+        self.exempt(Verdict::Staged, strings(patterns), reason)
+    }
+
     /// Also asks for batches that meet `condition`, and exempts nothing on them.
     pub fn also_when(self, condition: &str) -> Self {
         self.exempt(Verdict::Conditional, Vec::new(), condition)

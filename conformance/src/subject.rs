@@ -9,7 +9,7 @@ use burn::tensor::{Device, Tensor};
 use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
-use crate::{Adapters, BatchRequest, Recipe};
+use crate::{Adapters, BatchRequest, OwnStep, Recipe};
 
 /// A model under test, with its loss (the [`Objective`]), its batches and its recipes.
 ///
@@ -70,6 +70,11 @@ pub trait Subject: Objective<Self::Model> + Sync + Sized {
         observer: &mut dyn StepObserver,
     ) -> Result<Step, TrainError> {
         trainer.step_observed(self, micro_batches, observer)
+    }
+
+    /// A step of your own that is made of Burn's parts, to be [compared](crate::Gate::step) with the reference.
+    fn own_step(&self) -> Option<&OwnStep<'_, Self::Model, Self::Batch>> {
+        None
     }
 
     /// Saves `trained` in an empty `folder` and loads it into `fresh`, for the [resume check](crate::Checker::resume).

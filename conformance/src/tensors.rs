@@ -9,6 +9,9 @@ use gradzoo_ops::{AnyTensor, stats};
 use gradzoo_verdicts::facts::{LowBias, Reach};
 use gradzoo_verdicts::{Declared, Judge, Scope};
 
+/// A tensor with more elements than this is reduced on its device, and not copied to the host.
+pub(crate) const FEW: usize = 1 << 14;
+
 /// Hashes, by name.
 pub(crate) type Fingerprints = std::collections::BTreeMap<String, u128>;
 
@@ -64,17 +67,8 @@ fn low_bias(name: &str, owner: &str, vector: &AnyTensor) -> Option<LowBias> {
 
 /// The hash of each tensor that is not expected to train, and of the rows that are not in those that are.
 pub(crate) fn resting<M: Module>(model: &M, scope: &Scope) -> Fingerprints {
-    resting_of(model, scope, |_| true)
-}
-
-/// The same for the `selected` tensors.
-pub(crate) fn resting_of<M: Module>(
-    model: &M,
-    scope: &Scope,
-    selected: fn(&Declared) -> bool,
-) -> Fingerprints {
     let hash = |(name, value): (String, AnyTensor)| {
-        let param = scope.get(&name).filter(|param| selected(param))?;
+        let param = scope.get(&name)?;
         let hash = if param.is_expected { frozen_rows(param, &value)? } else { stats::fingerprint(&value) };
         Some((name, hash))
     };
@@ -101,8 +95,12 @@ pub(crate) fn show_reach(judge: &mut Judge, name: &str, gradient: &AnyTensor, no
 
 /// The slices with an element above this share of the largest. In a vector any counts, since a part of a bias may cancel.
 pub(crate) fn reach(gradient: &AnyTensor, noise_share: f64) -> Reach {
-    let (shape, values) = (gradient.shape(), values(gradient));
+    let shape = gradient.shape();
     let is_vector = shape.iter().filter(|&&size| size > 1).count() < 2;
+    if !is_vector && shape.iter().product::<usize>() > FEW {
+        return reach_on_device(gradient, noise_share);
+    }
+    let values = values(gradient);
     let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
     let floor = if is_vector { 0.0 } else { noise_share * largest };
     let is_reached: Vec<bool> = values.iter().map(|value| value.abs() > floor).collect();
@@ -116,6 +114,20 @@ pub(crate) fn reach(gradient: &AnyTensor, noise_share: f64) -> Reach {
             *index = *index || values.contains(&true);
         }
         indices
+    };
+    Reach::Part((0..shape.len()).map(along).collect())
+}
+
+/// Only the largest size of each slice leaves the device.
+fn reach_on_device(gradient: &AnyTensor, noise_share: f64) -> Reach {
+    let (shape, sizes) = (gradient.shape(), gradient.without_autodiff().flatten().abs());
+    let along = |axis: usize| {
+        let (before, after): (usize, usize) =
+            (shape[..axis].iter().product(), shape[axis + 1..].iter().product());
+        let largest =
+            values(&sizes.clone().reshape([before, shape[axis], after]).max_dim(2).max_dim(0).into());
+        let floor = noise_share * largest.iter().copied().fold(0.0, f64::max);
+        largest.into_iter().map(|size| size > floor).collect()
     };
     Reach::Part((0..shape.len()).map(along).collect())
 }

@@ -25,7 +25,8 @@ pub struct Declaration {
 /// Parameters that one rule does not hold for, with the reason.
 #[derive(Clone, Debug)]
 pub struct Exemption {
-    /// What they get as long as it holds: `inert`, `frozen`, `conditional`, `masked`, `surrogate` or `averaged`.
+    /// What they get as long as it holds: `inert`, `frozen`, `conditional`, `masked`, `surrogate`,
+    /// `averaged` or `staged`.
     pub verdict: Verdict,
     /// The parameters.
     pub patterns: Vec<String>,

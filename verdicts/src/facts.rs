@@ -42,6 +42,16 @@ pub struct Facts {
     pub differs_on_rank: Option<usize>,
     /// The named terms of the loss that reach it.
     pub terms: Option<Vec<String>>,
+    /// How far the user's own step takes it from where the optimizer would.
+    pub departure: Option<Departure>,
+    /// In a live run: whether a step that moved it was followed by one that started from other values than it had.
+    pub is_kept: Option<bool>,
+    /// In a live run: whether batches that miss it reach an expert or a layer of its kind.
+    pub is_passed_over: bool,
+    /// At the end of a live run: whether it has changed since a look in which it stood still.
+    pub has_moved_unseen: bool,
+    /// At the end of a live run: whether it holds an infinity or a NaN.
+    pub ends_broken: bool,
 }
 
 impl Facts {
@@ -93,6 +103,28 @@ pub struct Slope {
     pub uncertainty: f64,
 }
 
+/// An update of the user's own step beside the reference's, in the step in which they differ most.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Departure {
+    /// Counted from 1.
+    pub step: usize,
+    /// Relative, with each element counting by its gradient.
+    pub error: f64,
+    /// What rounding explains.
+    pub allowed: f64,
+    /// Whether no step changed the weight.
+    pub stands_still: bool,
+}
+
+/// A live run in which nothing has been able to move for long.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Standstill {
+    /// The last step before it.
+    pub after: usize,
+    /// Whether the optimizer was not called at all. Otherwise its rate was too low.
+    pub lacks_steps: bool,
+}
+
 /// About a whole run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunFacts {
@@ -106,6 +138,18 @@ pub struct RunFacts {
     pub leaks: Vec<Leak>,
     /// How saving, reloading and resuming went.
     pub resumption: Option<Resumption>,
+    /// Whether it is a live run that has steps to come.
+    pub is_under_way: bool,
+    /// Whether the last learning rate of a live run was negative.
+    pub has_negative_rate: bool,
+    /// Whether a batch of a live run has missed what is known to be an expert.
+    pub has_missed_an_expert: bool,
+    /// If a live run has come to a halt.
+    pub standstill: Option<Standstill>,
+    /// The first step of a live run whose loss was not finite, and that loss.
+    pub broken_loss: Option<(usize, f64)>,
+    /// Why the ranks of a live run could not be compared.
+    pub lost_rank: Option<String>,
 }
 
 /// A bias that holds some units down: dead ReLUs, or the experts that a router shuts out.

@@ -24,6 +24,7 @@
 mod declaration;
 pub mod facts;
 mod judge;
+mod live;
 pub mod names;
 pub mod observation;
 mod report;
@@ -33,6 +34,7 @@ mod verdict;
 
 pub use declaration::{Declaration, DeclarationError, Exemption};
 pub use judge::Judge;
+pub use live::LiveJudge;
 pub use report::{Cause, CellReport, DeadSlices, Finding, Report, Status};
 pub use rules::{Failure, Need};
 pub use scope::{Declared, Param, Role, Scope};

@@ -129,6 +129,8 @@ pub struct Update {
     pub is_finite: bool,
     /// Whether any of its bits changed.
     pub has_changed: bool,
+    /// Whether all of the change, or nearly all, goes toward zero.
+    pub only_shrinks: bool,
     /// Whether its gradient had a part in that.
     pub effect: Effect,
     /// The L2 norm of the change over that of the weight.
@@ -137,6 +139,9 @@ pub struct Update {
     pub agreement: Option<Agreement>,
     /// The same for what is new in the update since the last step, which takes the momentum out.
     pub agreement_of_change: Option<Agreement>,
+    /// The same for its whole difference from the last update. Whatever the momentum, an update that it carries
+    /// uphill is turning downhill.
+    pub agreement_of_turn: Option<Agreement>,
 }
 
 /// What a gradient did to its weight.
@@ -148,6 +153,8 @@ pub enum Effect {
     None,
     /// Nothing, since the update is below the spacing of the weight's values.
     BelowSpacing,
+    /// Nothing to speak of, since the rate or the gradient is far below what it was, or the weight is held at a bound.
+    Faded,
     /// Nothing, since the step was refused for other gradients.
     Refused,
     /// Every element shrank as by a weight decay between these two rates. A few elements can train like that too.

@@ -27,6 +27,8 @@ pub enum Verdict {
     Surrogate,
     /// It is declared to change without a gradient, as an EMA teacher does.
     Averaged,
+    /// It trains in a part of the run, as is declared.
+    Staged,
 
     /// Two trainable parameters are clones of one.
     SharedId,
@@ -52,6 +54,8 @@ pub enum Verdict {
     Uphill,
     /// Its updates stop after the first.
     Stalled,
+    /// The user's own step gives it another update than the optimizer would.
+    WrongStep,
     /// It differs between ranks after the step.
     ReplicaDrift,
     /// It is not declared trainable, and changed.
@@ -91,7 +95,10 @@ impl Verdict {
 
     /// Whether this verdict shows that the parameter's own gradient moved it.
     pub fn has_trained(self) -> bool {
-        matches!(self, Self::Updated | Self::Gated | Self::Conditional | Self::Masked | Self::Surrogate)
+        matches!(
+            self,
+            Self::Updated | Self::Gated | Self::Conditional | Self::Masked | Self::Surrogate | Self::Staged
+        )
     }
 }
 

@@ -1,12 +1,13 @@
 //! The matrix for a model of your own, from three closures.
 
 use burn::module::Module;
+use burn::optim::ModuleOptimizer;
 use burn::tensor::{Device, Tensor};
 use gradzoo_lora::Lora;
 use gradzoo_ops::{AnyTensor, Pattern, Precision, Rng};
 use gradzoo_training::{LossError, Objective, Techniques, TrainError};
 
-use crate::{Adapters, BatchRequest, Cell, Checker, Recipe, Report, Subject};
+use crate::{Adapters, BatchRequest, Cell, Checker, OwnStep, Recipe, Report, Subject};
 
 type OfBatch<'a, M, B, T> = Box<dyn Fn(&M, &B) -> T + Sync + 'a>;
 
@@ -23,6 +24,7 @@ pub struct Gate<'a, M, B> {
     loss: OfBatch<'a, M, B, Tensor<1>>,
     output: Option<OfBatch<'a, M, B, AnyTensor>>,
     terms: Vec<Term<'a, M, B>>,
+    own_step: Option<OwnStep<'a, M, B>>,
     recipe: Recipe,
     adapters: Vec<Lora>,
     checker: Checker,
@@ -47,6 +49,7 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
             loss: Box::new(loss),
             output: None,
             terms: Vec::new(),
+            own_step: None,
             recipe: Recipe::expecting([] as [&str; 0]),
             adapters: Vec::new(),
             checker: Checker::new(),
@@ -83,6 +86,46 @@ impl<'a, M: Module, B> Gate<'a, M, B> {
     pub fn term(mut self, name: &str, value: impl Fn(&M, &B) -> Tensor<1> + Sync + 'a) -> Self {
         self.terms.push(Term { name: name.to_owned(), value: Box::new(value) });
         self
+    }
+
+    /// Also checks the step of your own loop. `start` gets a new `optimizer` and returns that step, which takes the
+    /// model, four micro-batches and the learning rate, and returns the updated model.
+    ///
+    /// Each update must be what another such optimizer makes of the sum or the mean of the micro-batches' gradients,
+    /// whether clipped to a global norm of 1 or not. Dropout and the like are switched off for this.
+    ///
+    /// ```
+    /// use burn::nn::{Linear, LinearConfig};
+    /// use burn::optim::{AdamWConfig, GradientsAccumulator, GradientsParams};
+    /// use burn::prelude::*;
+    /// use gradzoo_conformance::{Gate, Recipe};
+    ///
+    /// let loss = |model: &Linear, x: &Tensor<2>| model.forward(x.clone()).square().mean();
+    /// Gate::new("linear", |device| LinearConfig::new(3, 3).init(device), |data| data.normal([4, 3]), loss)
+    ///     .recipe(Recipe::expecting(["*"]))
+    ///     .step(
+    ///         || AdamWConfig::new().init(),
+    ///         |mut optimizer| {
+    ///             let mut accumulator = GradientsAccumulator::new();
+    ///             move |model: Linear, batches: &[Tensor<2>], rate| {
+    ///                 for x in batches {
+    ///                     let gradients = GradientsParams::from_grads(loss(&model, x).backward(), &model);
+    ///                     accumulator.accumulate(&model, gradients);
+    ///                 }
+    ///                 optimizer.step(rate, model, accumulator.grads())
+    ///             }
+    ///         },
+    ///     )
+    ///     .run()?
+    ///     .assert_passed();
+    /// # Ok::<(), gradzoo_conformance::TrainError>(())
+    /// ```
+    pub fn step<F: FnMut(M, &[B], f64) -> M + 'a>(
+        self,
+        optimizer: impl Fn() -> ModuleOptimizer + Sync + 'a,
+        start: impl Fn(ModuleOptimizer) -> F + Sync + 'a,
+    ) -> Self {
+        Self { own_step: Some(OwnStep::new(optimizer, start)), ..self }
     }
 
     /// Runs the cells in this [mixed precision](gradzoo_training::StepConfig::precision), and in any others given.
@@ -140,6 +183,10 @@ impl<M: Module, B> Subject for Gate<'_, M, B> {
 
     fn has_output(&self) -> bool {
         self.output.is_some()
+    }
+
+    fn own_step(&self) -> Option<&OwnStep<'_, M, B>> {
+        self.own_step.as_ref()
     }
 
     fn terms(&self) -> Vec<String> {

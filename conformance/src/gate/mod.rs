@@ -9,6 +9,7 @@ mod diagnosis;
 mod differences;
 mod independence;
 mod link;
+mod own_step;
 mod panics;
 mod ranks;
 mod recomputation;
@@ -37,6 +38,7 @@ pub use checker::Checker;
 pub use closures::Gate;
 use context::{Context, Trace};
 use link::Link;
+pub use own_step::OwnStep;
 use stop::Stop;
 use watchdog::Watchdog;
 

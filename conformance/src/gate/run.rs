@@ -152,10 +152,12 @@ impl<'a, S: Subject> Run<'a, S> {
         Update {
             is_finite: stats::norm(after).is_finite(),
             has_changed,
+            only_shrinks: false,
             effect,
             size: (*stage == Stage::Primed).then(|| stats::relative_error(after, &before.weight)),
             agreement,
             agreement_of_change: None,
+            agreement_of_turn: None,
         }
     }
 

@@ -19,7 +19,8 @@ use super::reference::{Inert, Reference};
 use super::run::Run;
 use super::shared::Results;
 use super::{
-    Stop, diagnosis, differences, independence, recomputation, rehearsal, resume, search, terms, unlisted,
+    Stop, diagnosis, differences, independence, own_step, recomputation, rehearsal, resume, search, terms,
+    unlisted,
 };
 use crate::{Checkpointing, PATIENCE, Subject};
 
@@ -125,6 +126,7 @@ fn check_the_model<S: Subject>(
     shared.show("samples", judge, |judge| independence::of_samples(context, primed, judge))?;
     shared.show("causality", judge, |judge| independence::of_positions(context, primed, judge))?;
     shared.show("terms", judge, |_| terms::check(context, primed))?;
+    shared.show("own step", judge, |judge| own_step::check(context, primed, judge))?;
     if checker.resume == Extent::Never {
         judge.leave_unchecked("saving, reloading and resuming");
     } else if judge.is_clean() {

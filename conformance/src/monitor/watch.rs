@@ -1,140 +1,185 @@
 //! What a monitor measures on one parameter that should train.
 
-use burn::tensor::DType;
 use gradzoo_ops::{AnyTensor, stats};
-use gradzoo_verdicts::observation::{Agreement, Effect, Observation, Signal, Update};
+use gradzoo_verdicts::observation::{Effect, Observation, Signal, Update};
 
+use super::sample::{Pace, Rates, Sample, pick};
 use crate::movement::spacing;
-use crate::tensors;
 
-/// How many of its values are kept, to tell an update from weight decay and to see where it goes.
-const SAMPLES: usize = 256;
 /// The share of one update that optimizers usually carry over into the next.
 const MOMENTUM: f64 = 0.9;
+/// A gradient that has been noise this often, and never more, stays noise until it is this many times as large.
+const NOISE: (usize, f64) = (4, 100.0);
 
 #[derive(Default)]
 pub(super) struct Watch {
-    /// The most that a gradient of this step has been.
+    step: Step,
+    /// What the step before has left, within one look.
+    last: Option<LastStep>,
+    /// From the last step that moved it.
+    pace: Option<Pace>,
+    /// Whether a gradient has ever been exactly zero.
+    was_zero: bool,
+    /// Whether an earlier look has shown that it trains.
+    has_trained: bool,
+    /// How often the gradient has been noise, and its largest norm then.
+    noise: (usize, f64),
+    /// Whether a gradient of this look has been real.
+    pub(super) is_reached: bool,
+    /// The hash of the weight after the last step that was watched, if that did not change it.
+    resting_hash: Option<u128>,
+}
+
+#[derive(Default)]
+struct Step {
+    /// The hash of the weight before it.
+    hash: Option<u128>,
+    /// The most that one of its gradients has been.
     signal: Signal,
     gradient_norm: Option<f64>,
-    /// The hash of the weight before this step.
-    hash: Option<u128>,
-    /// Whether a gradient has ever been exactly zero.
-    pub(super) was_zero: bool,
-    /// Where the gradient was largest, in each of some stretches.
+    sample: Option<Sample>,
+}
+
+struct LastStep {
+    /// The hash of the weight before it.
+    hash: u128,
     places: Vec<usize>,
-    /// The weight there, and the sum of this step's gradients there.
-    sample: Option<(Vec<f64>, Vec<f64>)>,
-    /// The last step's update there, over its learning rate.
-    last_update: Option<Vec<f64>>,
+    /// The update at those places, over the learning rate.
+    update: Option<Vec<f64>>,
+    /// Whether clipping may rightly take the update back.
+    is_at_a_bound: bool,
 }
 
 impl Watch {
-    /// Takes one micro-batch's gradient.
-    pub(super) fn see(&mut self, weight: &AnyTensor, gradient: &AnyTensor, norm: f64, signal: Signal) {
-        self.signal = self.signal.max(signal);
-        self.gradient_norm = Some(norm.max(self.gradient_norm.unwrap_or(0.0)));
-        self.was_zero |= signal == Signal::Zero;
-        self.hash.get_or_insert_with(|| stats::fingerprint(weight));
-        if signal != Signal::Real {
-            return;
-        }
-        let all = tensors::values(gradient);
-        if self.sample.is_none() && self.places.iter().all(|&at| all[at] == 0.0) {
-            (self.places, self.last_update) = (largest_of_stretches(&all), None);
-        }
-        let places = &self.places;
-        let (_, sum) = self.sample.get_or_insert_with(|| (pick(weight, places), vec![0.0; places.len()]));
-        for (sum, &at) in sum.iter_mut().zip(places) {
-            *sum += all[at];
-        }
+    pub(super) fn begin_look(&mut self, has_trained: bool) {
+        self.has_trained = has_trained;
+        (self.step, self.last, self.is_reached) = (Step::default(), None, false);
     }
 
-    /// Whether `weight` is no longer what it was when this step's first gradient came.
-    pub(super) fn has_changed(&self, weight: &AnyTensor) -> bool {
-        self.hash.is_some_and(|hash| hash != stats::fingerprint(weight))
+    /// Forgets the gradients so far. If the last step moved the weight, it says whether that has been kept.
+    pub(super) fn begin_step(&mut self, weight: &AnyTensor) -> Option<bool> {
+        let hash = stats::fingerprint(weight);
+        self.step = Step { hash: Some(hash), ..Step::default() };
+        let last = self.last.as_ref()?;
+        Some(last.hash != hash || last.is_at_a_bound)
     }
 
-    /// Forgets this step's gradients.
-    pub(super) fn discard(&mut self) {
-        (self.signal, self.gradient_norm, self.hash, self.sample) = (Signal::Absent, None, None, None);
+    /// Takes the gradient of one backward pass, which `is_faint` beside the others, and says what it amounts to.
+    pub(super) fn see(
+        &mut self,
+        weight: &AnyTensor,
+        gradient: &AnyTensor,
+        norm: f64,
+        is_faint: bool,
+    ) -> Signal {
+        let is_known_noise = self.pace.is_none() && self.noise.0 >= NOISE.0 && norm < NOISE.1 * self.noise.1;
+        let signal = match norm {
+            0.0 => Signal::Zero,
+            _ if !norm.is_finite() => Signal::NonFinite,
+            // Behind a zero matrix that has only begun to move, a real gradient is as small as noise.
+            _ if (is_faint && (self.has_trained || !self.was_zero)) || is_known_noise => Signal::Noise,
+            _ => Signal::Real,
+        };
+        self.step.signal = self.step.signal.max(signal);
+        self.step.gradient_norm = Some(norm.max(self.step.gradient_norm.unwrap_or(0.0)));
+        match (signal, &mut self.step.sample) {
+            (Signal::Zero, _) => self.was_zero = true,
+            (Signal::Noise, _) if is_faint => self.noise = (self.noise.0 + 1, self.noise.1.max(norm)),
+            (Signal::Real, Some(sample)) => sample.add(gradient),
+            (Signal::Real, None) => {
+                let earlier = self.last.as_ref().map(|last| &last.places[..]);
+                self.step.sample = Some(Sample::new(weight, gradient, earlier));
+                self.is_reached = true;
+            }
+            _ => {}
+        }
+        signal
     }
 
     pub(super) fn signal(&self) -> Signal {
-        self.signal
+        self.step.signal
     }
 
-    /// What this step has shown, now that it has left this `weight`.
-    pub(super) fn end_step(&mut self, weight: &AnyTensor, learning_rate: f64) -> Observation {
+    /// Whether `weight` is no longer what it was when this step began.
+    pub(super) fn has_changed(&self, weight: &AnyTensor) -> bool {
+        self.step.hash.is_some_and(|hash| hash != stats::fingerprint(weight))
+    }
+
+    /// Whether `weight` has changed since a step in which it stood still.
+    pub(super) fn has_moved_unseen(&self, weight: &AnyTensor) -> bool {
+        self.resting_hash.is_some_and(|hash| hash != stats::fingerprint(weight))
+    }
+
+    /// What this step has shown, now that it has left this `weight`. Nothing, if that has been told before.
+    ///
+    /// The gradients of a weight that has not changed are kept, since another optimizer may take them yet.
+    pub(super) fn end_step(&mut self, weight: &AnyTensor, rates: Rates) -> Option<Observation> {
+        let hash = self.step.hash?;
         let mut update = Update {
-            is_finite: stats::norm(weight).is_finite(),
+            is_finite: true,
             has_changed: self.has_changed(weight),
+            only_shrinks: false,
             effect: Effect::None,
             size: None,
             agreement: None,
             agreement_of_change: None,
+            agreement_of_turn: None,
         };
-        let last_update = self.last_update.take();
-        if let Some((before, gradient)) = self.sample.take() {
-            let after = pick(weight, &self.places);
-            let moves: Vec<_> = after.iter().zip(&before).map(|(after, before)| after - before).collect();
-            let against = |moves: &[f64]| Agreement::of(gradient.iter().copied().zip(moves.iter().copied()));
-            update.size = Some(length(&moves) / length(&before));
-            update.agreement = against(&moves);
-            update.effect = effect(&before, &after, weight.dtype(), learning_rate.abs(), update.agreement);
-            if learning_rate != 0.0 {
-                let own: Vec<_> = moves.iter().map(|own| own / learning_rate.abs()).collect();
-                let change = |last: Vec<f64>| {
-                    Vec::from_iter(own.iter().zip(last).map(|(own, last)| own - MOMENTUM * last))
-                };
-                update.agreement_of_change = last_update.map(change).and_then(|change| against(&change));
-                self.last_update = Some(own);
+        update.is_finite = !update.has_changed || stats::norm(weight).is_finite();
+        self.last = self.measure(weight, hash, rates, &mut update);
+        self.resting_hash = (!update.has_changed).then_some(hash);
+        let Step { signal, gradient_norm, .. } = self.step;
+        if update.has_changed {
+            self.step = Step::default();
+        }
+        Some(Observation { signal, gradient_norm, update: Some(update), ..Default::default() })
+    }
+
+    /// Fills in what the sample shows. If the step has moved it, it returns what the next one is compared with.
+    fn measure(
+        &mut self,
+        weight: &AnyTensor,
+        hash: u128,
+        rates: Rates,
+        update: &mut Update,
+    ) -> Option<LastStep> {
+        let sample = self.step.sample.as_ref()?;
+        let after = if update.has_changed { pick(weight, &sample.places) } else { sample.before.clone() };
+        let moves: Vec<_> = after.iter().zip(&sample.before).map(|(after, before)| after - before).collect();
+        update.size = Some(length(&moves) / length(&sample.before));
+        update.only_shrinks = sample.only_shrinks(&moves);
+        update.agreement = sample.agreement(&moves);
+        update.effect = sample.effect(&after, weight.dtype(), rates.now, update.agreement);
+        let is_at_a_bound = self.has_trained && sample.is_at_a_bound();
+        if update.effect != Effect::Moved {
+            if is_at_a_bound || sample.has_faded(self.pace, rates, weight.dtype()) {
+                update.effect = Effect::Faded;
+            }
+            if after == sample.before {
+                return None;
             }
         }
-        let observation = Observation {
-            signal: self.signal,
-            gradient_norm: self.gradient_norm,
-            update: Some(update),
-            ..Default::default()
-        };
-        self.discard();
-        observation
+        let mut own = None;
+        if rates.now > 0.0 {
+            let new: Vec<_> = moves.iter().map(|own| own / rates.now).collect();
+            let last = self.last.take().filter(|last| last.places == sample.places);
+            if let Some(last) = last.and_then(|last| last.update) {
+                let change: Vec<_> = new.iter().zip(&last).map(|(new, last)| new - MOMENTUM * last).collect();
+                update.agreement_of_change = sample.agreement(&change);
+                let beyond_rounding = |((new, last), value): ((&f64, &f64), &f64)| {
+                    let rounding = 4.0 * spacing(*value, weight.dtype()) / rates.now;
+                    if (new - last).abs() > rounding { new - last } else { 0.0 }
+                };
+                let turn: Vec<_> = new.iter().zip(&last).zip(&after).map(beyond_rounding).collect();
+                update.agreement_of_turn = sample.agreement(&turn);
+            }
+            if update.effect == Effect::Moved {
+                self.pace = Some(sample.pace(&moves, rates.now));
+            }
+            own = Some(new);
+        }
+        Some(LastStep { hash, places: sample.places.clone(), update: own, is_at_a_bound })
     }
-}
-
-fn effect(before: &[f64], after: &[f64], dtype: DType, rate: f64, agreement: Option<Agreement>) -> Effect {
-    if before == after {
-        // Adam's steps are about as large as the learning rate.
-        let is_below = rate > 0.0 && before.iter().all(|&value| rate < spacing(value, dtype) / 4.0);
-        return if is_below { Effect::BelowSpacing } else { Effect::None };
-    }
-    let pairs = || before.iter().copied().zip(after.iter().copied());
-    let is_adams_step = agreement.is_some_and(|agreement| agreement.score > 0.9)
-        && pairs().all(|(was, now)| (0.7..1.3).contains(&((now - was).abs() / rate)));
-    if rate == 0.0 || is_adams_step || pairs().any(|(was, now)| now.abs() > was.abs() || now * was < 0.0) {
-        return Effect::Moved;
-    }
-    // Weight decay takes one share of every element. The product may be rounded twice.
-    let (mut least, mut most) = (0.0, f64::INFINITY);
-    for (was, now) in pairs().filter(|&(was, _)| was != 0.0) {
-        let (share, error) = (1.0 - now / was, 2.0 * spacing(was, dtype) / was.abs());
-        (least, most) = ((share - error).max(least), (share + error).min(most));
-    }
-    if least <= most { Effect::LikeDecay(least / rate, most / rate) } else { Effect::Moved }
-}
-
-fn largest_of_stretches(gradient: &[f64]) -> Vec<usize> {
-    let stretch = gradient.len().div_ceil(SAMPLES);
-    let largest = |start: usize| {
-        (start..gradient.len().min(start + stretch))
-            .max_by(|&a, &b| gradient[a].abs().total_cmp(&gradient[b].abs()))
-    };
-    (0..gradient.len()).step_by(stretch).filter_map(largest).filter(|&at| gradient[at] != 0.0).collect()
-}
-
-fn pick(weight: &AnyTensor, places: &[usize]) -> Vec<f64> {
-    let values = tensors::values(weight);
-    places.iter().map(|&at| values[at]).collect()
 }
 
 fn length(values: &[f64]) -> f64 {

@@ -10,6 +10,7 @@ mod hidden;
 mod looping;
 mod model_checks;
 mod monitor;
+mod own_step;
 mod parts;
 mod ranks;
 mod reports;

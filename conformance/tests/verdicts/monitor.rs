@@ -92,7 +92,7 @@ fn the_run_is_the_same_with_a_monitor() {
     report.assert_passed();
     assert_eq!(report.cells()[0].params_with(Verdict::Inert).len(), 2);
     assert!(report.to_string().contains("suspected of being inert: 2, first `0.layers.0.mha.key.bias`"));
-    assert_eq!(training.watch(everything().inert(["key.bias"], "softmax")).0, 1);
+    assert_eq!(training.watch(everything().inert(["key.bias"], "softmax")).0, 2);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn burns_own_adapters_pass_and_are_gated() {
     let cell = &report.cells()[0];
     assert_eq!(
         (step, cell.status(), cell.updated(), cell.trainable()),
-        (2, Status::Pass, 24, 24),
+        (3, Status::Pass, 24, 24),
         "{report}"
     );
     assert_eq!(cell.params_with(Verdict::Gated).len(), 12);
@@ -170,7 +170,7 @@ fn a_tiny_gradient_behind_a_zero_start_is_not_suspected() {
             + error(|x| net.head.forward(net.stem.forward(x)), rng, device)
     };
     let (step, report) = Loop::new(build, loss).watch(everything());
-    assert_eq!((step, report.cells()[0].params_with(Verdict::Gated)), (2, STEM.to_vec()), "{report}");
+    assert_eq!((step, report.cells()[0].params_with(Verdict::Gated)), (3, STEM.to_vec()), "{report}");
 }
 
 /// Weight decay still moves the head.

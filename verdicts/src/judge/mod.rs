@@ -1,10 +1,15 @@
 //! Keeps what was observed, puts it to the rules, and draws up the report.
 
+mod looks;
+
 use std::collections::{BTreeMap, HashSet};
 
+pub(crate) use looks::Patience;
+
 use crate::facts::{Facts, RunFacts};
+use crate::names::grouped;
 use crate::observation::{Signal, Stage, StepObservation};
-use crate::report::{Measures, ParamReport};
+use crate::report::{LeftOut, Measures, ParamReport};
 use crate::rules::{self, Answer, Case, Failure, Need, Seen};
 use crate::{Cause, CellReport, Declared, Finding, Role, Scope, Verdict};
 
@@ -20,7 +25,10 @@ pub struct Judge {
     run: RunFacts,
     /// Whether a step has missed a parameter that an earlier one reached.
     has_missed: bool,
+    has_paused: bool,
     cut_short: Vec<Need>,
+    /// Only for a live run.
+    patience: Option<Patience>,
     causes: Vec<(Verdict, Cause)>,
     unchecked: Vec<String>,
 }
@@ -29,6 +37,21 @@ pub struct Judge {
 struct Record {
     history: Vec<Seen>,
     facts: Facts,
+    standing: Standing,
+    /// The steps of the latest look, once it has trained.
+    recent: Vec<Seen>,
+    /// The steps of a live run in which evidence could have come.
+    waited: usize,
+}
+
+/// What earlier looks at a live run have settled.
+#[derive(Clone, Debug, Default)]
+enum Standing {
+    #[default]
+    Open,
+    /// With what was not checked then.
+    Trained(Vec<&'static str>),
+    Failed(Failure),
 }
 
 /// What the rules make of one tensor together.
@@ -40,6 +63,8 @@ struct Ruling {
     needs: Vec<Need>,
     /// Whether it may still turn out either way.
     is_unjudged: bool,
+    /// Whether it would fail, had it been watched for longer.
+    is_excused: bool,
     unchecked: Vec<&'static str>,
 }
 
@@ -52,7 +77,9 @@ impl Judge {
             steps: Vec::new(),
             run: RunFacts::default(),
             has_missed: false,
+            has_paused: false,
             cut_short: Vec::new(),
+            patience: None,
             causes: Vec::new(),
             unchecked: Vec::new(),
         }
@@ -120,7 +147,9 @@ impl Judge {
         let varies = |(param, record): (&Declared, &Record)| {
             !param.is_vector() && (1..record.facts.batches).contains(&record.facts.hits)
         };
-        self.has_missed || self.scope.params().iter().zip(&self.records).any(varies)
+        self.has_missed
+            || self.run.has_missed_an_expert
+            || self.scope.params().iter().zip(&self.records).any(varies)
     }
 
     /// The parameters for which evidence of this kind could still change the verdict, in field order.
@@ -171,13 +200,17 @@ impl Judge {
     /// The verdicts as they stand, for the cell with this `id`.
     pub fn report(&self, id: impl ToString) -> CellReport {
         let (mut params, mut failures) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        let mut unchecked = BTreeMap::<_, Vec<_>>::new();
+        let (mut unchecked, mut left_out) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (case, ruling) in self.rulings() {
             let name = case.param.name.as_str();
             for what in ruling.unchecked {
                 unchecked.entry(what).or_default().push(name);
             }
             let mut report = param_report(&case);
+            let has_trained = report.verdict.has_trained() && !ruling.is_unjudged;
+            if self.patience.is_some() && case.param.is_expected && ruling.failure.is_none() && !has_trained {
+                left_out.push((why_left_out(&case, ruling.is_unjudged), name.to_owned()));
+            }
             if let Some(mut failure) = ruling.failure {
                 (report.verdict, report.step) = (failure.verdict, None);
                 report.dead = std::mem::take(&mut failure.dead);
@@ -193,6 +226,11 @@ impl Judge {
         let mut report = CellReport::new(id, self.scope.expected().count(), params, findings);
         report.exemptions = self.scope.exemptions.clone();
         report.exemptions.retain(|exemption| !exemption.params.is_empty());
+        for (reason, params) in grouped(left_out, |(reason, _)| reason.clone()) {
+            report
+                .left_out
+                .push(LeftOut { reason, params: params.into_iter().map(|(_, name)| name).collect() });
+        }
         report.unchecked = self.unchecked.clone();
         for (what, names) in unchecked {
             report.unchecked.push(format!("{what}: {}, first `{}`", names.len(), names[0]));
@@ -229,25 +267,38 @@ impl Judge {
             let case = Case {
                 param,
                 history: &record.history,
+                recent: &record.recent,
+                has_trained: matches!(record.standing, Standing::Trained(_)),
                 facts: &record.facts,
                 run: &self.run,
                 is_routed,
                 is_frozen: !param.is_expected && self.scope.is_frozen(&param.name),
                 idle_exemption: idle.get(param.name.as_str()).copied(),
             };
-            let ruling = self.rule_on(&case);
+            let ruling = self.rule_on(&case, record);
             (case, ruling)
         })
     }
 
     /// A failure that is certain goes before one for lack of evidence, and otherwise the first rule's.
-    fn rule_on(&self, case: &Case<'_>) -> Ruling {
+    fn rule_on(&self, case: &Case<'_>, record: &Record) -> Ruling {
         let mut ruling = Ruling::default();
-        for rule in rules::of_param(case.param) {
+        match &record.standing {
+            Standing::Open => {}
+            Standing::Trained(unchecked) => ruling.unchecked.clone_from(unchecked),
+            Standing::Failed(failure) => {
+                return Ruling { failure: Some(failure.clone()), is_final: true, ..ruling };
+            }
+        }
+        for rule in rules::of_param(case) {
             match rule(case) {
                 Answer::Pass => {}
                 Answer::Fail(failure) => {
                     return Ruling { failure: Some(failure), is_final: true, ..Ruling::default() };
+                }
+                Answer::Postponed => {
+                    ruling.is_unjudged = true;
+                    break;
                 }
                 Answer::NotChecked(what) => ruling.unchecked.push(what),
                 Answer::Undecided(need, what) => {
@@ -260,9 +311,19 @@ impl Judge {
                 }
                 Answer::Suspect(need, failure) => {
                     ruling.needs.push(need);
-                    if !self.cut_short.contains(&need) {
+                    // A rate that is too small yet excuses no step in the wrong direction.
+                    let is_cut_short = self.cut_short.contains(&need)
+                        && !case.has_trained
+                        && failure.verdict != Verdict::Uphill;
+                    if !is_cut_short && !self.is_early(record, need, case.is_routed) {
                         ruling.failure.get_or_insert(failure);
-                    } else if matches!(need, Need::Gradient | Need::Steps) && case.param.is_expected {
+                        continue;
+                    }
+                    ruling.is_excused = true;
+                    if matches!(need, Need::Gradient | Need::Steps)
+                        && case.param.is_expected
+                        && !case.has_trained
+                    {
                         ruling.is_unjudged = true;
                     } else {
                         ruling
@@ -294,5 +355,16 @@ fn param_report(case: &Case<'_>) -> ParamReport {
         dead: Vec::new(),
         unseen_rows: rules::slices::unseen_rows(case),
         terms: case.facts.terms.clone(),
+    }
+}
+
+/// Why a parameter of a live run that has not trained is no finding.
+fn why_left_out(case: &Case<'_>, is_unjudged: bool) -> String {
+    let declared = [Verdict::Inert, Verdict::Staged, Verdict::Conditional];
+    let exemption = case.param.exemptions.iter().find(|(verdict, _)| declared.contains(verdict));
+    match exemption {
+        Some((verdict, reason)) => format!("they are declared {verdict} ({reason})"),
+        None if is_unjudged => "the steps have been too few or too small to judge them".to_owned(),
+        None => "their gradient is only rounding noise, as that of a bias that cancels is".to_owned(),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeadSlices, Finding, Status};
+use super::{DeadSlices, Finding, LeftOut, Status};
 use crate::Verdict;
 use crate::observation::Observation;
 
@@ -32,6 +32,9 @@ pub struct CellReport {
     pub(crate) exemptions: Vec<Exempted>,
     #[serde(default)]
     pub(crate) unchecked: Vec<String>,
+    /// Only from a monitor.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) left_out: Vec<LeftOut>,
     #[serde(default)]
     pub(super) params: Vec<ParamReport>,
 }
@@ -119,6 +122,7 @@ impl CellReport {
             skipped_steps: None,
             exemptions: Vec::new(),
             unchecked: Vec::new(),
+            left_out: Vec::new(),
             params,
         }
     }

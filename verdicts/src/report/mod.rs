@@ -7,6 +7,7 @@ mod finding;
 mod fold;
 mod html;
 mod junit;
+mod left_out;
 mod reach;
 mod slices;
 mod text;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use cell::CellReport;
 pub(crate) use cell::{Exempted, Measures, ParamReport};
 pub use finding::{Cause, Finding};
+pub(crate) use left_out::LeftOut;
 pub use slices::DeadSlices;
 
 use crate::names::grouped;

@@ -43,6 +43,7 @@ impl fmt::Display for Report {
         if let Some(line) = self.unseen_rows() {
             line_of_text!(f, "{line}")?;
         }
+        self.left_out().iter().try_for_each(|line| line_of_text!(f, "{line}"))?;
         self.exemptions().iter().try_for_each(|exemption| line_of_text!(f, "{exemption}"))?;
         self.unchecked().iter().try_for_each(|what| line_of_text!(f, "not checked: {what}"))?;
         writeln!(f, "cells: {}", self.totals())

@@ -11,7 +11,7 @@ pub(super) const ADVICE: &[Advice] = &[
     Advice {
         verdict: Verdict::NotApplied,
         cause: "the optimizer skips the parameter, its learning rate is zero, or the model does not read the result",
-        fix: "collect the gradients against the model that computed the loss, step that one, and read weights with `val()`",
+        fix: "collect the gradients against the model that computed the loss, step that one, keep what the step returns, and read weights with `val()`",
     },
     Advice {
         verdict: Verdict::RoundedAway,
@@ -25,7 +25,9 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     if case.facts.changes_output == Some(false) && with_gradient().next().is_some() {
         return fail(Verdict::NotApplied, "the model's output is the same without its adapters");
     }
-    if with_gradient().any(|seen| seen.stage != Stage::WarmUp && seen.has_moved()) || is_unlike_decay(case) {
+    if with_gradient().any(|seen| seen.stage != Stage::WarmUp && seen.has_moved())
+        || is_unlike_decay(case.history)
+    {
         return match case.facts.rehearsed_share {
             Some(share) if share < LEAST_SHARE => fail(
                 Verdict::NotApplied,
@@ -37,6 +39,9 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     if let Some(strict) = with_gradient().find(|seen| seen.stage == Stage::Primed) {
         return Answer::Fail(standstill(strict));
     }
+    if with_gradient().next_back().is_some_and(|seen| seen.effect() == Some(Effect::Faded)) {
+        return Answer::Postponed;
+    }
     let shrunk = with_gradient().find(|seen| matches!(seen.effect(), Some(Effect::LikeDecay(..))));
     match shrunk.or(with_gradient().next_back()) {
         Some(seen) => Answer::Suspect(Need::Steps, standstill(seen)),
@@ -45,9 +50,9 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
 }
 
 /// Whether steps that each look like weight decay would need different rates of it.
-fn is_unlike_decay(case: &Case<'_>) -> bool {
+pub(super) fn is_unlike_decay(steps: &[Seen]) -> bool {
     let (mut least, mut most) = (0.0, f64::INFINITY);
-    for seen in case.history.iter().filter(|seen| seen.is_real()) {
+    for seen in steps.iter().filter(|seen| seen.is_real()) {
         if let Some(Effect::LikeDecay(own_least, own_most)) = seen.effect() {
             (least, most) = (own_least.max(least), own_most.min(most));
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Advice, Answer, Case, Failure, Need, fail};
 use crate::facts::{Facts, Fit, Reach};
-use crate::observation::Stage;
+use crate::observation::{Signal, Stage};
 use crate::{Scope, Verdict, names};
 
 pub(super) const ADVICE: &[Advice] = &[Advice {
@@ -27,6 +27,10 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         if case.param.is_excused(condition) && norm.is_some_and(|norm| norm != 0.0) {
             return stale("declared conditional, but it has a gradient under that condition");
         }
+    }
+    // One step may not show that it trains after all.
+    if case.is_live() && case.param.is_exempt(Verdict::Inert) && case.best_signal() == Signal::Real {
+        return Answer::Undecided(Need::Steps, None);
     }
     match case.idle_exemption {
         Some(Verdict::Masked) => stale("declared masked, but the loss reaches all of it"),
@@ -73,7 +77,7 @@ pub(crate) fn line<'a>(
     };
     let peers: Vec<_> = peers.collect();
     let mut paths = names::highest_modules(meant, peers.iter().copied());
-    if matches!(kind, Verdict::Masked | Verdict::Surrogate | Verdict::Averaged) {
+    if matches!(kind, Verdict::Masked | Verdict::Surrogate | Verdict::Averaged | Verdict::Staged) {
         // The name of a layer serves its adapters too.
         let is_of_a_layer = |path: &str| LAYER_FIELDS.iter().any(|field| path.ends_with(field));
         for path in paths.iter_mut().filter(|path| is_of_a_layer(path)) {

@@ -19,13 +19,16 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     if first_norm.is_infinite() && case.param.is_expected {
         return fail(Verdict::NonFinite, "it holds an infinity before any step");
     }
-    for seen in case.history {
+    for seen in case.history.iter().chain(case.recent) {
         if seen.observation.signal == Signal::NonFinite {
             return fail(Verdict::NonFinite, "the gradient is not finite");
         }
         if seen.observation.update.is_some_and(|update| !update.is_finite) {
             return fail(Verdict::NonFinite, "the weight is not finite after the step");
         }
+    }
+    if case.facts.ends_broken {
+        return fail(Verdict::NonFinite, "the weight is not finite at the end of the run");
     }
     Answer::Pass
 }

@@ -1,6 +1,7 @@
 //! Is the loss finite, and that of the reference? If not, the forward pass depends on how it is run.
 
 use super::Advice;
+use crate::facts::RunFacts;
 use crate::observation::StepObservation;
 use crate::{Finding, Verdict};
 
@@ -22,4 +23,9 @@ pub(super) fn judge(step: &StepObservation) -> Option<Finding> {
         }
     }
     None
+}
+
+pub(super) fn judge_live(facts: &RunFacts) -> Option<Finding> {
+    let (step, loss) = facts.broken_loss?;
+    Some(Finding::of_cell(Verdict::NonFinite, format!("the loss is {loss} in step {step}")))
 }

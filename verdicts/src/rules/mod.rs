@@ -6,8 +6,11 @@ pub(crate) mod exemptions;
 mod finite;
 mod frozen;
 mod independence;
+mod kept;
+mod lasting;
 mod listed;
 mod loss;
+mod own_step;
 mod ranks;
 mod reached;
 mod recomputed;
@@ -16,6 +19,7 @@ mod resumed;
 mod signal;
 pub(crate) mod slices;
 pub(crate) mod slope;
+mod staged;
 mod start;
 mod tracked;
 
@@ -26,11 +30,22 @@ use crate::{DeadSlices, Declared, Finding, Verdict};
 type Rule = fn(&Case<'_>) -> Answer;
 
 /// The questions that a parameter is asked, in order.
-pub(crate) fn of_param(param: &Declared) -> &'static [Rule] {
-    if !param.is_expected {
+pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
+    if case.has_trained {
+        return &[
+            finite::judge,
+            ranks::judge,
+            kept::judge,
+            lasting::judge_standstill,
+            lasting::judge,
+            frozen::judge,
+        ];
+    }
+    if !case.param.is_expected {
         return &[tracked::judge, finite::judge, exemptions::judge, frozen::judge, ranks::judge];
     }
     &[
+        staged::judge,
         tracked::judge,
         finite::judge,
         reached::judge,
@@ -40,7 +55,10 @@ pub(crate) fn of_param(param: &Declared) -> &'static [Rule] {
         slope::judge,
         slices::judge,
         applied::judge,
+        kept::judge,
         downhill::judge,
+        lasting::judge_standstill,
+        own_step::judge,
         start::judge,
         frozen::judge,
         exemptions::judge,
@@ -49,7 +67,7 @@ pub(crate) fn of_param(param: &Declared) -> &'static [Rule] {
 
 /// The failures of the whole run, at most one of each kind.
 pub(crate) fn of_run(steps: &[StepObservation], facts: &RunFacts) -> Vec<Finding> {
-    let mut all = vec![listed::judge(facts)];
+    let mut all = vec![listed::judge(facts), loss::judge_live(facts), ranks::judge_live(facts)];
     for step in steps {
         all.extend([loss::judge(step), ranks::judge_step(step), recomputed::judge_step(step)]);
     }
@@ -99,8 +117,10 @@ pub(crate) fn advice(verdict: Verdict) -> Option<&'static Advice> {
         finite::ADVICE,
         frozen::ADVICE,
         independence::ADVICE,
+        lasting::ADVICE,
         listed::ADVICE,
         loss::ADVICE,
+        own_step::ADVICE,
         ranks::ADVICE,
         reached::ADVICE,
         recomputed::ADVICE,
@@ -167,6 +187,8 @@ pub(crate) enum Answer {
     Undecided(Need, Option<&'static str>),
     /// Without this evidence the parameter gets no verdict.
     Unjudged(Need),
+    /// It is not its turn, so no later rule is asked.
+    Postponed,
     NotChecked(&'static str),
 }
 
@@ -184,7 +206,7 @@ pub(crate) struct Seen {
 }
 
 impl Seen {
-    fn is_real(&self) -> bool {
+    pub(crate) fn is_real(&self) -> bool {
         self.observation.signal == Signal::Real
     }
 
@@ -202,6 +224,10 @@ impl Seen {
 pub(crate) struct Case<'a> {
     pub(crate) param: &'a Declared,
     pub(crate) history: &'a [Seen],
+    /// Whether an earlier look at a live run has shown that it trains. The history then ends with that look.
+    pub(crate) has_trained: bool,
+    /// The steps of the latest look since.
+    pub(crate) recent: &'a [Seen],
     pub(crate) facts: &'a Facts,
     pub(crate) run: &'a RunFacts,
     /// Whether the model's batches differ in what they reach.
@@ -212,7 +238,12 @@ pub(crate) struct Case<'a> {
     pub(crate) idle_exemption: Option<Verdict>,
 }
 
-impl Case<'_> {
+impl<'a> Case<'a> {
+    /// The steps that are still to be judged.
+    fn latest(&self) -> &'a [Seen] {
+        if self.has_trained { self.recent } else { self.history }
+    }
+
     /// The most that any of its gradients has been.
     fn best_signal(&self) -> Signal {
         self.history.iter().map(|seen| seen.observation.signal).max().unwrap_or_default()
@@ -234,7 +265,8 @@ impl Case<'_> {
         if let Some(step) = start::gated_until(self) {
             return (Verdict::Gated, Some(step));
         }
-        let exemption = declared(&[Verdict::Conditional, Verdict::Masked, Verdict::Surrogate]);
+        let exemption =
+            declared(&[Verdict::Conditional, Verdict::Masked, Verdict::Surrogate, Verdict::Staged]);
         (exemption.unwrap_or(Verdict::Updated), None)
     }
 }

@@ -2,6 +2,7 @@
 //! agree although their gradients do not. Both are compared, bit for bit.
 
 use super::{Advice, Answer, Case, fail};
+use crate::facts::RunFacts;
 use crate::observation::StepObservation;
 use crate::{Finding, Verdict};
 
@@ -44,4 +45,8 @@ pub(super) fn judge_step(step: &StepObservation) -> Option<Finding> {
         }
     }
     None
+}
+
+pub(super) fn judge_live(facts: &RunFacts) -> Option<Finding> {
+    Some(Finding::of_cell(Verdict::LostRank, facts.lost_rank.as_ref()?))
 }

@@ -1,6 +1,6 @@
 //! Is it tracked, once? An optimizer passes over what autodiff does not track, and over all but the first of an id.
 
-use super::{Advice, Answer, Case, fail};
+use super::{Advice, Answer, Case, Failure, fail};
 use crate::Verdict;
 
 pub(super) const ADVICE: &[Advice] = &[
@@ -18,7 +18,9 @@ pub(super) const ADVICE: &[Advice] = &[
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
     if case.param.is_expected && case.facts.is_tracked == Some(false) {
-        return fail(Verdict::Untracked, "expected to train, but not a trainable leaf");
+        let failure = Failure::new(Verdict::Untracked, "expected to train, but not a trainable leaf");
+        let may_be_early = case.run.is_under_way;
+        return Answer::Fail(if may_be_early { failure.unless(Verdict::Staged) } else { failure });
     }
     if case.facts.shares_id {
         return fail(Verdict::SharedId, "another trainable parameter has the same id");

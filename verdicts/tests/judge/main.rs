@@ -2,6 +2,7 @@
 
 mod declarations;
 mod evidence;
+mod live;
 mod reports;
 mod rules;
 mod table;

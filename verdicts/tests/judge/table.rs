@@ -7,7 +7,7 @@ use gradzoo_verdicts::{CellReport, Declaration, Exemption, Judge, Param, Role, S
 /// The tensor that a table is about.
 pub(crate) const NAME: &str = "layer.weight";
 /// A tensor beside it that always trains, so that a cell without a failure is a pass.
-const PARTNER: &str = "partner.weight";
+pub(crate) const PARTNER: &str = "partner.weight";
 pub(crate) const CONDITION: &str = "the audio is dropped";
 
 pub(crate) fn param(name: &str, shape: &[usize], role: Role) -> Param {
@@ -20,7 +20,16 @@ pub(crate) fn exemption(verdict: Verdict, pattern: &str) -> Exemption {
 
 pub(crate) fn update(effect: Effect) -> Update {
     let has_changed = matches!(effect, Effect::Moved | Effect::LikeDecay(..));
-    Update { is_finite: true, has_changed, effect, size: None, agreement: None, agreement_of_change: None }
+    Update {
+        is_finite: true,
+        has_changed,
+        only_shrinks: false,
+        effect,
+        size: None,
+        agreement: None,
+        agreement_of_change: None,
+        agreement_of_turn: None,
+    }
 }
 
 pub(crate) fn seen(signal: Signal, effect: Effect) -> Observation {

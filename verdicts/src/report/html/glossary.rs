@@ -99,6 +99,8 @@ pub(super) fn meaning(verdict: Verdict) -> &'static str {
             "The tensor trains by a gradient that is declared not to be the slope of the loss."
         }
         Verdict::Averaged => "The tensor is declared to change without a gradient, as an EMA teacher does.",
+        Verdict::Staged => "The tensor trains in a part of the run, as is declared.",
+        Verdict::WrongStep => "Your own step gives the tensor another update than its optimizer would.",
         Verdict::SharedId => {
             "Two trainable tensors are clones of one, and the optimizer updates only the first."
         }

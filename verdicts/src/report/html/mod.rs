@@ -72,6 +72,7 @@ pub(super) fn render(report: &Report) -> String {
                 }
                 h2 { "What a pass does not prove" }
                 ul {
+                    @for line in report.left_out() { li { (prose(&line)) } }
                     @for exemption in report.exemptions() { li { (prose(&exemption)) } }
                     @for what in report.unchecked() { li { "not checked: " (prose(&what)) } }
                     @if let Some(line) = report.unseen_rows() { li { (prose(&line)) } }

@@ -1,0 +1,210 @@
+//! The step of the user's own loop, beside what its optimizer makes of the reference's gradients.
+//!
+//! The user's step runs a few times. At each of the weights that it passes, the gradient of every micro-batch is
+//! taken again. An optimizer of the same kind then replays the steps: in the sound ways, and if none of those gives the
+//! user's updates, with each of the usual mistakes, so that the one that does can be named.
+
+mod replay;
+
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use gradzoo_ops::{AnyTensor, Rng, params, stats};
+use gradzoo_training::TrainError;
+use gradzoo_verdicts::facts::Departure;
+use gradzoo_verdicts::{Cause, Judge, Verdict};
+use replay::{Mistake, Scaling, Trial, Way};
+
+use super::Stop;
+use super::checker::USUAL_LEARNING_RATE;
+use super::context::{Context, Plan};
+use super::shared::{Evidence, unchecked};
+use crate::{Subject, tensors};
+
+/// Each has another share of the learning rate, which shows a step that ignores its schedule.
+const RATE_SHARES: [f64; 3] = [1.0, 0.5, 0.75];
+/// A power of two, so that dividing the loss by it rounds nothing.
+const MICRO_BATCHES: usize = 4;
+
+type Started<'a, M, B> = Box<dyn FnMut(M, &[B], f64) -> M + 'a>;
+
+/// The user's `start`, without the type of the step that it returns.
+trait Start<M, B>: Sync {
+    fn start(&self, optimizer: ModuleOptimizer) -> Started<'_, M, B>;
+}
+
+struct Starter<S, F>(S, PhantomData<fn() -> F>);
+
+impl<M, B, S: Fn(ModuleOptimizer) -> F + Sync, F: FnMut(M, &[B], f64) -> M> Start<M, B> for Starter<S, F> {
+    fn start(&self, optimizer: ModuleOptimizer) -> Started<'_, M, B> {
+        Box::new(self.0(optimizer))
+    }
+}
+
+/// A step that is made of Burn's own parts. [`Gate::step`](crate::Gate::step) says what it is checked for.
+pub struct OwnStep<'a, M, B> {
+    optimizer: Box<dyn Fn() -> ModuleOptimizer + Sync + 'a>,
+    start: Box<dyn Start<M, B> + 'a>,
+}
+
+impl<'a, M, B> OwnStep<'a, M, B> {
+    /// `start` gets a new `optimizer`, and returns the step: from the model, micro-batches and the rate to the model.
+    pub fn new<F: FnMut(M, &[B], f64) -> M + 'a>(
+        optimizer: impl Fn() -> ModuleOptimizer + Sync + 'a,
+        start: impl Fn(ModuleOptimizer) -> F + Sync + 'a,
+    ) -> Self {
+        Self { optimizer: Box::new(optimizer), start: Box::new(Starter(start, PhantomData)) }
+    }
+}
+
+impl<M, B> std::fmt::Debug for OwnStep<'_, M, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OwnStep").finish_non_exhaustive()
+    }
+}
+
+pub(super) fn check<S: Subject>(
+    context: Context<'_, S>,
+    primed: &S::Model,
+    judge: &Judge,
+) -> Result<Evidence, Stop> {
+    let Some(own) = context.subject.own_step() else {
+        return Ok(Arc::new(|_| {}));
+    };
+    if !context.has_room_for(1.0, (RATE_SHARES.len() * (MICRO_BATCHES + 1) + 8) as f64) {
+        return Ok(unchecked("your own step, for which there is too little memory"));
+    }
+    let (context, model) = context.widened(primed);
+    let model = params::replica(&params::without_random_layers(model), &context.plain_device());
+    let resting = tensors::resting(&model, context.scope);
+    let (trials, last) = take_steps(&context, own, model)?;
+    let mut changed = tensors::resting(&last, context.scope);
+    changed.retain(|name, hash| resting.get(name) != Some(hash));
+
+    let inert = judge.passing_as(Verdict::Inert);
+    let mut names = judge.open();
+    names.retain(|name| !inert.contains(name));
+    let allowed = 10.0 * context.tolerances().gradient.min(0.01);
+    let replay = |way| {
+        context.beat();
+        replay::departures(&trials, &own.optimizer, way, &names, allowed)
+    };
+    let (departures, mistake) = closest(replay);
+    let cause = mistake.map(|mistake| {
+        let is_wrong =
+            |name: &&str| departures.get(*name).is_some_and(|own| own.is_wrong() && !own.stands_still);
+        mistake.cause(&Vec::from_iter(names.iter().copied().filter(is_wrong)))
+    });
+    let is_left_out =
+        |name: &&str| departures.get(*name).is_some_and(|own| own.is_wrong() && own.stands_still);
+    let left_out = Cause::new(
+        "your step does not give its gradient to the optimizer, or drops the model that the optimizer returns",
+        "collect the gradients of the whole model, and return what `step` returns",
+        &Vec::from_iter(names.iter().copied().filter(is_left_out)),
+    );
+    Ok(Arc::new(move |judge| {
+        for (name, departure) in &departures {
+            judge.learn(name, |facts| facts.departure = Some(*departure));
+        }
+        for name in changed.keys() {
+            judge.learn(name, |facts| facts.has_changed = Some(true));
+        }
+        judge.explain(Verdict::NotApplied, left_out.clone());
+        if let Some(cause) = &cause {
+            judge.explain(Verdict::WrongStep, cause.clone());
+        }
+    }))
+}
+
+/// The departures from the sound way that fits best, and the mistake that explains those that are wrong, if one does.
+fn closest(
+    replay: impl Fn(Way) -> HashMap<String, Departure>,
+) -> (HashMap<String, Departure>, Option<Mistake>) {
+    let wrong = |all: &HashMap<String, Departure>| {
+        all.values().filter(|own| own.is_wrong() && !own.stands_still).count()
+    };
+    let mut best = replay(Way { scaling: Scaling::ALL[0], mistake: None });
+    for scaling in Scaling::ALL.into_iter().skip(1) {
+        if wrong(&best) > 0 {
+            let other = replay(Way { scaling, mistake: None });
+            if wrong(&other) < wrong(&best) {
+                best = other;
+            }
+        }
+    }
+    if wrong(&best) == 0 {
+        return (best, None);
+    }
+    let explains = |&mistake: &Mistake| {
+        Scaling::ALL.into_iter().any(|scaling| wrong(&replay(Way { scaling, mistake: Some(mistake) })) == 0)
+    };
+    let mistake = Mistake::all().find(explains);
+    (best, mistake)
+}
+
+/// Runs the user's step, and returns each time with the reference's gradients, and the model at the end.
+fn take_steps<S: Subject>(
+    context: &Context<'_, S>,
+    own: &OwnStep<'_, S::Model, S::Batch>,
+    mut model: S::Model,
+) -> Result<(Vec<Trial<S::Model>>, S::Model), TrainError> {
+    let (device, plan) = (context.plain_device(), Plan { first: MICRO_BATCHES, ..Plan::SINGLE });
+    let (mut step, mut trials) = (own.start.start((own.optimizer)()), Vec::new());
+    for (number, share) in RATE_SHARES.into_iter().enumerate() {
+        context.beat();
+        let rate = share * context.checker.highest_rate.max(USUAL_LEARNING_RATE);
+        let (batches, rngs): (Vec<_>, Vec<_>) =
+            context.draws(number as u64, 0, &plan, &device).into_iter().unzip();
+        let before = params::replica(&model, &device);
+        // Both draw the same numbers from Burn's generator, if the step takes its micro-batches in order.
+        let of_each = || {
+            batches.iter().zip(&rngs).map(|(batch, rng)| gradients(context, &before, batch, rng)).collect()
+        };
+        let gradients: Result<_, _> = context.checker.drawing(context.subject, &rngs[0], of_each);
+        model = context.checker.drawing(context.subject, &rngs[0], || step(model, &batches, rate));
+
+        let after: HashMap<_, _> = params::values(&model).into_iter().collect();
+        // So that a failure counts only if it repeats.
+        let trained = context.scope.expected().filter_map(|param| after.get(&param.name));
+        context.trace.with(|traces| traces.losses.push(trained.map(stats::norm).sum()));
+        trials.push(Trial { before, after, rate, gradients: gradients? });
+    }
+    Ok((trials, model))
+}
+
+fn gradients<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+    batch: &S::Batch,
+    rng: &Rng,
+) -> Result<HashMap<String, AnyTensor>, TrainError> {
+    let loss = context.subject.loss(model, batch, &mut rng.clone()).map_err(TrainError::Loss)?;
+    if !loss.is_tracked() {
+        return Ok(HashMap::new());
+    }
+    let (all, leaves) =
+        (loss.backward(), params::values(model).into_iter().filter(|(_, own)| own.is_trainable()));
+    Ok(leaves.filter_map(|(name, value)| Some((name, value.gradient(&all)?))).collect())
+}
+
+/// `gradients` as Burn's optimizers take them.
+fn for_burn<M: Module>(model: &M, gradients: &HashMap<String, AnyTensor>) -> GradientsParams {
+    let mut all = GradientsParams::new();
+    for param in params::layout(model) {
+        let Some(gradient) = gradients.get(&param.name).cloned() else { continue };
+        match gradient.shape().len() {
+            1 => all.register::<1>(param.id, gradient.into_ranked()),
+            2 => all.register::<2>(param.id, gradient.into_ranked()),
+            3 => all.register::<3>(param.id, gradient.into_ranked()),
+            4 => all.register::<4>(param.id, gradient.into_ranked()),
+            5 => all.register::<5>(param.id, gradient.into_ranked()),
+            6 => all.register::<6>(param.id, gradient.into_ranked()),
+            7 => all.register::<7>(param.id, gradient.into_ranked()),
+            _ => all.register::<8>(param.id, gradient.into_ranked()),
+        }
+    }
+    all
+}

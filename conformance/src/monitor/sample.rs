@@ -1,0 +1,162 @@
+//! A few elements of a weight and of its gradients, which show what a step did to it.
+
+use burn::tensor::{DType, Int, Tensor, TensorData};
+use gradzoo_ops::AnyTensor;
+use gradzoo_verdicts::observation::{Agreement, Effect};
+
+use crate::movement::spacing;
+use crate::tensors::{self, FEW};
+
+/// How many elements are kept.
+const SAMPLES: usize = 256;
+/// An update below this many spacings of the weight's values cannot be told from rounding and weight decay.
+const FAINT: f64 = 16.0;
+
+/// One step's values at the places where its gradient is largest.
+pub(super) struct Sample {
+    pub(super) places: Vec<usize>,
+    pub(super) before: Vec<f64>,
+    /// The first backward pass's gradient, the last one's, and the sum of all. With several optimizers, the step
+    /// follows only one pass.
+    gradients: [Vec<f64>; 3],
+}
+
+/// How far a step moved a weight's largest element for each unit of the learning rate, and with how large a gradient.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    distance: f64,
+    gradient: f64,
+}
+
+/// The learning rate of a step, and the highest so far. Neither is negative.
+#[derive(Clone, Copy)]
+pub(super) struct Rates {
+    pub(super) now: f64,
+    pub(super) highest: f64,
+}
+
+impl Sample {
+    /// At the `earlier` places, unless the gradient is zero in all of them.
+    pub(super) fn new(weight: &AnyTensor, gradient: &AnyTensor, earlier: Option<&[usize]>) -> Self {
+        let kept = earlier.map(|places| (places.to_vec(), pick(gradient, places)));
+        let (places, own) = match kept {
+            Some((places, own)) if largest(&own) > 0.0 => (places, own),
+            _ => largest_of_stretches(gradient),
+        };
+        Self { before: pick(weight, &places), places, gradients: [own.clone(), own.clone(), own] }
+    }
+
+    /// Adds a later backward pass of the same step.
+    pub(super) fn add(&mut self, gradient: &AnyTensor) {
+        let [_, last, sum] = &mut self.gradients;
+        *last = pick(gradient, &self.places);
+        for (sum, own) in sum.iter_mut().zip(&*last) {
+            *sum += own;
+        }
+    }
+
+    /// How well `moves` go against the gradient that they follow best.
+    pub(super) fn agreement(&self, moves: &[f64]) -> Option<Agreement> {
+        let against =
+            |gradient: &Vec<f64>| Agreement::of(gradient.iter().copied().zip(moves.iter().copied()));
+        self.gradients.iter().filter_map(against).max_by(|a, b| a.score.total_cmp(&b.score))
+    }
+
+    pub(super) fn pace(&self, moves: &[f64], rate: f64) -> Pace {
+        Pace { distance: largest(moves) / rate, gradient: largest(&self.gradients[2]) }
+    }
+
+    /// Whether a step at its last `pace` would hardly show now.
+    pub(super) fn has_faded(&self, pace: Option<Pace>, rates: Rates, dtype: DType) -> bool {
+        let Some(pace) = pace else {
+            return rates.now > 0.0 && FAINT * rates.now <= rates.highest;
+        };
+        // SGD's update shrinks with the gradient at once, and Adam's until it has forgotten the larger ones.
+        let expected = pace.distance * rates.now * (largest(&self.gradients[2]) / pace.gradient).min(1.0);
+        rates.now > 0.0 && expected < FAINT * spacing(largest(&self.before), dtype)
+    }
+
+    /// Whether all elements are of one size and pushed outward, as where weights are clipped.
+    pub(super) fn is_at_a_bound(&self) -> bool {
+        let bound = largest(&self.before);
+        let is_held = |gradient: &Vec<f64>| {
+            self.before.iter().zip(gradient).all(|(value, own)| value.abs() == bound && value * own < 0.0)
+        };
+        self.gradients.iter().any(is_held)
+    }
+
+    /// What the gradient did, if the step left these values.
+    pub(super) fn effect(
+        &self,
+        after: &[f64],
+        dtype: DType,
+        rate: f64,
+        agreement: Option<Agreement>,
+    ) -> Effect {
+        if self.before == after {
+            // Adam's steps are about as large as the learning rate.
+            let is_below = rate > 0.0 && self.before.iter().all(|&value| rate < spacing(value, dtype) / 4.0);
+            return if is_below { Effect::BelowSpacing } else { Effect::None };
+        }
+        let pairs = || self.before.iter().copied().zip(after.iter().copied());
+        let is_adams_step = agreement.is_some_and(|agreement| agreement.score > 0.9)
+            && pairs().all(|(was, now)| (0.7..1.3).contains(&((now - was).abs() / rate)));
+        if rate == 0.0 || is_adams_step || pairs().any(|(was, now)| now.abs() > was.abs() || now * was < 0.0)
+        {
+            return Effect::Moved;
+        }
+        // Weight decay takes one share of every element. The product may be rounded twice.
+        let (mut least, mut most) = (0.0, f64::INFINITY);
+        for (was, now) in pairs().filter(|&(was, _)| was != 0.0) {
+            let (share, error) = (1.0 - now / was, 2.0 * spacing(was, dtype) / was.abs());
+            (least, most) = ((share - error).max(least), (share + error).min(most));
+        }
+        if least <= most { Effect::LikeDecay(least / rate, most / rate) } else { Effect::Moved }
+    }
+
+    /// Elements near zero count little, since they may overshoot it.
+    pub(super) fn only_shrinks(&self, moves: &[f64]) -> bool {
+        Agreement::of(self.before.iter().copied().zip(moves.iter().copied()))
+            .is_some_and(|own| own.score > 0.9)
+    }
+}
+
+/// The place and the value of the largest element in each of some stretches, unless that is zero.
+fn largest_of_stretches(gradient: &AnyTensor) -> (Vec<usize>, Vec<f64>) {
+    let elements: usize = gradient.shape().iter().product();
+    let stretch = elements.div_ceil(SAMPLES);
+    let found: Vec<_> = if elements <= FEW {
+        let all = tensors::values(gradient);
+        let largest_from = |start: usize| {
+            (start..elements.min(start + stretch)).max_by(|&a, &b| all[a].abs().total_cmp(&all[b].abs()))
+        };
+        (0..elements).step_by(stretch).filter_map(largest_from).map(|at| (at, all[at])).collect()
+    } else {
+        let (sizes, count) = (gradient.without_autodiff().flatten().abs(), elements.div_ceil(stretch));
+        let mut parts = vec![sizes.clone()];
+        if count * stretch > elements {
+            parts.push(sizes.narrow(0, 0, count * stretch - elements).zeros_like());
+        }
+        let offsets = Tensor::cat(parts, 0).reshape([count, stretch]).argmax(1).into_data();
+        let place = |(index, offset): (usize, i64)| (index * stretch + offset as usize).min(elements - 1);
+        let places: Vec<_> = offsets.iter::<i64>().enumerate().map(place).collect();
+        places.iter().copied().zip(pick(gradient, &places)).collect()
+    };
+    found.into_iter().filter(|&(_, value)| value != 0.0).unzip()
+}
+
+/// The values at these row-major places. Of a large tensor, only those leave its device.
+pub(super) fn pick(tensor: &AnyTensor, places: &[usize]) -> Vec<f64> {
+    if tensor.shape().iter().product::<usize>() <= FEW {
+        let values = tensors::values(tensor);
+        return places.iter().map(|&at| values[at]).collect();
+    }
+    let flat = tensor.without_autodiff().flatten();
+    let indices = TensorData::new(places.iter().map(|&at| at as i64).collect(), [places.len()]);
+    let indices = Tensor::<1, Int>::from_data(indices, &flat.device());
+    tensors::values(&flat.select(0, indices).into())
+}
+
+fn largest(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |largest, value| value.abs().max(largest))
+}

@@ -1,0 +1,20 @@
+//! Is its update kept? Burn's optimizers return a new model. A loop that drops it takes one good step after another,
+//! each from the same weights.
+
+use super::{Answer, Case, Failure, Need, Seen};
+use crate::Verdict;
+
+pub(super) fn judge(case: &Case<'_>) -> Answer {
+    if !case.is_live() || !case.latest().iter().any(Seen::has_moved) {
+        return Answer::Pass;
+    }
+    match case.facts.is_kept {
+        Some(true) => Answer::Pass,
+        None if !case.run.is_under_way => Answer::Pass,
+        None => Answer::Undecided(Need::Steps, None),
+        Some(false) => {
+            let detail = "its update is thrown away, so each step starts from the same weights";
+            Answer::Suspect(Need::Steps, Failure::new(Verdict::NotApplied, detail))
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Does the user's own step do what its optimizer would do with the gradients of all micro-batches? A loop can lose
+//! them, keep old ones or forget the optimizer's state, and every weight still moves downhill.
+
+use super::{Advice, Answer, Case, fail};
+use crate::Verdict;
+use crate::facts::Departure;
+
+pub(super) const ADVICE: &[Advice] = &[Advice {
+    verdict: Verdict::WrongStep,
+    cause: "the step changes the gradients, the rate or the weights in a way that its optimizer does not",
+    fix: "give the optimizer the sum or the mean of all micro-batches' gradients, once, at the rate that is passed in",
+}];
+
+impl Departure {
+    /// Whether it is more than rounding.
+    pub fn is_wrong(&self) -> bool {
+        self.error.is_nan() || self.error > self.allowed
+    }
+}
+
+pub(super) fn judge(case: &Case<'_>) -> Answer {
+    match case.facts.departure.filter(Departure::is_wrong) {
+        None => Answer::Pass,
+        Some(Departure { stands_still: true, .. }) => {
+            fail(Verdict::NotApplied, "it has a gradient, but your step does not move it")
+        }
+        Some(Departure { step, error, .. }) => fail(
+            Verdict::WrongStep,
+            format!("in step {step} its update differs from the optimizer's by {:.0}%", 100.0 * error),
+        ),
+    }
+}

@@ -1,0 +1,15 @@
+//! Is it its turn? With gradual unfreezing a layer stands still for a part of the run, and only a declaration tells
+//! that from a layer that was forgotten. It must have trained by the end.
+
+use super::{Answer, Case, Seen, finite};
+use crate::Verdict;
+
+pub(super) fn judge(case: &Case<'_>) -> Answer {
+    let is_waiting = case.param.is_exempt(Verdict::Staged) && !case.history.iter().any(Seen::has_moved);
+    let may_yet_begin = case.run.is_under_way || case.facts.has_moved_unseen;
+    if is_waiting && may_yet_begin && matches!(finite::judge(case), Answer::Pass) {
+        Answer::Postponed
+    } else {
+        Answer::Pass
+    }
+}
