@@ -100,7 +100,7 @@ pub(crate) struct Check {
     cell: Vec<String>,
     /// Check a diffusers folder or a parity case instead of the presets
     #[arg(long, value_name = "DIR")]
-    model: Option<PathBuf>,
+    pub(crate) model: Option<PathBuf>,
     /// Read only the folder's configs, and draw the weights
     #[arg(long, requires = "model")]
     random_weights: bool,

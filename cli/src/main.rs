@@ -1,11 +1,13 @@
 //! The `gradzoo` binary: arguments in, text out.
 
 mod args;
+mod outputs;
 mod pipelines;
 
 use std::error::Error;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -86,6 +88,11 @@ fn list(faults: bool) -> Outcome {
 }
 
 fn check(options: &Check, device: Option<&str>, transport: &Transport) -> Outcome {
+    if transport.process() == 0 {
+        let files = [&options.json, &options.junit, &options.html].into_iter().flatten().map(AsRef::as_ref);
+        outputs::check(&Vec::from_iter(files), options.model.as_deref().as_slice())?;
+        transport.notes().iter().for_each(|note| say(format_args!("note: {note}")));
+    }
     let bar = spinner("loading");
     let suite = options.suite().transport(transport.clone());
     let plan = device.into_iter().fold(suite, gradzoo_zoo::Suite::device).plan()?;
@@ -126,6 +133,8 @@ fn publish(report: &Report, options: &Check) -> Result<(), Box<dyn Error>> {
 }
 
 fn run_audit(options: &Audit) -> Outcome {
+    let inputs: Vec<&Path> = [options.file.as_path()].into_iter().chain(options.after.as_deref()).collect();
+    outputs::check(options.json.as_deref().as_slice(), &inputs)?;
     let bar = spinner("reading");
     let audit = match &options.after {
         Some(after) => audit::compare(&options.file, after, &options.expect)?,

@@ -25,6 +25,7 @@ mod error;
 mod files;
 mod layers;
 mod scale;
+mod sizes;
 
 pub use adapter::{adapter_names, is_up_matrix};
 pub use attach::{Lora, Matches};
@@ -32,3 +33,4 @@ pub use detach::{merge, remove};
 pub use error::LoraError;
 pub use files::{Dialect, save};
 pub use layers::{conv2d, linear};
+pub use sizes::relative_sizes;

@@ -29,6 +29,9 @@ pub enum PipelineError {
     /// A step was not taken.
     #[error(transparent)]
     Train(#[from] TrainError),
+    /// A run has taken all of its steps, and what it has made is no result.
+    #[error("{0}")]
+    NotLearnt(String),
     /// A setting makes no sense. It is named as on the command line.
     #[error("--{option}: expected {expected}, found {found}")]
     #[non_exhaustive]
@@ -42,9 +45,11 @@ impl From<CollectiveError> for PipelineError {
 }
 
 impl PipelineError {
-    /// Whether the input was sound and the model does not train: its gradients are absent or not finite.
+    /// Whether the input was sound and the model does not train: its gradients are absent, they or the loss are not
+    /// finite, or it has learnt nothing.
     pub fn is_finding(&self) -> bool {
-        matches!(self, Self::Train(TrainError::NoGradients | TrainError::NonFinite(_)))
+        use TrainError::{NoGradients, NonFinite, NonFiniteLoss};
+        matches!(self, Self::Train(NoGradients | NonFinite(_) | NonFiniteLoss(_)) | Self::NotLearnt(_))
     }
 }
 

@@ -41,6 +41,12 @@ impl ModelSource {
         Self { model: model.into(), ..Self::default() }
     }
 
+    /// The files and folders that it names.
+    pub fn paths(&self) -> Vec<&Path> {
+        let others = [&self.config, &self.tokenizer, &self.vae].into_iter().flatten();
+        [&self.model].into_iter().chain(others).map(PathBuf::as_path).collect()
+    }
+
     /// The folder, and the path of what has its configs.
     pub(crate) fn open(&self) -> Result<(ModelFolder, PathBuf), PipelineError> {
         let model = locate(&self.model, Some(self), !self.random_weights)?;

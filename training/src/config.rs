@@ -13,6 +13,7 @@ pub struct StepConfig {
     pub(crate) learning_rate: f64,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) precision: Precision,
+    pub(crate) needs_finite_loss: bool,
     seed: u64,
 }
 
@@ -23,6 +24,7 @@ impl Default for StepConfig {
             learning_rate: 1e-3,
             clip_norm: None,
             precision: Precision::F32,
+            needs_finite_loss: false,
             seed: 0,
         }
     }
@@ -59,6 +61,12 @@ impl StepConfig {
     /// and a step whose gradients overflow is [skipped](crate::Step::is_skipped).
     pub fn precision(mut self, precision: Precision) -> Self {
         self.precision = precision;
+        self
+    }
+
+    /// Refuses a step whose loss is not finite even if its gradients are.
+    pub fn finite_loss_only(mut self) -> Self {
+        self.needs_finite_loss = true;
         self
     }
 

@@ -57,6 +57,9 @@ pub enum TrainError {
     /// These parameters' gradients hold an infinity or a NaN.
     #[error("the gradients of {} tensors are not finite, first `{}`", .0.len(), .0.first().map_or("", String::as_str))]
     NonFinite(Vec<String>),
+    /// The loss is an infinity or a NaN, and the step [was told](crate::StepConfig::finite_loss_only) to refuse that.
+    #[error("the loss is {0}")]
+    NonFiniteLoss(f64),
 }
 
 impl TrainError {

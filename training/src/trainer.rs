@@ -174,6 +174,9 @@ impl<M: Module> Trainer<M> {
             return Ok(Step { loss, gradient_norm: f64::INFINITY, is_skipped: true });
         }
         let gradient_norm = norm?;
+        if self.config.needs_finite_loss && !loss.is_finite() {
+            return Err(TrainError::NonFiniteLoss(loss));
+        }
         // The 1e-6 is torch's.
         let clip =
             self.config.clip_norm.map(|limit| limit / (gradient_norm + 1e-6)).filter(|&factor| factor < 1.0);

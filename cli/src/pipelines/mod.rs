@@ -12,7 +12,7 @@ use gradzoo_conformance::Transport;
 use gradzoo_conformance::devices::Device;
 use gradzoo_pipelines::{Ending, Event, Frames, Method, Pipeline, Sampling, Size};
 
-use crate::{Outcome, print};
+use crate::{Outcome, outputs, print};
 use model::Model;
 use progress::Progress;
 pub(crate) use train::Train;
@@ -62,8 +62,9 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         }
         Ok(_) if tune.transport.process() > 0 => Ok(true),
         Ok(_) => Ok(print(format_args!("the result is in {}\n", tune.output.display())).map(|()| true)?),
+        Err(error) if error.is_finding() && tune.transport.process() > 0 => Ok(false),
         Err(error) if error.is_finding() => {
-            Ok(print(format_args!("the run was stopped: {error}\n")).map(|()| false)?)
+            Ok(print(format_args!("the run was stopped, and has no result: {error}\n")).map(|()| false)?)
         }
         Err(error) => Err(error.into()),
     }
@@ -78,7 +79,7 @@ pub(crate) struct Sample {
     /// What the guidance leads away from
     #[arg(long, value_name = "TEXT")]
     negative_prompt: Option<String>,
-    /// A .png, a .gif, or a .safetensors file for the unrounded pixels [default: sample.png, or sample.gif for Tune-A-Video]
+    /// A .png, a .gif, or a .safetensors file for the unrounded pixels [default: sample.png or sample.gif, with a number if that exists]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Adapters in any dialect; may be repeated
@@ -128,9 +129,19 @@ enum Sampler {
 }
 
 pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
-    options.output.iter().try_for_each(|path| Frames::check_path(path))?;
+    let source = options.model.source();
+    if let Some(output) = &options.output {
+        let others = options.lora.iter().chain(&options.embedding).chain(&options.latents);
+        Frames::check_path(output)?;
+        outputs::check(
+            &[output],
+            &Vec::from_iter(source.paths().into_iter().chain(others.map(AsRef::as_ref))),
+        )?;
+    } else {
+        outputs::check_current_folder()?;
+    }
     let progress = Progress::new();
-    let pipeline = Pipeline::load(&options.model.source(), device)?;
+    let pipeline = Pipeline::load(&source, device)?;
     pipeline.notes().iter().for_each(|note| progress.show(Event::Note(note)));
     let pipeline =
         options.lora.iter().try_fold(pipeline, |own, path| own.with_adapters(path, options.lora_scale))?;
@@ -149,9 +160,10 @@ pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
     });
     let frames = pipeline.sample(&sampling, |done| progress.step(done as u64, sampling.steps as u64, ""))?;
     drop(progress);
-    let path = options
-        .output
-        .unwrap_or_else(|| if frames.pixels().len() > 1 { "sample.gif" } else { "sample.png" }.into());
+    let path = match options.output {
+        Some(path) => path,
+        None => outputs::claim_sample(if frames.pixels().len() > 1 { "gif" } else { "png" })?,
+    };
     frames.save(&path)?;
     print(format_args!("wrote {}\n", path.display()))?;
     Ok(true)

@@ -43,6 +43,7 @@ impl Progress {
                     cell.updated(),
                     cell.trainable()
                 ));
+                report.left_out().iter().for_each(|line| self.say(&format!("  {line}")));
                 report.unchecked().iter().for_each(|what| self.say(&format!("  not checked: {what}")));
             }),
             _ => {}

@@ -1,6 +1,7 @@
 //! The options of `train`, named as in diffusers' scripts.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use gradzoo_conformance::{AdamW, Precision};
@@ -32,9 +33,12 @@ pub(crate) struct Train {
         help_heading = "Saving"
     )]
     lora_format: Vec<Dialect>,
-    /// The steps between checkpoints; with 0 there is one only after Ctrl-C
+    /// The steps between checkpoints; with 0 there are only the timed ones, and one after Ctrl-C
     #[arg(long, value_name = "N", default_value_t = 500, help_heading = "Saving")]
     checkpointing_steps: u64,
+    /// The longest time without a checkpoint, or 0 for no limit; the next checkpoint replaces a timed one
+    #[arg(long, value_name = "MINUTES", default_value = "15", value_parser = minutes, help_heading = "Saving")]
+    checkpointing_minutes: Duration,
     /// How many checkpoints are kept [default: all]
     #[arg(long, value_name = "N", help_heading = "Saving")]
     checkpoints_total_limit: Option<usize>,
@@ -99,10 +103,10 @@ struct SelectionOptions {
     #[arg(long, value_name = "ALPHA")]
     lora_alpha: Option<f64>,
     /// The UNet's layers that get them [default: to_q,to_k,to_v,to_out.0]
-    #[arg(long, value_name = "PATTERNS")]
+    #[arg(long, value_name = "PATTERNS", value_parser = some_pattern)]
     lora_layers: Vec<String>,
     /// The text encoders' layers that get them [default: q_proj,k_proj,v_proj,out_proj]
-    #[arg(long, value_name = "PATTERNS")]
+    #[arg(long, value_name = "PATTERNS", value_parser = some_pattern)]
     text_lora_layers: Vec<String>,
     /// Train these adapters further, and not new ones
     #[arg(long, value_name = "PATH")]
@@ -111,7 +115,7 @@ struct SelectionOptions {
     #[arg(long)]
     full: bool,
     /// Train the weights that match, such as attn2.to_k,attn2.to_v
-    #[arg(long, value_name = "PATTERNS")]
+    #[arg(long, value_name = "PATTERNS", value_parser = some_pattern)]
     train: Vec<String>,
     /// Put adapters on the text encoders too, or with --full train all of them
     #[arg(long)]
@@ -196,6 +200,7 @@ impl Train {
             (self.selection.selection(), self.lora_format, self.ranks);
         (tune.checkpoint_every, tune.checkpoints_kept) =
             (self.checkpointing_steps, self.checkpoints_total_limit);
+        tune.checkpoint_interval = Some(self.checkpointing_minutes).filter(|interval| !interval.is_zero());
         tune.resume = match self.resume_from_checkpoint {
             None => Resume::No,
             Some(name) if name.as_os_str() == "latest" => Resume::Latest,
@@ -245,6 +250,21 @@ impl SelectionOptions {
         (selection.token, selection.vectors) =
             (self.placeholder_token.zip(self.initializer_token), self.num_vectors);
         selection
+    }
+}
+
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.parse::<f64>().ok().and_then(|minutes| Duration::try_from_secs_f64(60.0 * minutes).ok());
+    seconds.ok_or("expected a number of minutes, zero or more")
+}
+
+/// An empty list, as from a shell variable that is not set, would choose the default in silence.
+fn some_pattern(list: &str) -> Result<String, &'static str> {
+    if patterns(&[list.to_owned()]).is_empty() {
+        Err("expected at least one pattern")
+    } else {
+        Ok(list.to_owned())
     }
 }
 

@@ -6,6 +6,7 @@ mod check;
 mod engines;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod outputs;
 mod parity;
 mod train;
 

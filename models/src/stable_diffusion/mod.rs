@@ -100,6 +100,16 @@ impl StableDiffusion {
         self.text_encoder.iter().chain(&self.text_encoder_2).collect()
     }
 
+    /// The keys of each component's config, as [`save`](Self::save) writes them.
+    pub fn configs(&self) -> Vec<(&'static str, &serde_json::Map<String, serde_json::Value>)> {
+        let mut configs =
+            vec![("unet", self.unet.config().json.keys()), ("scheduler", self.schedule.json.keys())];
+        for (name, encoder) in ["text_encoder", "text_encoder_2"].into_iter().zip(self.text_encoders()) {
+            configs.push((name, encoder.config().json.keys()));
+        }
+        configs
+    }
+
     /// The denoiser.
     pub fn unet(&self) -> &Unet {
         &self.unet

@@ -48,6 +48,11 @@ impl VaeConfig {
         Self::preset(json!({"scaling_factor": 0.13025, "sample_size": 1024}))
     }
 
+    /// Its keys, as its file has them.
+    pub fn keys(&self) -> &serde_json::Map<String, Value> {
+        self.json.keys()
+    }
+
     /// What a latent is multiplied by for the UNet, to give it a deviation near 1.
     pub fn scaling_factor(&self) -> f64 {
         self.scaling_factor

@@ -1,21 +1,24 @@
 //! A fine-tune: its settings, and how it is set up.
 
+mod learning;
 mod output;
 mod run;
+mod saving;
 mod selection;
+mod settings;
 
 use std::f64::consts::PI;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use burn::tensor::Device;
 use gradzoo_conformance::Report;
 use gradzoo_lora::Dialect;
 use gradzoo_ops::files::FileError;
-use gradzoo_ops::{Precision, Rng, devices, params, stats};
+use gradzoo_ops::{Precision, Rng, devices, params};
 use gradzoo_training::{AdamW, StepConfig, TrainError, Transport};
-use serde_json::{Value, json};
 
 pub use selection::Selection;
 
@@ -24,6 +27,7 @@ use crate::error::{refuse, within};
 use crate::{Data, ModelSource, Pipeline, PipelineError};
 use output::Output;
 use run::Run;
+use settings::{Derived, Settings};
 
 /// A fine-tune. The defaults are those of diffusers' scripts, but for a batch of one and no warm-up.
 #[derive(Clone, Debug)]
@@ -66,6 +70,9 @@ pub struct FineTune {
     pub seed: u64,
     /// The steps between checkpoints. There is also one at the end, unless this is zero.
     pub checkpoint_every: u64,
+    /// The longest time without a checkpoint, by default 15 minutes. The next checkpoint replaces one that was
+    /// written only for this.
+    pub checkpoint_interval: Option<Duration>,
     /// How many checkpoints are kept. The default is all.
     pub checkpoints_kept: Option<usize>,
     /// Where the run starts.
@@ -131,7 +138,7 @@ pub enum Ending {
     Finished,
     /// It was interrupted after this step, and can be resumed.
     Interrupted(u64),
-    /// The monitor stopped it, with this report. Only the first process of several has one.
+    /// The monitor stopped it, with this report, after a checkpoint and without a result. Only the first process of several has one.
     NotTraining(Option<Report>),
 }
 
@@ -157,6 +164,7 @@ impl FineTune {
             precision: Precision::F32,
             seed: 0,
             checkpoint_every: 500,
+            checkpoint_interval: Some(Duration::from_secs(15 * 60)),
             checkpoints_kept: None,
             resume: Resume::No,
             devices: Vec::new(),
@@ -182,8 +190,12 @@ impl FineTune {
         let ranks = self.ranks.or(self.transport.processes()).unwrap_or(devices.len());
         self.validate(ranks)?;
         let catalogue = Catalogue::of(&self.data, &self.output, tell)?;
+        self.transport.notes().iter().for_each(|note| tell(Event::Note(note)));
         let output = leads.then(|| Output::open(&self.output)).transpose()?;
-        let checkpoint = output::starting_point(&self.output, &self.resume)?;
+        let checkpoint = output::starting_point(&self.output, &self.resume);
+        let check_output =
+            |is_whole| output::check_is_free(&self.output, checkpoint.as_deref(), &self.inputs(), is_whole);
+        check_output(false)?;
         if self.resume == Resume::Latest && checkpoint.is_none() {
             tell(Event::Note("there is no checkpoint to resume from, so the run starts at the beginning"));
         }
@@ -194,7 +206,9 @@ impl FineTune {
         let prepared =
             self.selection.apply(pipeline, self.data.is_clip, self.recompute, &Rng::new(self.seed))?;
         let pipeline = &prepared.pipeline;
+        check_output(prepared.is_whole)?;
         self.check_captions(pipeline, &catalogue, tell)?;
+        let tokens = settings::hash_of_tokens(pipeline, &catalogue)?;
         let on_device = if self.transport.processes().is_some() { 1 } else { ranks.div_ceil(devices.len()) };
         check_optimizer_fits(pipeline, on_device)?;
         let rows = (self.batch_size * on_device) as f64 / if self.recompute { 8.0 } else { 2.0 };
@@ -212,19 +226,27 @@ impl FineTune {
                 true if self.data.is_clip => 3e-5,
                 true => 1e-5,
             });
-        let mut settings = self.settings(pipeline, learning_rate);
-        let more = [
-            ("ranks", ranks.to_string()),
-            ("resolution", size.to_string()),
-            ("pictures and captions", format!("{:x}", data.digest)),
-        ];
-        more.into_iter().for_each(|(key, value)| settings[key] = json!(value));
-        checkpoint.iter().try_for_each(|checkpoint| output::check_settings(checkpoint, &settings))?;
+        let settings =
+            Settings::of(self, pipeline, &Derived { learning_rate, ranks, size, data: &data, tokens });
+        if let Some(checkpoint) = &checkpoint {
+            settings.check(checkpoint)?;
+        }
 
-        let config = StepConfig::new().optimizer(self.optimizer).precision(self.precision).seed(self.seed);
-        let config = if self.clip_norm > 0.0 { config.clip_norm(self.clip_norm) } else { config };
-        Run { tune: self, data, config, learning_rate, steps, ranks, settings, checkpoint, output, tell }
-            .go(prepared, &devices)
+        let mut config = StepConfig::new()
+            .optimizer(self.optimizer)
+            .precision(self.precision)
+            .seed(self.seed)
+            .finite_loss_only();
+        if self.clip_norm > 0.0 {
+            config = config.clip_norm(self.clip_norm);
+        }
+        Run { tune: self, data, config, learning_rate, steps, ranks, settings, checkpoint, tell }
+            .go(prepared, &devices, output)
+    }
+
+    /// The files and folders that the model comes from.
+    fn inputs(&self) -> Vec<&Path> {
+        self.model.paths().into_iter().chain(self.selection.adapters.as_deref()).collect()
     }
 
     fn validate(&self, ranks: usize) -> Result<(), PipelineError> {
@@ -269,50 +291,6 @@ impl FineTune {
             )));
         }
         Ok(())
-    }
-
-    /// All that a resumed run must share with the one that was saved. They are texts, which JSON does not round.
-    fn settings(&self, pipeline: &Pipeline, learning_rate: f64) -> Value {
-        let (mut start, mut trained) = (xxhash_rust::xxh3::Xxh3::new(), xxhash_rust::xxh3::Xxh3::new());
-        for (name, value) in params::values(&pipeline.model).into_iter().chain(params::values(&pipeline.vae))
-        {
-            if value.is_trainable() {
-                trained.update(format!("{name}{:?}", value.shape()).as_bytes());
-            } else {
-                let flat = value.without_autodiff().flatten();
-                start.update(
-                    &stats::fingerprint(&flat.clone().narrow(0, 0, flat.dims()[0].min(256)).into())
-                        .to_le_bytes(),
-                );
-            }
-        }
-        let Self { data, selection, .. } = self;
-        let ([beta1, beta2], epsilon, decay) = self.optimizer.settings();
-        let texts = [
-            ("frozen weights", format!("{:x}", start.digest())),
-            ("trainable set", format!("{:x}", trained.digest())),
-            ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
-            (
-                "prediction_type",
-                if pipeline.model.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" }
-                    .to_owned(),
-            ),
-            ("seed", self.seed.to_string()),
-            ("train_batch_size", self.batch_size.to_string()),
-            ("gradient_accumulation_steps", self.accumulation.to_string()),
-            ("learning_rate", learning_rate.to_string()),
-            ("lr_scheduler", format!("{:?}", self.decay).to_lowercase()),
-            ("lr_warmup_steps", self.warm_up.to_string()),
-            ("adam_beta1", beta1.to_string()),
-            ("adam_beta2", beta2.to_string()),
-            ("adam_epsilon", epsilon.to_string()),
-            ("adam_weight_decay", decay.to_string()),
-            ("max_grad_norm", self.clip_norm.to_string()),
-            ("mixed_precision", self.precision.to_string()),
-            ("center_crop", (data.center_crop || data.cache_latents).to_string()),
-            ("random_flip", data.random_flip.to_string()),
-        ];
-        texts.into_iter().collect()
     }
 
     /// The share of the highest learning rate that a step has, counted from 0. It is that of diffusers' schedulers.

@@ -1,20 +1,33 @@
 //! A run's folder. Whatever is in it is whole: everything is written elsewhere and then renamed into place.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use gradzoo_lora::Dialect;
-use gradzoo_ops::files::{FileError, JsonFile, write_json};
-use serde_json::{Value, json};
+use gradzoo_ops::files::FileError;
 use walkdir::WalkDir;
 
 use crate::error::refuse;
 use crate::{PipelineError, Resume, embeddings};
 
 const CHECKPOINT: &str = "checkpoint-";
-const RUN: &str = "run.json";
+const STAGING: &str = ".partial";
 pub(super) const STATE: &str = "state.safetensors";
+/// The monitor's, in the checkpoint of a run that it stopped.
+pub(super) const REPORT: &str = "report.json";
+const DIALECTS: [Dialect; 3] = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft];
+/// What a whole model is saved as.
+const MODEL: [&str; 8] = [
+    "model_index.json",
+    "unet",
+    "vae",
+    "text_encoder",
+    "text_encoder_2",
+    "tokenizer",
+    "tokenizer_2",
+    "scheduler",
+];
 
 pub(super) struct Output {
     root: PathBuf,
@@ -29,38 +42,65 @@ impl Output {
         let unwritable = |source| FileError::write(root, source);
         fs::create_dir_all(root).map_err(unwritable)?;
         let lock = File::create(root.join(".lock")).map_err(unwritable)?;
-        if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-            return Err(FileError::malformed(
-                root,
-                "a folder of this run's own",
-                "one that another run is writing to",
-            ));
+        let found = match lock.try_lock() {
+            Ok(()) => None,
+            Err(TryLockError::WouldBlock) => Some("one that another run is writing to".to_owned()),
+            Err(TryLockError::Error(error)) => Some(format!("one that cannot be locked ({error})")),
+        };
+        if let Some(found) = found {
+            return Err(FileError::malformed(root, "a folder of this run's own", found));
         }
-        let output = Self { root: root.to_owned(), staging: root.join(".partial"), _lock: lock };
+        let output = Self { root: root.to_owned(), staging: root.join(STAGING), _lock: lock };
         fs::remove_dir_all(&output.staging).ok();
+        // The lock may be an old file in a folder that takes no new ones.
+        fs::create_dir(&output.staging).and_then(|()| fs::remove_dir(&output.staging)).map_err(unwritable)?;
         Ok(output)
     }
 
-    /// Adds the checkpoint that `write` fills, and then removes all but the `kept` latest.
+    /// Adds the checkpoint that `write` fills.
     pub(super) fn checkpoint(
         &self,
         step: u64,
-        settings: &Value,
-        kept: Option<usize>,
         write: impl FnOnce(&Path) -> Result<(), PipelineError>,
     ) -> Result<PathBuf, PipelineError> {
         let folder = self.root.join(format!("{CHECKPOINT}{step}"));
         self.staged(|staging| {
             write(staging)?;
-            write_json(&staging.join(RUN), &json!({"version": 1, "settings": settings}))?;
             Ok(settle(staging, &folder)?)
         })?;
-        for (_, old) in checkpoints(&self.root).iter().rev().skip(kept.unwrap_or(usize::MAX)) {
-            fs::rename(old, &self.staging)
-                .and_then(|()| fs::remove_dir_all(&self.staging))
-                .map_err(|source| FileError::write(old, source))?;
-        }
         Ok(folder)
+    }
+
+    /// Removes all but this many of the latest checkpoints.
+    pub(super) fn keep_latest(&self, count: usize) -> Result<(), FileError> {
+        checkpoints(&self.root).iter().rev().skip(count).try_for_each(|(_, old)| self.remove(old))
+    }
+
+    pub(super) fn remove(&self, checkpoint: &Path) -> Result<(), FileError> {
+        fs::rename(checkpoint, &self.staging)
+            .and_then(|()| fs::remove_dir_all(&self.staging))
+            .map_err(|source| FileError::write(checkpoint, source))
+    }
+
+    /// Moves the checkpoints after this `step` to a new folder, with their result. It returns that folder, if any were.
+    pub(super) fn set_aside_after(&self, step: u64) -> Result<Option<PathBuf>, FileError> {
+        let later: Vec<_> = checkpoints(&self.root).into_iter().filter(|(own, _)| *own > step).collect();
+        if later.is_empty() {
+            return Ok(None);
+        }
+        let mut folders = (1..).map(|number| self.root.join(format!("superseded-{number}")));
+        let folder = folders.find(|folder| !folder.exists()).unwrap_or_default();
+        let is_whole = self.root.join(MODEL[0]).exists();
+        let results = result_names(is_whole).map(|name| self.root.join(name)).filter(|path| path.exists());
+        for path in results.chain(later.into_iter().rev().map(|(_, path)| path)) {
+            settle(&path, &folder.join(path.file_name().unwrap_or_default()))?;
+        }
+        Ok(Some(folder))
+    }
+
+    /// The dialects in which the folder has a result already.
+    pub(super) fn dialects(&self) -> impl Iterator<Item = Dialect> {
+        DIALECTS.into_iter().filter(|dialect| self.root.join(dialect.file_name()).exists())
     }
 
     /// Puts the files that `write` makes in the folder itself, once all of them are whole.
@@ -112,49 +152,57 @@ fn checkpoints(root: &Path) -> Vec<(u64, PathBuf)> {
     found
 }
 
-/// The checkpoint that a run in `root` goes on from, if any. A run that would replace another's files is refused.
-pub(super) fn starting_point(root: &Path, resume: &Resume) -> Result<Option<PathBuf>, PipelineError> {
-    let latest = checkpoints(root).pop().map(|(_, folder)| folder);
-    let results = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft]
-        .map(Dialect::file_name)
-        .into_iter()
-        .chain([embeddings::FILES[0], "model_index.json", "unet"]);
-    let earlier = latest.clone().or_else(|| results.map(|name| root.join(name)).find(|path| path.exists()));
-    let named = |folder: &Path| {
-        Some(root.join(folder))
-            .filter(|inside| !folder.exists() && inside.exists())
-            .unwrap_or(folder.to_owned())
-    };
-    let chosen = match resume {
+/// What a result may be made of. Of a model, the index and the UNet always count.
+fn result_names(is_whole: bool) -> impl Iterator<Item = &'static str> {
+    let model = if is_whole { &MODEL[..] } else { &MODEL[..2] };
+    DIALECTS.map(Dialect::file_name).into_iter().chain(embeddings::FILES).chain(model.iter().copied())
+}
+
+/// The checkpoint that a run in `root` goes on from, if any.
+pub(super) fn starting_point(root: &Path, resume: &Resume) -> Option<PathBuf> {
+    match resume {
         Resume::No => None,
-        Resume::Latest => latest,
-        Resume::From(folder) => Some(named(folder)),
-    };
-    let real = |path: &Option<PathBuf>| path.as_ref().and_then(|path| path.canonicalize().ok());
-    match &earlier {
-        Some(found) if real(&chosen) != real(&earlier) => refuse(
-            "output_dir",
-            "a folder without an earlier run, or --resume from its latest checkpoint",
-            found.display(),
-        ),
-        _ => Ok(chosen),
+        Resume::Latest => checkpoints(root).pop().map(|(_, folder)| folder),
+        Resume::From(name) if !name.exists() && root.join(name).exists() => Some(root.join(name)),
+        Resume::From(folder) => Some(folder.clone()),
     }
 }
 
-/// Refuses a checkpoint of a run whose `settings` were other, since going on would not give that run.
-pub(super) fn check_settings(checkpoint: &Path, settings: &Value) -> Result<(), FileError> {
-    let run = JsonFile::open(&checkpoint.join(RUN))?;
-    if run.require::<u64>("version", "1")? != 1 {
-        return Err(run.refuse("version", "1"));
+/// Refuses a run that would replace the files of another, or one of its own `inputs`.
+pub(super) fn check_is_free(
+    root: &Path,
+    checkpoint: Option<&Path>,
+    inputs: &[&Path],
+    is_whole: bool,
+) -> Result<(), PipelineError> {
+    let latest = checkpoints(root).into_iter().rev().map(|(_, folder)| folder);
+    let mut taken: Vec<_> = latest.chain(result_names(is_whole).map(|name| root.join(name))).collect();
+    taken.retain(|path| path.exists());
+    let goes_on_here = checkpoint.is_some_and(|checkpoint| is_within(checkpoint, root));
+    if let Some(found) = taken.first().filter(|_| !goes_on_here) {
+        let expected = "a folder without an earlier run, or --resume from one of its checkpoints";
+        return refuse("output_dir", expected, found.display());
     }
-    let saved = JsonFile::from_value(run.path(), run.require("settings", "the run's settings")?)?;
-    match settings
-        .as_object()
-        .into_iter()
-        .flatten()
-        .find(|(key, value)| saved.keys().get(*key) != Some(value))
-    {
-        Some((key, value)) => Err(saved.refuse(key, format!("that of this command, {value}"))),
-        None => Ok(()),
+    let (has_result, staging) = (taken.iter().any(|path| !is_checkpoint(path)), root.join(STAGING));
+    for input in inputs {
+        let is_the_result = has_result && is_within(root, input) && is_within(input, root);
+        if is_the_result || taken.iter().chain([&staging]).any(|path| is_within(input, path)) {
+            return refuse(
+                "output_dir",
+                "a folder in which the run replaces none of its inputs",
+                input.display(),
+            );
+        }
     }
+    Ok(())
+}
+
+fn is_checkpoint(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(CHECKPOINT))
+}
+
+/// Whether `path` is `folder` or lies in it, however either is spelt.
+fn is_within(path: &Path, folder: &Path) -> bool {
+    let real = path.canonicalize().ok().zip(folder.canonicalize().ok());
+    real.is_some_and(|(path, folder)| path.starts_with(folder))
 }

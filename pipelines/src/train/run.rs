@@ -1,23 +1,24 @@
 //! The steps of a fine-tune, on each of its ranks.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use burn::tensor::{Device, Tensor};
-use gradzoo_conformance::{Monitor, Report, Status};
+use gradzoo_conformance::{Monitor, Recipe, Report, Status};
 use gradzoo_models::{Prompt, StableDiffusion};
-use gradzoo_ops::{AnyTensor, Precision, Rng, params};
+use gradzoo_ops::{AnyTensor, Rng};
 use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{Collective, CollectiveError, LossError, Objective, StepConfig, TrainError, Trainer};
-use serde_json::Value;
 
-use super::output::{Output, STATE};
+use super::learning::{LossWatch, Start};
+use super::output::{Output, REPORT, STATE};
+use super::saving::{Occasion, Saver, Surroundings};
 use super::selection::Prepared;
+use super::settings::Settings;
 use crate::data::Dataset;
 use crate::error::refuse;
 use crate::pipeline::prompt;
-use crate::{ClipTokenizer, Ending, Event, FineTune, Pipeline, PipelineError, embeddings};
+use crate::{ClipTokenizer, Ending, Event, FineTune, Pipeline, PipelineError};
 
 pub(super) struct Run<'a> {
     pub(super) tune: &'a FineTune,
@@ -26,10 +27,8 @@ pub(super) struct Run<'a> {
     pub(super) learning_rate: f64,
     pub(super) steps: u64,
     pub(super) ranks: usize,
-    pub(super) settings: Value,
+    pub(super) settings: Settings,
     pub(super) checkpoint: Option<PathBuf>,
-    /// Only in the first process.
-    pub(super) output: Option<Output>,
     pub(super) tell: &'a (dyn Fn(Event<'_>) + Sync),
 }
 
@@ -39,174 +38,229 @@ const INTERRUPTED: u8 = 1;
 const NOT_TRAINING: u8 = 2;
 
 struct Rank<'a> {
+    run: &'a Run<'a>,
     trainer: Trainer<StableDiffusion>,
     /// A second connection, beside the trainer's.
     others: Box<dyn Collective>,
     device: Device,
-    /// Only rank 0 has one. The ranks hold the same bits, so one is enough.
-    monitor: Option<Monitor>,
-    words: (&'a [ClipTokenizer], usize),
-    is_whole: bool,
+    tokenizers: &'a [ClipTokenizer],
+    positions: usize,
+    /// Only rank 0 has one.
+    saver: Option<Saver<'a>>,
+    losses: LossWatch,
 }
 
 impl Run<'_> {
+    /// Only the first process has an `output`.
     pub(super) fn go(
         self,
         Prepared { pipeline, recipe, is_whole }: Prepared,
         devices: &[Device],
+        output: Option<Output>,
     ) -> Result<Ending, PipelineError> {
-        let (positions, transport) = (pipeline.positions(), &self.tune.transport);
-        let Pipeline { model, vae, tokenizers, device, has_zero_negative, notes } = pipeline;
-        // Mixed precision rounds the frozen weights, and a whole model is to be saved with them as they were.
-        let keeps =
-            |value: &AnyTensor| is_whole && self.tune.precision != Precision::F32 && !value.is_trainable();
-        let mut frozen: HashMap<_, _> =
-            params::values(&model).into_iter().filter(|(_, value)| keeps(value)).collect();
-        let lines =
-            transport.connect(self.ranks, devices)?.into_iter().zip(transport.connect(self.ranks, devices)?);
-        let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone())));
+        let surroundings = is_whole.then(|| Surroundings::of(&pipeline, self.tune.precision));
+        let mut saver = output.map(|output| Saver::new(self.tune, &self.settings, output, surroundings));
+        let positions = pipeline.positions();
+        let Pipeline { model, tokenizers, .. } = pipeline;
+        let connect = || self.tune.transport.connect(self.ranks, devices);
+        let lines = connect()?.into_iter().zip(connect()?).zip(connect()?);
+        let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone(), saver.take())));
         drop(model);
 
-        let words = (&tokenizers[..], positions);
-        let ended = on_threads("rank", starts, |(((device, ranks), (_, others)), model)| {
-            let (device, monitor) = (
-                device.without_autodiff().autodiff(),
-                (ranks.rank() == 0).then(|| Monitor::new(recipe.clone())),
-            );
-            let trainer = Trainer::distributed(&model, &device, self.config.clone(), ranks)?;
+        let ended = on_threads("rank", starts, |(lines, model, saver)| {
+            let (((device, trainers), (_, others)), (_, monitors)) = lines;
+            let device = device.without_autodiff().autodiff();
+            let trainer = Trainer::distributed(&model, &device, self.config.clone(), trainers)?;
             drop(model);
-            let mut rank = Rank { trainer, others, device, monitor, words, is_whole };
-            Ok((self.train(&mut rank)?, rank.trainer.into_model()))
+            let (tokenizers, losses) = (&tokenizers[..], LossWatch::default());
+            Rank { run: &self, trainer, others, device, tokenizers, positions, saver, losses }
+                .run(&recipe, monitors)
         });
         let mut results = Vec::from_iter(ended.into_iter().map(joined));
-        // A rank that only lost another is not the cause.
-        results.sort_by_key(|result| matches!(result, Err(PipelineError::Train(TrainError::Collective(_)))));
-        let (ending, model) = results.into_iter().collect::<Result<Vec<_>, PipelineError>>()?.swap_remove(0);
-        if let (Ending::Finished, Some(output)) = (&ending, &self.output) {
-            output.result(|folder| match is_whole {
-                true => {
-                    let model = gradzoo_lora::merge(params::map(model, |name, _| frozen.remove(name)))?;
-                    Ok(Pipeline { model, vae, tokenizers, device, has_zero_negative, notes }
-                        .save(folder, Precision::F32)?)
+        // A rank that only lost another, or only heard of a finding, is not the cause.
+        results.sort_by_key(|result| match result {
+            Err(PipelineError::Train(TrainError::Collective(_))) => 2,
+            Err(_) => 0,
+            Ok(Ending::NotTraining(Some(_))) => 1,
+            Ok(_) => 3,
+        });
+        results.swap_remove(0)
+    }
+}
+
+impl Rank<'_> {
+    fn run(mut self, recipe: &Recipe, monitors: Box<dyn Collective>) -> Result<Ending, PipelineError> {
+        let start = Start::of(self.trainer.model());
+        if let Some(report) = self.resume()? {
+            return Ok(Ending::NotTraining(Some(report).filter(|_| self.saver.is_some())));
+        }
+        let (run, taken) = (self.run, self.trainer.steps());
+        let highest_share =
+            taken.checked_sub(1).map_or(0.0, |last| run.tune.share(last.min(run.tune.warm_up), run.steps));
+        let monitor =
+            Monitor::new(recipe.clone()).resuming(taken as usize, run.learning_rate * highest_share);
+
+        let ending = match self.train(monitor.ranks(monitors), &start) {
+            Ok(ending) => ending,
+            Err(error) => {
+                // A step that fails changes nothing. If saving fails too, the first error is the one to tell.
+                if let Err(second) = self.save(Occasion::Failure(None)) {
+                    self.tell(Event::Note(&format!("the last good state could not be saved: {second}")));
                 }
-                false => self.save_parts(&model, folder),
-            })?;
+                return Err(error);
+            }
+        };
+        match (&ending, &self.saver) {
+            (Ending::Finished, Some(saver)) => {
+                // The moments go first, since writing a whole model takes memory too.
+                let model = self.trainer.into_model();
+                saver.result(&model)?;
+            }
+            (Ending::NotTraining(report), _) => self.save(Occasion::Failure(report.as_ref()))?,
+            _ => {}
         }
         Ok(ending)
     }
 
-    fn train(&self, rank: &mut Rank<'_>) -> Result<Ending, PipelineError> {
-        let leads = rank.others.rank() == 0;
-        let tell = |event: Event<'_>| {
-            if leads {
-                (self.tell)(event)
-            }
-        };
-        if let Some(checkpoint) = &self.checkpoint {
-            rank.trainer.load_state(&checkpoint.join(STATE))?;
-            tell(Event::Note(&format!("resuming after step {}", rank.trainer.steps())));
+    /// Loads the checkpoint, if there is one. It returns the report that stopped its run, if that still holds.
+    fn resume(&mut self) -> Result<Option<Report>, PipelineError> {
+        let run = self.run;
+        if let Some(checkpoint) = &run.checkpoint {
+            self.trainer.load_state(&checkpoint.join(STATE))?;
+            self.tell(Event::Note(&format!("resuming after step {}", self.trainer.steps())));
         }
-        let (mut saved, mut failure) = (rank.trainer.steps(), None);
-        if saved > self.steps {
+        let taken = self.trainer.steps();
+        if taken > run.steps {
             return refuse(
                 "max_train_steps",
-                format!("at least the {saved} steps that the checkpoint has taken"),
-                self.steps,
+                format!("at least the {taken} steps that the checkpoint has taken"),
+                run.steps,
             );
         }
-        let starts = rank.others.gather(format!("{saved} {} {}", self.steps, self.settings).into_bytes())?;
+        let starts = self.others.gather(format!("{taken} {} {:?}", run.steps, run.settings).into_bytes())?;
         if let Some(other) = starts.iter().position(|start| *start != starts[0]) {
-            return Err(CollectiveError::OutOfStep(format!(
-                "ranks 0 and {other} differ in their settings, data or checkpoint"
-            ))
-            .into());
+            let difference = format!("ranks 0 and {other} differ in their settings, data or checkpoint");
+            return Err(CollectiveError::OutOfStep(difference).into());
         }
-        loop {
-            let mut judge = |report: Option<Report>| match report {
-                Some(report) if report.status() == Status::Fail => failure = Some(report),
-                // The few steps that a resumed run has left may rightly show nothing.
-                Some(report) if report.status() == Status::Inconclusive && self.checkpoint.is_none() => {
-                    failure = Some(report);
+        let stored =
+            run.checkpoint.as_ref().map(|checkpoint| checkpoint.join(REPORT)).filter(|path| path.exists());
+        if let Some(report) = stored.map(|path| Report::load(&path)).transpose()? {
+            // More steps can mend only a run that was too short to show anything.
+            if report.status() != Status::Inconclusive || taken == run.steps {
+                return Ok(Some(report));
+            }
+        }
+        if let Some(folder) = self.saver.as_mut().map(|saver| saver.start_after(taken)).transpose()?.flatten()
+        {
+            self.tell(Event::Note(&format!(
+                "the later checkpoints and any result are now in {}",
+                folder.display()
+            )));
+        }
+        Ok(None)
+    }
+
+    fn train(&mut self, mut monitor: Monitor, start: &Start) -> Result<Ending, PipelineError> {
+        let Run { tune, steps, .. } = *self.run;
+        while self.trainer.steps() < steps {
+            let report = self.step(&mut monitor)?;
+            let (failure, done) = (self.judge(report), self.trainer.steps());
+            match self.agree(failure.is_some())? {
+                NOT_TRAINING => return Ok(self.not_training(failure)),
+                // The last step's checkpoint waits for the verdict.
+                _ if done == steps => {}
+                INTERRUPTED => {
+                    self.save(Occasion::Asked)?;
+                    return Ok(Ending::Interrupted(done));
                 }
-                Some(report) => tell(Event::Checked(&report)),
-                None => {}
-            };
-            if rank.trainer.steps() < self.steps {
-                judge(self.step(rank, &tell)?);
-            }
-            let done = rank.trainer.steps();
-            if done == self.steps {
-                judge(rank.monitor.take().and_then(|monitor| monitor.finish(rank.trainer.model())));
-            }
-            let own = match &failure {
-                Some(_) => NOT_TRAINING,
-                None if self.tune.interrupt.load(Ordering::Relaxed) => INTERRUPTED,
-                None => GO_ON,
-            };
-            let agreed = rank.others.gather(vec![own])?.concat().into_iter().max().unwrap_or(own);
-            if agreed == NOT_TRAINING {
-                return Ok(Ending::NotTraining(failure));
-            }
-            let every = self.tune.checkpoint_every;
-            let is_due =
-                agreed == INTERRUPTED || (every > 0 && (done.is_multiple_of(every) || done == self.steps));
-            if let Some(output) = self.output.as_ref().filter(|_| leads && is_due && done > saved) {
-                tell(Event::Saved(&output.checkpoint(
-                    done,
-                    &self.settings,
-                    self.tune.checkpoints_kept,
-                    |folder| {
-                        rank.trainer.save_state(&folder.join(STATE))?;
-                        if rank.is_whole { Ok(()) } else { self.save_parts(rank.trainer.model(), folder) }
-                    },
-                )?));
-                saved = done;
-            }
-            if done == self.steps {
-                return Ok(Ending::Finished);
-            } else if agreed == INTERRUPTED {
-                return Ok(Ending::Interrupted(done));
+                _ if tune.checkpoint_every > 0 && done.is_multiple_of(tune.checkpoint_every) => {
+                    self.save(Occasion::Asked)?;
+                }
+                _ if self.saver.as_ref().is_some_and(Saver::is_time) => self.save(Occasion::Timer)?,
+                _ => {}
             }
         }
+        let failure = self.judge(monitor.finish(self.trainer.model()));
+        if self.agree(failure.is_some())? == NOT_TRAINING {
+            return Ok(self.not_training(failure));
+        }
+        start.check(self.trainer.model())?;
+        if tune.checkpoint_every > 0 {
+            self.save(Occasion::Asked)?;
+        }
+        Ok(Ending::Finished)
     }
 
     /// It returns the monitor's report, when there is one.
-    fn step(&self, rank: &mut Rank<'_>, tell: &dyn Fn(Event<'_>)) -> Result<Option<Report>, PipelineError> {
-        let (FineTune { accumulation, batch_size, seed, .. }, step) = (self.tune, rank.trainer.steps());
-        let batch = |index: usize| {
-            let first =
-                ((step as usize * accumulation + index) * self.ranks + rank.others.rank()) * batch_size;
-            let samples = (first..first + batch_size)
-                .map(|position| self.data.sample(&Rng::new(*seed).fork("data"), position));
-            let (latents, texts, time_ids): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;
-            let latents = AnyTensor::from(Tensor::cat(latents, 0)).constant_on(&rank.device).into_ranked();
-            Ok((latents, prompt(rank.words.0, rank.words.1, &texts, &time_ids)?))
-        };
-        let batches: Vec<_> = (0..*accumulation).map(batch).collect::<Result<_, PipelineError>>()?;
-        let learning_rate = self.learning_rate * self.tune.share(step, self.steps);
-        rank.trainer.set_learning_rate(learning_rate);
-        let (taken, report) = match &mut rank.monitor {
-            Some(monitor) => monitor.step(&mut rank.trainer, &Denoising, &batches)?,
-            None => (rank.trainer.step(&Denoising, &batches)?, None),
-        };
+    fn step(&mut self, monitor: &mut Monitor) -> Result<Option<Report>, PipelineError> {
+        let (run, step) = (self.run, self.trainer.steps());
+        let batches: Vec<_> =
+            (0..run.tune.accumulation).map(|index| self.batch(step, index)).collect::<Result<_, _>>()?;
+        let learning_rate = run.learning_rate * run.tune.share(step, run.steps);
+        self.trainer.set_learning_rate(learning_rate);
+        let (taken, report) = monitor.step(&mut self.trainer, &Denoising, &batches)?;
         if !taken.is_skipped() {
-            tell(Event::Step { done: step + 1, of: self.steps, loss: taken.loss(), learning_rate });
+            let (done, loss) = (step + 1, taken.loss());
+            self.tell(Event::Step { done, of: run.steps, loss, learning_rate });
+            if let Some(warning) = self.losses.see(done, loss, done == run.steps) {
+                self.tell(Event::Note(&warning));
+            }
         }
         Ok(report)
     }
 
-    /// The adapters and the token, whichever there are.
-    fn save_parts(&self, model: &StableDiffusion, folder: &Path) -> Result<(), PipelineError> {
-        let has_adapters = !gradzoo_lora::adapter_names(model).is_empty();
-        for dialect in self.tune.dialects.iter().filter(|_| has_adapters) {
-            gradzoo_lora::save(model, &folder.join(dialect.file_name()), *dialect)?;
+    /// This rank's micro-batch with this `index` in a step.
+    fn batch(&self, step: u64, index: usize) -> Result<(Tensor<5>, Prompt), PipelineError> {
+        let (run, FineTune { accumulation, batch_size, seed, .. }) = (self.run, self.run.tune);
+        let first = ((step as usize * accumulation + index) * run.ranks + self.others.rank()) * batch_size;
+        let samples = (first..first + batch_size)
+            .map(|position| run.data.sample(&Rng::new(*seed).fork("data"), position));
+        let (latents, texts, time_ids): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;
+        let latents = AnyTensor::from(Tensor::cat(latents, 0)).constant_on(&self.device).into_ranked();
+        Ok((latents, prompt(self.tokenizers, self.positions, &texts, &time_ids)?))
+    }
+
+    /// Tells of a report that lets the run go on, and returns one that does not.
+    fn judge(&self, report: Option<Report>) -> Option<Report> {
+        let report = report?;
+        match report.status() {
+            Status::Pass => self.tell(Event::Checked(&report)),
+            // The last steps of a decay may rightly show nothing. The result is still compared with the start.
+            Status::Inconclusive
+                if self.run.checkpoint.is_some() && self.trainer.steps() == self.run.steps => {}
+            _ => return Some(report),
         }
-        Ok(self
-            .tune
-            .selection
-            .token
-            .iter()
-            .try_for_each(|(token, _)| embeddings::save(model, token, folder))?)
+        None
+    }
+
+    fn agree(&mut self, has_failed: bool) -> Result<u8, CollectiveError> {
+        let own = if has_failed {
+            NOT_TRAINING
+        } else if self.run.tune.interrupt.load(Ordering::Relaxed) {
+            INTERRUPTED
+        } else {
+            GO_ON
+        };
+        Ok(self.others.gather(vec![own])?.concat().into_iter().max().unwrap_or(own))
+    }
+
+    /// The ranks have the same gradients and compare their weights, so the first one's report stands for all.
+    fn not_training(&self, report: Option<Report>) -> Ending {
+        Ending::NotTraining(report.filter(|_| self.run.tune.transport.process() == 0))
+    }
+
+    fn save(&mut self, occasion: Occasion<'_>) -> Result<(), PipelineError> {
+        let Some(saver) = &mut self.saver else { return Ok(()) };
+        if let Some(folder) = saver.checkpoint(&self.trainer, occasion)? {
+            self.tell(Event::Saved(&folder));
+        }
+        Ok(())
+    }
+
+    fn tell(&self, event: Event<'_>) {
+        if self.saver.is_some() {
+            (self.run.tell)(event);
+        }
     }
 }
 

@@ -93,10 +93,12 @@ fn a_config_that_asks_for_too_much_memory_is_refused_at_once() {
     assert_refused(Pipeline::load(&source, &device()), &["at most 20000000000 parameters"]);
 }
 
-#[test]
-fn a_checkpoint_of_version_1_resumes_and_its_adapters_open() {
+#[rstest]
+fn a_checkpoint_of_each_version_resumes_and_its_adapters_open(
+    #[values("checkpoint-2", "run-2/checkpoint-2")] name: &str,
+) {
     let scratch = Scratch::new();
-    let (stored, mut tune) = (fixture("checkpoint-2"), scratch.tune("sd", "out"));
+    let (stored, mut tune) = (fixture(name), scratch.tune("sd", "out"));
     (tune.resume, tune.selection.unet_layers) = (Resume::From(stored.clone()), vec!["attn2.to_v".to_owned()]);
     assert_eq!(finish(&tune).iter().filter(|event| event.starts_with("Step")).count(), 2);
     for name in ["pytorch_lora_weights.safetensors", "lora_kohya.safetensors", "peft"] {

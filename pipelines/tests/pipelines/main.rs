@@ -2,6 +2,7 @@
 
 mod corruption;
 mod data;
+mod endings;
 mod files;
 mod training;
 

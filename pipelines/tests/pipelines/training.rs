@@ -176,8 +176,7 @@ fn a_run_that_is_not_training_stops_and_says_why(
     let mut tune = scratch.tune("sd", "out");
     tune.steps = Some(steps);
     spoil(&mut tune);
-    let ending =
-        tune.run(&|event| assert!(!matches!(event, Event::Step { done: 9, .. } | Event::Saved(_)))).unwrap();
+    let ending = tune.run(&|event| assert!(!matches!(event, Event::Step { done: 9, .. }))).unwrap();
     assert!(
         matches!(&ending, Ending::NotTraining(Some(report)) if !report.cells()[0].params_with(verdict).is_empty()),
         "{ending:?}"
@@ -187,7 +186,7 @@ fn a_run_that_is_not_training_stops_and_says_why(
 
 #[rstest]
 #[case(|tune: &mut FineTune| tune.resume = Resume::No, "--output_dir")]
-#[case(|tune: &mut FineTune| tune.resume = Resume::From("checkpoint-3".into()), "latest checkpoint")]
+#[case(|tune: &mut FineTune| tune.resume = Resume::From(fixture("checkpoint-2")), "one of its checkpoints")]
 #[case(|tune: &mut FineTune| tune.seed = 1, "`seed`")]
 #[case(|tune: &mut FineTune| tune.selection.rank = Some(2), "`trainable set`")]
 #[case(|tune: &mut FineTune| tune.selection.alpha = Some(2.0), "`lora_alpha`")]

@@ -1,6 +1,7 @@
 //! The engines behind [`Collective`].
 
 mod buckets;
+mod launcher;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod nccl;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use burn::tensor::Device;
 use gradzoo_ops::devices;
 
+use launcher::Launcher;
 use nccl::NcclRank;
 pub use threads::ThreadRank;
 
@@ -70,22 +72,43 @@ impl Transport {
     ///
     /// MPI starts once in a process, so keep this or a clone until the end. Dropping the last one waits for the other
     /// processes to drop theirs. After a timeout every call fails, and the process should exit.
-    #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
+    ///
+    /// It refuses a job in which MPI connects another number of processes than the launcher has started.
+    #[cfg(feature = "mpi")]
     pub fn mpi(timeout: Duration) -> Result<Self, TrainError> {
-        #[cfg(feature = "mpi")]
-        return Ok(Self { engine: Engine::Mpi(mpi::Job::join(timeout)?), timeout });
-        #[cfg(not(feature = "mpi"))]
-        Err(TrainError::setting("MPI", "a build with the cargo feature `mpi`", "one without"))
+        // First, since MPI sets such variables itself.
+        let launcher = Launcher::from_env();
+        let job = mpi::Job::join(timeout)?;
+        if let Some(launcher) = launcher {
+            launcher.check(job.place.size)?;
+        }
+        Ok(Self { engine: Engine::Mpi(job), timeout })
     }
 
-    /// [MPI](Self::mpi) if `mpirun` started this as one of several processes, and otherwise threads.
+    /// Ranks as the processes of an MPI job. This build refuses that, since it lacks the cargo feature `mpi`.
+    #[cfg(not(feature = "mpi"))]
+    pub fn mpi(_timeout: Duration) -> Result<Self, TrainError> {
+        Err(match Launcher::from_env().filter(|launcher| launcher.has_others()) {
+            Some(launcher) => launcher.refusal(),
+            None => TrainError::setting("MPI", "a build with the cargo feature `mpi`", "one without"),
+        })
+    }
+
+    /// [MPI](Self::mpi) if `mpirun`, `srun` or the like started this as one of several processes, and otherwise threads.
     pub fn from_env(timeout: Duration) -> Result<Self, TrainError> {
-        // Open MPI's variable, then that of MPICH and its kin.
-        let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().flat_map(std::env::var);
-        match sizes.flat_map(|size| size.parse::<usize>()).any(|size| size > 1) {
-            true => Self::mpi(timeout),
-            false => Ok(Self::threads(timeout)),
+        if Launcher::from_env().is_some_and(Launcher::has_others) {
+            Self::mpi(timeout)
+        } else {
+            Ok(Self::threads(timeout))
         }
+    }
+
+    /// What a user should know about how a launcher has started this process, such as that it is bound to one core.
+    pub fn notes(&self) -> Vec<String> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Launcher::from_env()
+            .map(|launcher| launcher.notes(cores, self.processes().is_some()))
+            .unwrap_or_default()
     }
 
     /// `threads`, `nccl` or `mpi`.

@@ -63,10 +63,11 @@ pub(super) fn run(
     let rank_on_host = world.split_shared(world.rank()).rank() as usize;
     started.send(Place { rank: world.rank() as usize, size: world.size() as usize, rank_on_host }).ok();
 
-    let mut post = Post { world: &world, deliver, present: world.size() - 1, last_busy: Instant::now() };
+    let mut post =
+        Post { world: &world, outgoing, deliver, present: world.size() - 1, last_busy: Instant::now() };
     loop {
         match outgoing.try_recv() {
-            Ok(first) => post.send([first].into_iter().chain(outgoing.try_iter())),
+            Ok(first) => post.send(first),
             Err(TryRecvError::Disconnected) if post.present == 0 => return,
             Err(_) => post.receive(),
         }
@@ -75,6 +76,7 @@ pub(super) fn run(
 
 struct Post<'a, F> {
     world: &'a SimpleCommunicator,
+    outgoing: &'a Receiver<(usize, Letter)>,
     deliver: F,
     /// How many others have not left.
     present: i32,
@@ -82,8 +84,10 @@ struct Post<'a, F> {
 }
 
 impl<F: Fn(usize, Letter)> Post<'_, F> {
-    /// It goes on receiving meanwhile, since a large letter is not sent until the other side takes it.
-    fn send(&mut self, letters: impl Iterator<Item = (usize, Letter)>) {
+    /// Sends `first` and the letters behind it. A large one is not sent until the other side takes it, which a rank
+    /// that is stopped never does. So meanwhile it goes on receiving, and sending to the others.
+    fn send(&mut self, first: (usize, Letter)) {
+        let letters = [first].into_iter().chain(self.outgoing.try_iter());
         let sealed = Vec::from_iter(letters.map(|(to, letter)| (to, letter.seal())));
         self.last_busy = Instant::now();
         mpi::request::scope(|scope| {
@@ -95,7 +99,10 @@ impl<F: Fn(usize, Letter)> Post<'_, F> {
                 if pending.is_empty() {
                     return;
                 }
-                self.receive();
+                match self.outgoing.try_recv() {
+                    Ok(next) => self.send(next),
+                    Err(_) => self.receive(),
+                }
             }
         });
     }

@@ -1,0 +1,98 @@
+//! The files that a command is told to write, checked before it does its work.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use gradzoo_ops::files::{FileError, JsonFile, TensorFile};
+
+const WEIGHTS: [&str; 9] = ["safetensors", "bin", "bpk", "ckpt", "gguf", "mpk", "onnx", "pt", "pth"];
+/// What a model folder has beside its weights.
+const CONFIGS: [&str; 2] = ["json", "txt"];
+
+/// Refuses `outputs` that cannot be written, or that would replace each other, weights or one of the `inputs`.
+pub(crate) fn check(outputs: &[&Path], inputs: &[&Path]) -> Result<(), FileError> {
+    let mut targets = Vec::new();
+    for &output in outputs {
+        let Some(target) = target_of(output)? else { continue };
+        let found = if targets.contains(&target) {
+            "one that another option names too"
+        } else if inputs.iter().any(|input| is_read(output, &target, input)) {
+            "one of this command's inputs"
+        } else if holds_weights(output, &target) {
+            "one with weights"
+        } else {
+            targets.push(target);
+            continue;
+        };
+        return Err(FileError::malformed(output, "a file that may be written over", found));
+    }
+    Ok(())
+}
+
+/// The file that writing to `output` makes or replaces. A pipe or a device has none.
+fn target_of(output: &Path) -> Result<Option<PathBuf>, FileError> {
+    let unwritable = |source| FileError::write(output, source);
+    let is_spelt_as_a_folder = output.to_string_lossy().ends_with(std::path::is_separator);
+    let target = match fs::metadata(output) {
+        Ok(found) if found.is_dir() => return Err(unwritable(ErrorKind::IsADirectory.into())),
+        _ if is_spelt_as_a_folder => return Err(unwritable(ErrorKind::IsADirectory.into())),
+        Ok(found) if !found.is_file() => return Ok(None),
+        Ok(_) => output.canonicalize().map_err(unwritable)?,
+        Err(error) if error.kind() == ErrorKind::NotFound => in_real_folder(output).map_err(unwritable)?,
+        Err(error) => return Err(unwritable(error)),
+    };
+    tempfile::tempfile_in(target.parent().unwrap_or(&target)).map_err(unwritable)?;
+    Ok(Some(target))
+}
+
+/// With the links resolved in all but the last part.
+fn in_real_folder(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    Ok(path.parent().unwrap_or(&path).canonicalize()?.join(path.file_name().unwrap_or_default()))
+}
+
+/// Whether it is `input`, or a config in that folder. A report or a picture may be kept beside a model.
+fn is_read(output: &Path, target: &Path, input: &Path) -> bool {
+    let Ok(input) = input.canonicalize() else { return false };
+    let is_inside =
+        target.starts_with(&input) || in_real_folder(output).is_ok_and(|own| own.starts_with(&input));
+    let is_report =
+        || JsonFile::open_up_to(target, 1 << 30).is_ok_and(|json| json.keys().contains_key("schema"));
+    target == input || (is_inside && target.exists() && ends_in(output, &CONFIGS) && !is_report())
+}
+
+/// The one tensor file that may be replaced is an earlier sample.
+fn holds_weights(output: &Path, target: &Path) -> bool {
+    match TensorFile::open(target) {
+        Ok(file) => !file.names().eq(["pixels"]),
+        Err(_) => {
+            let has_content = fs::metadata(target).is_ok_and(|found| found.len() > 0);
+            has_content && (ends_in(output, &WEIGHTS) || ends_in(target, &WEIGHTS))
+        }
+    }
+}
+
+fn ends_in(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
+}
+
+/// Makes the first of `sample.ENDING`, `sample-2.ENDING` and so on that does not exist, so that no other run takes it.
+pub(crate) fn claim_sample(ending: &str) -> Result<PathBuf, FileError> {
+    let mut path = PathBuf::from(format!("sample.{ending}"));
+    for number in 2.. {
+        match File::create_new(&path) {
+            Ok(_) => break,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                path = format!("sample-{number}.{ending}").into()
+            }
+            Err(error) => return Err(FileError::write(&path, error)),
+        }
+    }
+    Ok(path)
+}
+
+/// Refuses a current folder in which no file can be made.
+pub(crate) fn check_current_folder() -> Result<(), FileError> {
+    tempfile::tempfile_in(".").map(drop).map_err(|source| FileError::write(Path::new("."), source))
+}

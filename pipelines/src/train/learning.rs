@@ -1,0 +1,92 @@
+//! Whether a fine-tune has learnt, as far as its loss and its result show. The monitor judges its steps.
+
+use std::collections::{BTreeMap, HashMap};
+
+use gradzoo_models::StableDiffusion;
+use gradzoo_ops::{params, stats};
+
+use crate::PipelineError;
+
+/// A model that predicts nothing has a loss of about 1. One this many times that, or the first, has exploded.
+const EXPLODED: f64 = 4.0;
+/// A first loss above this has exploded itself, before the run was resumed.
+const HIGHEST_START: f64 = 10.0;
+/// An adapter below this share of its weight is lost in the rounding of f32 when it is merged.
+const LEAST_ADAPTER: f64 = f32::EPSILON as f64 / 2.0;
+
+/// Notices a loss that explodes.
+#[derive(Default)]
+pub(super) struct LossWatch {
+    first: Option<f64>,
+    has_warned: bool,
+}
+
+impl LossWatch {
+    /// Takes the loss of a step, and returns a warning the first time that it is far too high, and at the end.
+    pub(super) fn see(&mut self, step: u64, loss: f64, is_last: bool) -> Option<String> {
+        let first = *self.first.get_or_insert(loss);
+        let has_exploded = loss > EXPLODED * first.clamp(1.0, HIGHEST_START);
+        if !has_exploded || (self.has_warned && !is_last) {
+            return None;
+        }
+        self.has_warned = true;
+        Some(format!(
+            "the loss has exploded: it is {loss:.3e} in step {step}, where that of a sound run is below about 1; \
+             the learning rate is probably too high"
+        ))
+    }
+}
+
+/// The hashes of the trainable weights before the run's first step.
+pub(super) struct Start(HashMap<String, u128>);
+
+impl Start {
+    pub(super) fn of(model: &StableDiffusion) -> Self {
+        let trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
+        Self(trainable.map(|(name, value)| (name, stats::fingerprint(&value))).collect())
+    }
+
+    /// Refuses a `model` that is no result.
+    pub(super) fn check(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+        if let Some(name) = broken_weight(model) {
+            return Err(PipelineError::NotLearnt(format!("`{name}` holds an infinity or a NaN")));
+        }
+        let unmoved = Self::of(model).0.iter().filter(|(name, hash)| self.0.get(*name) == Some(hash)).count();
+        // In the first step of adapters, only the up matrices have a gradient.
+        if 2 * unmoved > self.0.len() {
+            return Err(PipelineError::NotLearnt(format!(
+                "{unmoved} of {} trainable tensors are as they were; raise the learning rate or shorten the warm-up",
+                self.0.len()
+            )));
+        }
+        self.check_adapters(model)
+    }
+
+    fn check_adapters(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+        let mut components = BTreeMap::<_, Vec<_>>::new();
+        for (up_matrix, size) in gradzoo_lora::relative_sizes(model) {
+            if let Some((component, _)) =
+                up_matrix.split_once('.').filter(|_| self.0.contains_key(&up_matrix))
+            {
+                components.entry(component.to_owned()).or_default().push(size);
+            }
+        }
+        for (component, sizes) in components {
+            let lost = sizes.iter().filter(|&&size| size < LEAST_ADAPTER).count();
+            if 2 * lost > sizes.len() {
+                return Err(PipelineError::NotLearnt(format!(
+                    "{lost} of the {} adapters of `{component}` are too small to change the weights that they adapt; \
+                     raise --lora_alpha, the learning rate or the number of steps",
+                    sizes.len()
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The first trainable weight that is not finite.
+pub(super) fn broken_weight(model: &StableDiffusion) -> Option<String> {
+    let mut trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
+    trainable.find(|(_, value)| !stats::norm(value).is_finite()).map(|(name, _)| name)
+}

@@ -1,0 +1,159 @@
+//! When a run saves, and what it writes.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use burn::tensor::Device;
+use gradzoo_conformance::Report;
+use gradzoo_lora::Dialect;
+use gradzoo_models::{StableDiffusion, Vae};
+use gradzoo_ops::{AnyTensor, Precision, params};
+use gradzoo_training::Trainer;
+
+use super::output::{Output, REPORT, STATE};
+use super::settings::Settings;
+use super::{FineTune, learning};
+use crate::{ClipTokenizer, Pipeline, PipelineError, embeddings};
+
+/// What a whole model needs beside the weights that have trained.
+pub(super) struct Surroundings {
+    vae: Vae,
+    tokenizers: Vec<ClipTokenizer>,
+    device: Device,
+    has_zero_negative: bool,
+    /// Mixed precision rounds the frozen weights, and they are to be saved as they were.
+    frozen: HashMap<String, AnyTensor>,
+}
+
+impl Surroundings {
+    pub(super) fn of(pipeline: &Pipeline, precision: Precision) -> Self {
+        let is_rounded = |value: &AnyTensor| precision != Precision::F32 && !value.is_trainable();
+        Self {
+            vae: pipeline.vae.clone(),
+            tokenizers: pipeline.tokenizers.clone(),
+            device: pipeline.device.clone(),
+            has_zero_negative: pipeline.has_zero_negative,
+            frozen: params::values(&pipeline.model)
+                .into_iter()
+                .filter(|(_, value)| is_rounded(value))
+                .collect(),
+        }
+    }
+
+    fn around(&self, model: &StableDiffusion) -> Result<Pipeline, PipelineError> {
+        Ok(Pipeline {
+            model: gradzoo_lora::merge(params::map(model.clone(), |name, _| self.frozen.get(name).cloned()))?,
+            vae: self.vae.clone(),
+            tokenizers: self.tokenizers.clone(),
+            device: self.device.clone(),
+            has_zero_negative: self.has_zero_negative,
+            notes: Vec::new(),
+        })
+    }
+}
+
+/// Why a checkpoint is written.
+#[derive(Clone, Copy)]
+pub(super) enum Occasion<'a> {
+    /// The user has asked for it, by its step or by interrupting.
+    Asked,
+    Timer,
+    /// The run stops, with this report if the monitor has stopped it.
+    Failure(Option<&'a Report>),
+}
+
+/// Only the first rank has one.
+pub(super) struct Saver<'a> {
+    tune: &'a FineTune,
+    settings: &'a Settings,
+    output: Output,
+    /// Only if the result is a whole model.
+    surroundings: Option<Surroundings>,
+    /// The step of the last checkpoint, and when it was written.
+    last: (u64, Instant),
+    /// The last checkpoint, if only the timer wanted it. The next takes its place.
+    timed: Option<PathBuf>,
+}
+
+impl<'a> Saver<'a> {
+    pub(super) fn new(
+        tune: &'a FineTune,
+        settings: &'a Settings,
+        output: Output,
+        surroundings: Option<Surroundings>,
+    ) -> Self {
+        Self { tune, settings, output, surroundings, last: (0, Instant::now()), timed: None }
+    }
+
+    /// It returns the folder to which it has moved the checkpoints after this `step`, if there were any.
+    pub(super) fn start_after(&mut self, step: u64) -> Result<Option<PathBuf>, PipelineError> {
+        self.last = (step, Instant::now());
+        Ok(self.output.set_aside_after(step)?)
+    }
+
+    pub(super) fn is_time(&self) -> bool {
+        self.tune.checkpoint_interval.is_some_and(|interval| self.last.1.elapsed() >= interval)
+    }
+
+    /// Writes nothing if this step has a checkpoint, or if a weight is not finite.
+    pub(super) fn checkpoint(
+        &mut self,
+        trainer: &Trainer<StableDiffusion>,
+        occasion: Occasion<'_>,
+    ) -> Result<Option<PathBuf>, PipelineError> {
+        if trainer.steps() <= self.last.0 || learning::broken_weight(trainer.model()).is_some() {
+            return Ok(None);
+        }
+        let folder = self.output.checkpoint(trainer.steps(), |folder| {
+            trainer.save_state(&folder.join(STATE))?;
+            self.write(trainer.model(), &self.tune.dialects, folder)?;
+            if let Occasion::Failure(Some(report)) = occasion {
+                report.save(&folder.join(REPORT))?;
+            }
+            Ok(self.settings.save(folder)?)
+        })?;
+        self.last = (trainer.steps(), Instant::now());
+        // The earlier checkpoints of a run that fails may be better than its last.
+        if matches!(occasion, Occasion::Failure(_)) {
+            return Ok(Some(folder));
+        }
+        if let Some(timed) = self.timed.take().filter(|timed| timed.exists()) {
+            self.output.remove(&timed)?;
+        }
+        match (occasion, self.tune.checkpoints_kept) {
+            (Occasion::Timer, _) => self.timed = Some(folder.clone()),
+            (_, Some(count)) => self.output.keep_latest(count)?,
+            _ => {}
+        }
+        Ok(Some(folder))
+    }
+
+    /// An earlier result in another dialect is written anew, so that none is stale.
+    pub(super) fn result(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+        let mut dialects = self.tune.dialects.clone();
+        dialects.extend(self.output.dialects().filter(|dialect| !self.tune.dialects.contains(dialect)));
+        self.output.result(|folder| self.write(model, &dialects, folder))
+    }
+
+    /// The whole model, or else the adapters and the token, whichever there are.
+    fn write(
+        &self,
+        model: &StableDiffusion,
+        dialects: &[Dialect],
+        folder: &Path,
+    ) -> Result<(), PipelineError> {
+        if let Some(surroundings) = &self.surroundings {
+            return Ok(surroundings.around(model)?.save(folder, Precision::F32)?);
+        }
+        if !gradzoo_lora::adapter_names(model).is_empty() {
+            for dialect in dialects {
+                gradzoo_lora::save(model, &folder.join(dialect.file_name()), *dialect)?;
+            }
+        }
+        if let Some((token, _)) = &self.tune.selection.token {
+            embeddings::save(model, token, folder)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! What a resumed run must share with the one that was saved, as `run.json` has it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use gradzoo_ops::files::{FileError, JsonFile, write_json};
+use gradzoo_ops::{AnyTensor, params};
+use serde_json::json;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use crate::data::{Catalogue, Dataset};
+use crate::{FineTune, Pipeline, PipelineError, Size};
+
+const FILE: &str = "run.json";
+const FROZEN: &str = "frozen weights";
+/// How many values of each frozen tensor version 1 has hashed.
+const FIRST_VALUES: usize = 256;
+/// The keys of a config that say how it was saved. So do those that begin with an underscore.
+const PROVENANCE: [&str; 3] = ["dtype", "torch_dtype", "transformers_version"];
+
+type Texts = BTreeMap<String, String>;
+
+/// All are texts, which JSON does not round.
+#[derive(Debug)]
+pub(super) struct Settings {
+    options: Texts,
+    /// By component and key, such as `unet: act_fn`.
+    configs: Texts,
+    /// The hash of the frozen weights as version 1 has it.
+    first_values: String,
+}
+
+/// What a run has worked out from its options.
+pub(super) struct Derived<'a> {
+    pub(super) learning_rate: f64,
+    pub(super) ranks: usize,
+    pub(super) size: Size,
+    pub(super) data: &'a Dataset,
+    /// From [`hash_of_tokens`].
+    pub(super) tokens: u128,
+}
+
+impl Settings {
+    pub(super) fn of(tune: &FineTune, pipeline: &Pipeline, derived: &Derived<'_>) -> Self {
+        let (mut frozen, mut first_values, mut trained) = (Xxh3::new(), Xxh3::new(), Xxh3::new());
+        for (name, value) in params::values(&pipeline.model).into_iter().chain(params::values(&pipeline.vae))
+        {
+            if value.is_trainable() {
+                trained.update(format!("{name}{:?}", value.shape()).as_bytes());
+            } else {
+                // Of the bytes on the host, since the device may change.
+                frozen.update(value.to_data().as_bytes());
+                first_values.update(&hash_of_first_values(&value).to_le_bytes());
+            }
+        }
+        let FineTune { data, selection, .. } = tune;
+        let ([beta1, beta2], epsilon, decay) = tune.optimizer.settings();
+        let prediction =
+            if pipeline.model.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" };
+        let options = [
+            (FROZEN, format!("{:x}", frozen.digest())),
+            ("trainable set", format!("{:x}", trained.digest())),
+            ("pictures and captions", format!("{:x}", derived.data.digest)),
+            ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
+            ("prediction_type", prediction.to_owned()),
+            ("seed", tune.seed.to_string()),
+            ("ranks", derived.ranks.to_string()),
+            ("resolution", derived.size.to_string()),
+            ("train_batch_size", tune.batch_size.to_string()),
+            ("gradient_accumulation_steps", tune.accumulation.to_string()),
+            ("learning_rate", derived.learning_rate.to_string()),
+            ("lr_scheduler", format!("{:?}", tune.decay).to_lowercase()),
+            ("lr_warmup_steps", tune.warm_up.to_string()),
+            ("adam_beta1", beta1.to_string()),
+            ("adam_beta2", beta2.to_string()),
+            ("adam_epsilon", epsilon.to_string()),
+            ("adam_weight_decay", decay.to_string()),
+            ("max_grad_norm", tune.clip_norm.to_string()),
+            ("mixed_precision", tune.precision.to_string()),
+            ("center_crop", (data.center_crop || data.cache_latents).to_string()),
+            ("random_flip", data.random_flip.to_string()),
+        ];
+        let mut configs = configs_of(pipeline);
+        configs.insert("tokenizer: the captions' ids".to_owned(), format!("{:x}", derived.tokens));
+        Self {
+            options: options.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+            configs,
+            first_values: format!("{:x}", first_values.digest()),
+        }
+    }
+
+    pub(super) fn save(&self, checkpoint: &Path) -> Result<(), FileError> {
+        write_json(
+            &checkpoint.join(FILE),
+            &json!({"version": 2, "settings": self.options, "configs": self.configs}),
+        )
+    }
+
+    /// Refuses a checkpoint of a run whose settings were other, since going on would not give that run.
+    pub(super) fn check(&self, checkpoint: &Path) -> Result<(), FileError> {
+        let run = JsonFile::open(&checkpoint.join(FILE))?;
+        let saved = |key| JsonFile::from_value(run.path(), run.require(key, "those of the run")?);
+        match run.require::<u64>("version", "1 or 2")? {
+            1 => {
+                let mut options = self.options.clone();
+                options.insert(FROZEN.to_owned(), self.first_values.clone());
+                compare(&saved("settings")?, &options)
+            }
+            2 => {
+                compare(&saved("settings")?, &self.options)?;
+                compare(&saved("configs")?, &self.configs)
+            }
+            _ => Err(run.refuse("version", "1 or 2")),
+        }
+    }
+}
+
+fn compare(saved: &JsonFile, own: &Texts) -> Result<(), FileError> {
+    for key in own.keys().chain(saved.keys().keys()) {
+        let own = own.get(key).map(String::as_str);
+        if saved.keys().get(key).map(|value| value.as_str()) != own.map(Some) {
+            return Err(saved.refuse(key, format!("that of this command, {}", json!(own))));
+        }
+    }
+    Ok(())
+}
+
+fn configs_of(pipeline: &Pipeline) -> Texts {
+    let mut texts = Texts::new();
+    for (component, keys) in
+        pipeline.model.configs().into_iter().chain([("vae", pipeline.vae.config().keys())])
+    {
+        for (key, value) in
+            keys.iter().filter(|(key, _)| !key.starts_with('_') && !PROVENANCE.contains(&key.as_str()))
+        {
+            texts.insert(format!("{component}: {key}"), value.to_string());
+        }
+    }
+    texts
+}
+
+fn hash_of_first_values(value: &AnyTensor) -> u128 {
+    let flat = value.without_autodiff().flatten();
+    let count = flat.dims()[0].min(FIRST_VALUES);
+    xxh3_128(flat.narrow(0, 0, count).into_data().as_bytes())
+}
+
+/// What the tokenizers make of the captions.
+pub(super) fn hash_of_tokens(pipeline: &Pipeline, catalogue: &Catalogue) -> Result<u128, PipelineError> {
+    let mut hash = Xxh3::new();
+    for (caption, _) in &catalogue.captions {
+        for tokenizer in &pipeline.tokenizers {
+            hash.update(format!("{:?}", tokenizer.encode(caption, pipeline.positions())?).as_bytes());
+        }
+    }
+    Ok(hash.digest128())
+}
