@@ -48,5 +48,5 @@ pub use layers::TemporalAttention;
 pub use sampler::Sampler;
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
-pub use unet::{Context, Unet, UnetConfig};
+pub use unet::{Context, PlainStage, Unet, UnetConfig};
 pub use vae::{Vae, VaeConfig};

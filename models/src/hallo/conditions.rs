@@ -5,9 +5,9 @@ use burn::tensor::activation::sigmoid;
 use gradzoo_ops::{AnyTensor, Rng};
 
 use super::HalloConfig;
+use super::denoiser::BLANK_MOTION_FRAMES;
 use crate::InputError;
 use crate::input::{ANY, check_shape};
-use crate::unet::BLANK_MOTION_FRAMES;
 
 /// The original drops each condition in one step of this many.
 const STEPS_PER_DROP: usize = 20;

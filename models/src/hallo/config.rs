@@ -6,12 +6,14 @@ use gradzoo_ops::Rng;
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::{Value, json};
 
+use super::denoiser::HalloStage;
+use super::denoiser_config::HalloLayers;
 use super::face::{FaceLocatorConfig, ImageProjectionConfig};
 use super::files::{COMPONENTS, checkpoint_in};
 use super::{AudioProjectionConfig, Hallo};
 use crate::layers::Init;
 use crate::settings::preset;
-use crate::unet::{HalloLayers, Role};
+use crate::unet::{sd15_keys, tiny_keys};
 use crate::weights::CONFIG;
 use crate::{ModelFolder, NoiseSchedule, UnetConfig};
 
@@ -20,6 +22,7 @@ use crate::{ModelFolder, NoiseSchedule, UnetConfig};
 pub struct HalloConfig {
     pub(super) reference: UnetConfig,
     pub(super) denoiser: UnetConfig,
+    layers: HalloLayers,
     pub(super) locator: FaceLocatorConfig,
     pub(super) image: ImageProjectionConfig,
     pub(super) audio: AudioProjectionConfig,
@@ -39,9 +42,12 @@ impl HalloConfig {
             return Ok(Self { schedule, ..Self::stage2() });
         }
         let open = |name| JsonFile::open(&folder.required(name)?.join(CONFIG));
+        let reference = parse_reference(open("reference_unet")?)?;
+        let (denoiser, layers) = parse_denoiser(open("denoising_unet")?)?;
         let config = Self {
-            reference: UnetConfig::parse_as(open("reference_unet")?, Role::Reference)?,
-            denoiser: UnetConfig::parse_as(open("denoising_unet")?, Role::Animated)?,
+            reference,
+            denoiser,
+            layers,
             locator: FaceLocatorConfig::parse(open("face_locator")?)?,
             image: ImageProjectionConfig::parse(open("imageproj")?)?,
             audio: AudioProjectionConfig::from_file(&folder.required("audioproj")?.join(CONFIG))?,
@@ -53,18 +59,21 @@ impl HalloConfig {
 
     /// The published model.
     pub fn stage2() -> Self {
-        Self::preset(UnetConfig::hallo(), &[16, 32, 64, 128], 512, json!({}))
+        let motion = json!({"num_attention_heads": 8, "temporal_position_encoding_max_len": 32});
+        Self::preset(preset_unets(json!({}), 768, motion), &[16, 32, 64, 128], 512, json!({}))
     }
 
     /// The structure of the published model with 16 channels at most.
     pub fn tiny() -> Self {
         let audio =
             json!({"blocks": 3, "channels": 4, "intermediate_dim": 16, "output_dim": 6, "context_tokens": 3});
-        Self::preset(UnetConfig::hallo_tiny(), &[4, 6, 8, 10], 9, audio)
+        let motion =
+            json!({"num_attention_heads": 4, "temporal_position_encoding_max_len": 12, "norm_num_groups": 2});
+        Self::preset(preset_unets(tiny_keys(), 6, motion), &[4, 6, 8, 10], 9, audio)
     }
 
     fn preset(
-        [reference, denoiser]: [UnetConfig; 2],
+        Unets { reference, denoiser, layers }: Unets,
         locator: &[usize],
         face_width: usize,
         audio: Value,
@@ -80,6 +89,7 @@ impl HalloConfig {
         Self {
             reference,
             denoiser,
+            layers,
             locator: preset(locator, json!({}), FaceLocatorConfig::parse),
             image: preset(image, json!({}), ImageProjectionConfig::parse),
             audio: AudioProjectionConfig::preset(audio),
@@ -87,7 +97,7 @@ impl HalloConfig {
         }
     }
 
-    /// The denoiser's architecture.
+    /// The skeleton of the denoiser, without its audio and motion modules.
     pub fn denoiser(&self) -> &UnetConfig {
         &self.denoiser
     }
@@ -99,7 +109,7 @@ impl HalloConfig {
 
     /// The most frames that a clip may have, its motion frames included.
     pub fn max_frames(&self) -> usize {
-        self.layers().max_frames
+        self.layers.max_frames
     }
 
     /// Builds the model with random weights, which are not allocated until they are used.
@@ -110,7 +120,9 @@ impl HalloConfig {
         let init = &mut Init::new(rng, "face", device);
         Hallo {
             reference_unet: self.reference.init(&rng.fork("reference"), device),
-            denoising_unet: self.denoiser.init(rng, device),
+            denoising_unet: self
+                .denoiser
+                .init_with(rng, device, |init, stage| HalloStage::new(init, stage, &self.layers)),
             face_locator: Block::probe(self.locator.init(init)),
             imageproj: Block::probe(self.image.init(init)),
             audioproj: Block::probe(self.audio.init(rng, device)),
@@ -118,13 +130,9 @@ impl HalloConfig {
         }
     }
 
-    fn layers(&self) -> &HalloLayers {
-        self.denoiser.hallo_layers().expect("the denoiser was read as Hallo's")
-    }
-
     fn check_fit(&self) -> Result<(), FileError> {
         let Self { denoiser, locator, image, audio, .. } = self;
-        denoiser.check_reference(&self.reference)?;
+        denoiser.check_same_skeleton(&self.reference)?;
         for (json, key, found, expected, source) in [
             (
                 &denoiser.json,
@@ -140,7 +148,7 @@ impl HalloConfig {
                 denoiser.context_width(),
                 "`cross_attention_dim`",
             ),
-            (&audio.json, "output_dim", audio.width, self.layers().audio_width, "`audio_attention_dim`"),
+            (&audio.json, "output_dim", audio.width, self.layers.audio_width, "`audio_attention_dim`"),
             (
                 &locator.json,
                 "conditioning_embedding_channels",
@@ -155,6 +163,44 @@ impl HalloConfig {
         }
         Ok(())
     }
+}
+
+/// Its file does not say that it has no output layers.
+fn parse_reference(json: JsonFile) -> Result<UnetConfig, FileError> {
+    json.only("_class_name", &[json!("UNet2DConditionModel")])?;
+    json.only("addition_embed_type", &[])?;
+    let mut config = UnetConfig::parse(json)?;
+    config.has_output_layers = false;
+    Ok(config)
+}
+
+fn parse_denoiser(json: JsonFile) -> Result<(UnetConfig, HalloLayers), FileError> {
+    let mut config = UnetConfig::parse_skeleton(json, true)?;
+    config.activation_factor = 4.0;
+    let layers = HalloLayers::parse(&config.json, &config.levels)?;
+    Ok((config, layers))
+}
+
+struct Unets {
+    reference: UnetConfig,
+    denoiser: UnetConfig,
+    layers: HalloLayers,
+}
+
+/// The two UNets on Stable Diffusion 1.5 with these `changes`.
+fn preset_unets(changes: Value, audio_width: usize, mut motion: Value) -> Unets {
+    let reference = preset(sd15_keys(), changes, parse_reference);
+    motion["attention_block_types"] = json!(["Temporal_Self", "Temporal_Self"]);
+    motion["num_transformer_block"] = json!(1);
+    motion["temporal_position_encoding"] = json!(true);
+    let stage2 = json!({
+        "use_inflated_groupnorm": true, "use_audio_module": true, "audio_attention_dim": audio_width,
+        "stack_enable_blocks_name": ["up", "down", "mid"], "stack_enable_blocks_depth": [0, 1, 2, 3],
+        "use_motion_module": true, "motion_module_type": "Vanilla", "motion_module_mid_block": true,
+        "motion_module_resolutions": [1, 2, 4, 8], "motion_module_kwargs": motion,
+    });
+    let (denoiser, layers) = preset(reference.keys_in_3d(), stage2, parse_denoiser);
+    Unets { reference, denoiser, layers }
 }
 
 fn has_components(folder: &ModelFolder) -> bool {

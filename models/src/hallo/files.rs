@@ -58,7 +58,7 @@ impl Hallo {
         }
         let [reference, denoiser, locator, image, audio] = COMPONENTS.map(|name| folder.join(name));
         self.reference_unet.save(&reference, precision)?;
-        self.denoising_unet.save(&denoiser, precision)?;
+        FORMAT.save(&self.denoising_unet, &self.config.denoiser.json, &denoiser, precision)?;
         FORMAT.save(&self.face_locator, &self.config.locator.json, &locator, precision)?;
         FORMAT.save(&self.imageproj, &self.config.image.json, &image, precision)?;
         FORMAT.save(&self.audioproj, &self.config.audio.json, &audio, precision)?;

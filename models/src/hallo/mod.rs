@@ -1,10 +1,15 @@
 //! Hallo's second stage: a portrait, animated by speech.
 
+mod audio;
 mod audio_projection;
 mod conditions;
 mod config;
+mod denoiser;
+mod denoiser_config;
 mod face;
 mod files;
+mod motion;
+mod reference;
 
 use burn::module::Module;
 use burn::tensor::{Tensor, TensorData};
@@ -14,11 +19,12 @@ use gradzoo_ops::{Rng, cast, widened};
 pub use audio_projection::{AudioProjection, AudioProjectionConfig};
 pub use conditions::HalloConditions;
 pub use config::HalloConfig;
+use denoiser::{Animation, HalloStage};
 use face::{FaceLocator, ImageProjection};
+use reference::Bank;
 
 use crate::input::check_shape;
-use crate::layers::take_rows;
-use crate::unet::Animation;
+use crate::layers::{fold, take_rows, unfold};
 use crate::{InputError, Unet};
 
 /// The deviation of the noise that all frames and pixels of a clip's channel share.
@@ -47,7 +53,7 @@ const SNR_CAP: f64 = 5.0;
 #[derive(Module, Debug)]
 pub struct Hallo {
     reference_unet: Unet,
-    denoising_unet: Unet,
+    denoising_unet: Unet<HalloStage>,
     face_locator: Block<FaceLocator>,
     imageproj: Block<ImageProjection>,
     audioproj: Block<AudioProjection>,
@@ -66,7 +72,15 @@ impl Hallo {
 
     /// The paths of the denoiser's modules that never run: the motion modules of the blocks without attention.
     pub fn unreachable(&self) -> Vec<String> {
-        self.denoising_unet.uncalled().iter().map(|path| format!("denoising_unet.{path}")).collect()
+        let (unet, mut paths) = (&self.denoising_unet, Vec::new());
+        for (name, stages) in [("down_blocks", &unet.down_blocks), ("up_blocks", &unet.up_blocks)] {
+            for (index, stage) in stages.iter().enumerate() {
+                if stage.inner().skips_motion() {
+                    paths.push(format!("denoising_unet.{name}.{index}.motion_modules"));
+                }
+            }
+        }
+        paths
     }
 
     /// `noisy_latents` `[B, C, F, H, W]` and `B` timesteps to the prediction, of the same shape.
@@ -81,11 +95,11 @@ impl Hallo {
         check_shape("timesteps", [timesteps.len()], [clips])?;
 
         let face_tokens = self.imageproj.call(conditions.face_emb.clone(), ImageProjection::forward);
-        let mut bank = Vec::new();
+        let mut bank = Bank::default();
         if conditions.has_image {
             let images = conditions.ref_image_latents.clone();
             let context = take_rows(face_tokens.clone(), conditions.owners(clips, images.dims()[0] / clips));
-            bank = self.reference_unet.bank(images, context)?;
+            bank = Bank::of(&self.reference_unet, images, context)?;
         }
         let audio = if conditions.has_audio {
             self.audioproj.call(conditions.audio_emb.clone(), AudioProjection::project).flatten(0, 1)
@@ -95,14 +109,22 @@ impl Hallo {
                 &noisy_latents.device(),
             )
         };
+        let face = self.face_locator.call((conditions.face_region.clone(), frames), FaceLocator::forward);
         let animation = Animation {
-            face: self.face_locator.call((conditions.face_region.clone(), frames), FaceLocator::forward),
+            bank,
             audio,
             masks: conditions.masks.clone(),
             scales: conditions.motion_scale,
             reference_clips: conditions.owners(clips, frames).collect(),
         };
-        self.denoising_unet.animate(noisy_latents, timesteps, face_tokens, animation, bank)
+        let (prediction, _) = self.denoising_unet.run(
+            fold(noisy_latents),
+            Some(face),
+            timesteps,
+            face_tokens.into(),
+            animation,
+        )?;
+        Ok(unfold(prediction, frames))
     }
 
     /// The training loss on clean `latents` `[B, C, F, H, W]`, at a uniform timestep for each clip.

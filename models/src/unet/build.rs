@@ -9,8 +9,9 @@ use gradzoo_checkpointing::Block;
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{Rng, params};
 
-use super::config::{TIME_IDS, Variant};
-use super::stage::{Place, Stage};
+use super::config::TIME_IDS;
+use super::plain::PlainStage;
+use super::stage::{Blueprint, Place, Stage};
 use super::time::TimeEmbedding;
 use super::{Unet, UnetConfig};
 use crate::Precision;
@@ -20,7 +21,20 @@ use crate::weights::{CONFIG, Format, refuse_adapters};
 impl UnetConfig {
     /// Builds the UNet with random weights, which are not allocated until they are used.
     pub fn init(&self, rng: &Rng, device: &Device) -> Unet {
+        self.init_with(rng, device, PlainStage::new)
+    }
+
+    /// The same with a family's own stages.
+    pub(crate) fn init_with<S: Stage>(
+        &self,
+        rng: &Rng,
+        device: &Device,
+        new_stage: impl Fn(&mut Init, &Blueprint<'_>) -> S,
+    ) -> Unet<S> {
         let init = &mut Init::new(rng, "unet", device);
+        let mut stage = |place, index, inputs: &[usize]| {
+            Block::probe(new_stage(init, &Blueprint { config: self, place, index, inputs }))
+        };
         let (first, last) = (self.first_width(), self.levels.len() - 1);
         // The widths of the running value and of the skips, as the forward pass will have them.
         let (mut width, mut skips) = (first, vec![first]);
@@ -30,18 +44,18 @@ impl UnetConfig {
             let inputs: Vec<_> =
                 (0..level.layers).map(|_| std::mem::replace(&mut width, level.width)).collect();
             skips.extend(std::iter::repeat_n(width, level.layers + usize::from(index < last)));
-            down_blocks.push(Block::probe(Stage::new(init, self, Place::Down, index, &inputs)));
+            down_blocks.push(stage(Place::Down, index, &inputs));
         }
-        let mid_block = Block::probe(Stage::new(init, self, Place::Mid, last, &[width; 2]));
+        let mid_block = stage(Place::Mid, last, &[width; 2]);
         let mut up_blocks = Vec::new();
         for (index, level) in self.levels.iter().enumerate().rev() {
             let popped = skips.split_off(skips.len() - level.layers - 1).into_iter().rev();
             let inputs: Vec<_> =
                 popped.map(|skip| skip + std::mem::replace(&mut width, level.width)).collect();
-            up_blocks.push(Block::probe(Stage::new(init, self, Place::Up, index, &inputs)));
+            up_blocks.push(stage(Place::Up, index, &inputs));
         }
 
-        let predicts = self.variant != Variant::Reference;
+        let predicts = self.has_output_layers;
         Unet {
             conv_in: Block::probe(Conv::new(init, self.in_channels, first, 3)),
             time_proj: Block::probe(first),

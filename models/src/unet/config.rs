@@ -5,7 +5,6 @@ use std::path::Path;
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::{Value, json};
 
-use super::hallo_config::HalloLayers;
 use super::transformer::Sizes;
 
 /// How many numbers describe an SDXL sample's size and crop.
@@ -18,13 +17,17 @@ pub struct UnetConfig {
     pub(super) in_channels: usize,
     pub(super) out_channels: usize,
     /// From the finest to the coarsest.
-    pub(super) levels: Vec<Level>,
+    pub(crate) levels: Vec<Level>,
     pub(super) context_width: usize,
     pub(super) groups: usize,
     pub(super) epsilon: f64,
     pub(super) linear_projection: bool,
     pub(super) added: Option<Added>,
-    pub(super) variant: Variant,
+    pub(super) is_inflated: bool,
+    /// False for a UNet that is run only for what happens inside it.
+    pub(crate) has_output_layers: bool,
+    /// How many times the activations of an image model's its stages keep.
+    pub(crate) activation_factor: f64,
 }
 
 /// SDXL's added conditioning.
@@ -35,29 +38,17 @@ pub(super) struct Added {
     pub(super) id_width: usize,
 }
 
-/// What is built on the skeleton.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Variant {
-    Image,
-    /// Tune-A-Video's.
-    Inflated,
-    /// Hallo's reference UNet, which has no output layers.
-    Reference,
-    /// Hallo's denoiser.
-    Animated(HalloLayers),
-}
-
 /// One resolution of the UNet.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Level {
-    pub(super) width: usize,
+pub(crate) struct Level {
+    pub(crate) width: usize,
     /// Resnets on the way down. There is one more on the way up.
-    pub(super) layers: usize,
-    pub(super) heads: usize,
+    pub(crate) layers: usize,
+    pub(crate) heads: usize,
     /// Blocks in each transformer.
-    pub(super) depth: usize,
-    pub(super) attends_down: bool,
-    pub(super) attends_up: bool,
+    pub(crate) depth: usize,
+    pub(crate) attends_down: bool,
+    pub(crate) attends_up: bool,
 }
 
 impl UnetConfig {
@@ -105,7 +96,7 @@ impl UnetConfig {
 
     /// Whether this is Tune-A-Video's UNet.
     pub fn is_inflated(&self) -> bool {
-        self.variant == Variant::Inflated
+        self.is_inflated
     }
 
     /// Tune-A-Video's UNet on this skeleton. SDXL's cannot be inflated.
@@ -122,12 +113,7 @@ impl UnetConfig {
             let attends = level.attends_down || level.attends_up;
             (2 * level.layers + 1) as f64 * pixels * (per_pixel + if attends { transformer } else { 0.0 })
         };
-        let factor = match self.variant {
-            Variant::Image | Variant::Reference => 1.0,
-            Variant::Inflated => 2.0,
-            Variant::Animated(_) => 4.0,
-        };
-        factor * self.levels.iter().enumerate().map(at_level).sum::<f64>()
+        self.activation_factor * self.levels.iter().enumerate().map(at_level).sum::<f64>()
     }
 
     pub(super) fn time_width(&self) -> usize {
@@ -138,11 +124,7 @@ impl UnetConfig {
         self.levels[0].width
     }
 
-    pub(crate) fn hallo_layers(&self) -> Option<&HalloLayers> {
-        if let Variant::Animated(layers) = &self.variant { Some(layers) } else { None }
-    }
-
-    pub(super) fn transformer_sizes(&self, Level { width, heads, depth, .. }: Level) -> Sizes {
+    pub(crate) fn transformer_sizes(&self, Level { width, heads, depth, .. }: Level) -> Sizes {
         Sizes {
             channels: width,
             width,
@@ -153,8 +135,8 @@ impl UnetConfig {
         }
     }
 
-    /// Refuses a reference UNet whose bank would not fit this denoiser.
-    pub(crate) fn check_reference(&self, reference: &Self) -> Result<(), FileError> {
+    /// Refuses an `other` UNet whose transformers are not those of this one, in their number and sizes.
+    pub(crate) fn check_same_skeleton(&self, other: &Self) -> Result<(), FileError> {
         let skeleton = |config: &Self| {
             let each = |value: fn(&Level) -> usize| json!(Vec::from_iter(config.levels.iter().map(value)));
             [
@@ -168,16 +150,16 @@ impl UnetConfig {
                 ("up_block_types", config.keys_in_3d()["up_block_types"].clone()),
             ]
         };
-        match skeleton(self).into_iter().zip(skeleton(reference)).find(|(own, other)| own != other) {
+        match skeleton(self).into_iter().zip(skeleton(other)).find(|(own, other)| own != other) {
             Some(((key, own), _)) => {
-                Err(reference.json.refuse(key, format!("what matches the denoiser's {own}")))
+                Err(other.json.refuse(key, format!("what matches the denoiser's {own}")))
             }
             None => Ok(()),
         }
     }
 
     /// The config with the class names of the video UNets. Older files name no class for the mid block.
-    pub(super) fn keys_in_3d(&self) -> Value {
+    pub(crate) fn keys_in_3d(&self) -> Value {
         let mut keys = Value::from(self.json.keys().clone());
         keys["_class_name"] = json!("UNet3DConditionModel");
         keys["mid_block_type"] = json!("UNetMidBlock3DCrossAttn");

@@ -1,13 +1,10 @@
-//! The conditional UNet. One skeleton serves the image models, Tune-A-Video and both of Hallo's.
+//! The conditional UNet. One skeleton serves every family, and one with other layers brings its own [`Stage`].
 
-mod audio;
 mod build;
 mod config;
 mod context;
-mod flow;
-mod hallo_config;
-mod motion;
 mod parse;
+mod plain;
 mod presets;
 mod resnet;
 mod spatial;
@@ -22,15 +19,18 @@ use burn::tensor::Tensor;
 use gradzoo_checkpointing::Block;
 use gradzoo_ops::cast;
 
+pub(crate) use config::Level;
+use config::TIME_IDS;
 pub use config::UnetConfig;
-use config::{TIME_IDS, Variant};
 pub use context::Context;
-pub(crate) use flow::{Animation, BLANK_MOTION_FRAMES};
-use flow::{Conditioning, Flow};
-pub(crate) use hallo_config::HalloLayers;
-pub(crate) use parse::Role;
-use stage::Stage;
+pub use plain::PlainStage;
+pub(crate) use presets::{sd15_keys, tiny_keys};
+pub(crate) use resnet::Resnet;
+pub(crate) use spatial::{Spatial, SpatialInput};
+use stage::Flow;
+pub(crate) use stage::{Blueprint, Cargo, Conditioning, Place, Sampler, Stage};
 use time::{TimeEmbedding, sinusoid};
+pub(crate) use transformer::{Sizes, Transformer};
 
 use crate::InputError;
 use crate::input::{ANY, check_shape};
@@ -38,16 +38,16 @@ use crate::layers::{Conv, GroupNorm, fold, repeat_rows, unfold};
 
 /// The denoiser of Stable Diffusion, SDXL or Tune-A-Video. Each resnet and each transformer is a marked block.
 #[derive(Module, Debug)]
-pub struct Unet {
+pub struct Unet<S: 'static = PlainStage> {
     conv_in: Block<Conv>,
     /// The sinusoid's width. It has no weights, and is marked so that its output can be observed.
     time_proj: Block<usize>,
     time_embedding: Block<TimeEmbedding>,
     add_time_proj: Option<Block<usize>>,
     add_embedding: Option<Block<TimeEmbedding>>,
-    down_blocks: Vec<Block<Stage>>,
-    mid_block: Block<Stage>,
-    up_blocks: Vec<Block<Stage>>,
+    pub(crate) down_blocks: Vec<Block<S>>,
+    mid_block: Block<S>,
+    pub(crate) up_blocks: Vec<Block<S>>,
     conv_norm_out: Option<GroupNorm>,
     conv_out: Option<Conv>,
     #[module(skip)]
@@ -69,16 +69,9 @@ impl Unet {
         timesteps: &[f32],
         context: impl Into<Context>,
     ) -> Result<Tensor<4>, InputError> {
-        if !matches!(self.config.variant, Variant::Image | Variant::Inflated) {
-            return Err(InputError::new(
-                "sample",
-                "a call through `Hallo`, whose UNet this is",
-                "a direct one",
-            ));
-        }
         check_shape("sample", sample.dims(), [ANY, self.config.in_channels, ANY, ANY])?;
         check_shape("timestep", [timesteps.len()], [sample.dims()[0]])?;
-        Ok(self.run(sample, timesteps, context.into(), None, Vec::new())?.x)
+        Ok(self.run(sample, None, timesteps, context.into(), ())?.0)
     }
 
     /// Like [`forward`](Self::forward) for clips `[B, C, F, H, W]`, on an [inflated](Self::inflate) UNet.
@@ -99,70 +92,49 @@ impl Unet {
         }
         check_shape("sample", sample.dims(), [ANY, self.config.in_channels, ANY, ANY, ANY])?;
         check_shape("timestep", [timesteps.len()], [batch])?;
-        Ok(unfold(self.run(fold(sample), timesteps, context.into(), None, Vec::new())?.x, frames))
+        Ok(unfold(self.run(fold(sample), None, timesteps, context.into(), ())?.0, frames))
     }
+}
 
-    /// The bank of a reference UNet for `images` `[B * R, C, H, W]`, with one row of `context` each.
-    pub(crate) fn bank(&self, images: Tensor<4>, context: Tensor<3>) -> Result<Vec<Tensor<3>>, InputError> {
-        let timesteps = vec![0.0; images.dims()[0]];
-        Ok(self.run(images, &timesteps, context.into(), None, Vec::new())?.bank)
-    }
-
-    /// Hallo's prediction for `sample` `[B, C, F, H, W]`.
-    pub(crate) fn animate(
-        &self,
-        sample: Tensor<5>,
-        timesteps: &[f32],
-        context: Tensor<3>,
-        animation: Animation,
-        bank: Vec<Tensor<3>>,
-    ) -> Result<Tensor<5>, InputError> {
-        let frames = sample.dims()[2];
-        Ok(unfold(self.run(fold(sample), timesteps, context.into(), Some(animation), bank)?.x, frames))
-    }
-
-    /// The paths of the modules that the forward pass never calls.
-    pub(crate) fn uncalled(&self) -> Vec<String> {
-        let mut paths = Vec::new();
-        for (name, stages) in [("down_blocks", &self.down_blocks), ("up_blocks", &self.up_blocks)] {
-            let idle = stages.iter().enumerate().filter(|(_, stage)| stage.inner().skips_motion());
-            paths.extend(idle.map(|(index, _)| format!("{name}.{index}.motion_modules")));
-        }
-        paths
-    }
-
-    /// The one forward path, on folded clips `[B * F, C, H, W]` with `B` timesteps.
-    fn run(
+impl<S> Unet<S> {
+    /// The one forward path, on folded clips `[B * F, C, H, W]` with `B` timesteps. It returns the prediction, of the
+    /// same shape, and what has become of the `cargo`.
+    ///
+    /// A `guide` `[B * F, C', H, W]` is added to the output of the first convolution.
+    pub(crate) fn run<C: Cargo<S>>(
         &self,
         sample: Tensor<4>,
+        guide: Option<Tensor<4>>,
         timesteps: &[f32],
         context: Context,
-        animation: Option<Animation>,
-        bank: Vec<Tensor<3>>,
-    ) -> Result<Flow, InputError> {
+        cargo: C,
+    ) -> Result<(Tensor<4>, C), InputError>
+    where
+        S: Stage,
+    {
         let (batch, frames) = (timesteps.len(), sample.dims()[0] / timesteps.len());
         check_shape("encoder_hidden_states", context.states.dims(), [batch, ANY, self.config.context_width])?;
         let norm_frames = if self.config.is_inflated() { frames } else { 1 };
         let time = repeat_rows(self.embed(timesteps, &context)?, frames);
 
         let mut x = self.conv_in.call(sample, Conv::forward);
-        if let Some(animation) = &animation {
-            x = x + animation.face.clone();
+        if let Some(guide) = guide {
+            x = x + guide;
         }
         let context = repeat_rows(context.states, frames);
-        let conditioning = Conditioning { time, context, frames, norm_frames, animation };
-        let mut flow = Flow { x: x.clone(), skips: vec![x], bank };
+        let conditioning = Conditioning { time, context, frames, norm_frames };
+        let mut flow = Flow { x: x.clone(), skips: vec![x], cargo };
         for stage in &self.down_blocks {
-            flow = stage.call((flow, conditioning.clone()), Stage::down);
+            flow = stage.call((flow, conditioning.clone()), stage::down);
         }
-        flow = self.mid_block.call((flow, conditioning.clone()), Stage::mid);
+        flow = self.mid_block.call((flow, conditioning.clone()), stage::mid);
         for stage in &self.up_blocks {
-            flow = stage.call((flow, conditioning.clone()), Stage::up);
+            flow = stage.call((flow, conditioning.clone()), stage::up);
         }
         if let (Some(norm), Some(conv)) = (&self.conv_norm_out, &self.conv_out) {
             flow.x = conv.forward(norm.then_silu(flow.x, norm_frames));
         }
-        Ok(flow)
+        Ok((flow.x, flow.cargo))
     }
 
     /// The embedding of the timesteps, and of SDXL's added conditioning, `[B, T]`.

@@ -3,37 +3,28 @@
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::json;
 
-use super::config::{Added, Level, TIME_IDS, UnetConfig, Variant};
-use super::hallo_config::HalloLayers;
+use super::config::{Added, Level, TIME_IDS, UnetConfig};
 use super::supported::refuse_unsupported;
 use crate::settings::{MAX_LAYERS, MAX_WIDTH, count, flag, fraction, per_level};
 
 const MAX_LEVELS: usize = 8;
 
-/// What a config is read for. The file of a reference UNet does not say that it is one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
-    Denoiser,
-    Reference,
-    Animated,
-}
-
 impl UnetConfig {
-    pub(super) fn parse(json: JsonFile) -> Result<Self, FileError> {
-        Self::parse_as(json, Role::Denoiser)
+    /// That of a UNet of plain stages, for images or inflated.
+    pub(crate) fn parse(json: JsonFile) -> Result<Self, FileError> {
+        for key in ["use_motion_module", "use_audio_module", "use_inflated_groupnorm"] {
+            json.only(key, &[json!(false)])?;
+        }
+        let is_inflated = json.keys().get("_class_name").is_some_and(|name| name == "UNet3DConditionModel");
+        let config = Self::parse_skeleton(json, is_inflated)?;
+        Ok(Self { is_inflated, activation_factor: if is_inflated { 2.0 } else { 1.0 }, ..config })
     }
 
-    pub(crate) fn parse_as(json: JsonFile, role: Role) -> Result<Self, FileError> {
-        let says_3d = json.keys().get("_class_name").is_some_and(|name| name == "UNet3DConditionModel");
-        let is_video = role == Role::Animated || (role == Role::Denoiser && says_3d);
+    /// The keys that every family's UNet has. The classes of one for video have `3D` in their names.
+    pub(crate) fn parse_skeleton(json: JsonFile, is_video: bool) -> Result<Self, FileError> {
         let rank = if is_video { "3D" } else { "2D" };
         refuse_unsupported(&json, rank)?;
-        if role != Role::Animated {
-            for key in ["use_motion_module", "use_audio_module", "use_inflated_groupnorm"] {
-                json.only(key, &[json!(false)])?;
-            }
-        }
-        if is_video || role == Role::Reference {
+        if is_video {
             json.only("addition_embed_type", &[])?;
         }
         let expected = format!("a list of 1 to {MAX_LEVELS} widths");
@@ -58,12 +49,6 @@ impl UnetConfig {
             attends_up: up[levels - 1 - index],
         };
         let levels: Vec<_> = (0..levels).map(level).collect();
-        let variant = match role {
-            Role::Denoiser if is_video => Variant::Inflated,
-            Role::Denoiser => Variant::Image,
-            Role::Reference => Variant::Reference,
-            Role::Animated => Variant::Animated(HalloLayers::parse(&json, &levels)?),
-        };
         let config = Self {
             in_channels: count(&json, "in_channels", Some(4), MAX_WIDTH)?,
             out_channels: count(&json, "out_channels", Some(4), MAX_WIDTH)?,
@@ -73,7 +58,9 @@ impl UnetConfig {
             epsilon: fraction(&json, "norm_eps", 1e-5)?,
             linear_projection: flag(&json, "use_linear_projection")?,
             added: added_conditioning(&json)?,
-            variant,
+            is_inflated: false,
+            has_output_layers: true,
+            activation_factor: 1.0,
             json,
         };
         config.check_widths()?;

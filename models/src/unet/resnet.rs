@@ -3,12 +3,14 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
+use gradzoo_checkpointing::Block;
 
 use super::UnetConfig;
+use super::stage::Conditioning;
 use crate::layers::{Conv, Dense, GroupNorm, Init};
 
 #[derive(Module, Debug)]
-pub(super) struct Resnet {
+pub(crate) struct Resnet {
     norm1: GroupNorm,
     conv1: Conv,
     time_emb_proj: Dense,
@@ -29,8 +31,13 @@ impl Resnet {
         }
     }
 
+    /// Runs a marked resnet: `[B * F, inputs, H, W]` to `[B * F, outputs, H, W]`.
+    pub(crate) fn call(block: &Block<Self>, x: Tensor<4>, conditioning: &Conditioning) -> Tensor<4> {
+        block.call((x, conditioning.time.clone(), conditioning.norm_frames), Self::forward)
+    }
+
     /// `[B, inputs, H, W]` and the time embedding `[B, T]` to `[B, outputs, H, W]`. The norms span `frames` rows.
-    pub(super) fn forward(&self, (x, time, frames): (Tensor<4>, Tensor<2>, usize)) -> Tensor<4> {
+    fn forward(&self, (x, time, frames): (Tensor<4>, Tensor<2>, usize)) -> Tensor<4> {
         let hidden = self.conv1.forward(self.norm1.then_silu(x.clone(), frames));
         let hidden = hidden + self.time_emb_proj.forward(silu(time)).unsqueeze_dims(&[2, 3]);
         let hidden = self.conv2.forward(self.norm2.then_silu(hidden, frames));

@@ -2,20 +2,43 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use gradzoo_checkpointing::Block;
+use gradzoo_checkpointing::{Block, Tensors};
+use gradzoo_ops::AnyTensor;
 
 use super::UnetConfig;
-use super::config::{Level, Variant};
+use super::config::Level;
+use super::stage::Conditioning;
 use super::transformer::Transformer;
 use crate::layers::{Attention, FeedForward, Init, LayerNorm, TemporalAttention, regroup, take_rows};
 
-pub(super) type Spatial = Transformer<SpatialBlock>;
+pub(crate) type Spatial = Transformer<SpatialBlock>;
 
-/// The context `[B * F, L, D]`, the tokens of a reference image `[B * F, H * W, C]` if there is one, and `F`.
-type Beside = (Tensor<3>, Option<Tensor<3>>, usize);
+#[derive(Clone)]
+pub(crate) struct SpatialInput {
+    /// `[B * F, C, H, W]`.
+    pub(crate) x: Tensor<4>,
+    /// `[B * F, L, D]`.
+    pub(crate) context: Tensor<3>,
+    /// Tokens `[B * F, N, C]` that the self-attentions see beside the picture's own.
+    pub(crate) also_visible: Option<Tensor<3>>,
+    pub(crate) frames: usize,
+}
+
+impl SpatialInput {
+    pub(crate) fn new(x: Tensor<4>, conditioning: &Conditioning) -> Self {
+        Self { x, context: conditioning.context.clone(), also_visible: None, frames: conditioning.frames }
+    }
+}
+
+impl Tensors for SpatialInput {
+    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
+        let (x, context, also_visible) = (self.x, self.context, self.also_visible).map_floats(replace);
+        Self { x, context, also_visible, ..self }
+    }
+}
 
 #[derive(Module, Debug)]
-pub(super) struct SpatialBlock {
+pub(crate) struct SpatialBlock {
     norm1: Block<LayerNorm>,
     attn1: Block<Attention>,
     norm2: LayerNorm,
@@ -24,7 +47,6 @@ pub(super) struct SpatialBlock {
     ff: FeedForward,
     norm_temp: Option<LayerNorm>,
     attn_temp: Option<Block<TemporalAttention>>,
-    fills_bank: bool,
 }
 
 impl Spatial {
@@ -40,39 +62,48 @@ impl Spatial {
             norm_temp: inflated.then(|| LayerNorm::new(init, width)),
             attn_temp: inflated
                 .then(|| Block::probe(TemporalAttention::build(init, width, heads).with_zero_output())),
-            fills_bank: config.variant == Variant::Reference,
         })
     }
 
-    /// `[B * F, C, H, W]` to the same. A reference UNet also returns what went into each self-attention.
-    pub(super) fn forward(&self, (x, beside): (Tensor<4>, Beside)) -> (Tensor<4>, Vec<Tensor<3>>) {
-        let mut bank = Vec::new();
-        (self.around(x, |block, tokens| block.forward(tokens, &beside, &mut bank)), bank)
+    /// `[B * F, C, H, W]` to the same.
+    pub(crate) fn forward(&self, input: SpatialInput) -> Tensor<4> {
+        self.around(input.x.clone(), |block, tokens| block.forward(tokens, &input).0)
+    }
+
+    /// The same, and the tokens `[B * F, H * W, C]` that went into each self-attention.
+    pub(crate) fn forward_with_tokens(&self, input: SpatialInput) -> (Tensor<4>, Vec<Tensor<3>>) {
+        let mut attended = Vec::new();
+        let output = self.around(input.x.clone(), |block, tokens| {
+            let (tokens, normed) = block.forward(tokens, &input);
+            attended.push(normed);
+            tokens
+        });
+        (output, attended)
     }
 }
 
 impl SpatialBlock {
-    /// `[B * F, H * W, C]` to the same.
-    fn forward(&self, x: Tensor<3>, beside: &Beside, bank: &mut Vec<Tensor<3>>) -> Tensor<3> {
-        let (context, reference, frames) = beside;
+    /// `[B * F, H * W, C]` to the same, and to what went into the self-attention.
+    fn forward(&self, x: Tensor<3>, input: &SpatialInput) -> (Tensor<3>, Tensor<3>) {
+        let SpatialInput { context, also_visible, frames, .. } = input;
         let normed = self.norm1.call(x.clone(), LayerNorm::forward);
-        bank.extend(self.fills_bank.then(|| normed.clone()));
-        let visible = match reference {
-            Some(reference) => Tensor::cat(vec![normed.clone(), reference.clone()], 1),
+        let visible = match also_visible {
+            Some(others) => Tensor::cat(vec![normed.clone(), others.clone()], 1),
             None if self.attn_temp.is_some() => first_and_previous(&normed, *frames),
             None => normed.clone(),
         };
-        let x =
-            x + self.attn1.call((normed, visible), |attention, (x, visible)| attention.forward(x, visible));
+        let x = x + self
+            .attn1
+            .call((normed.clone(), visible), |attention, (x, visible)| attention.forward(x, visible));
         let x = x.clone() + self.attn2.forward(self.norm2.forward(x), context.clone());
         let x = x.clone() + self.ff.forward(self.norm3.forward(x));
 
         let (Some(norm), Some(attention)) = (&self.norm_temp, &self.attn_temp) else {
-            return x;
+            return (x, normed);
         };
         let mixed = attention.call(regroup(norm.forward(x.clone()), *frames), TemporalAttention::sequences);
         let pixels = x.dims()[1];
-        x + regroup(mixed, pixels)
+        (x + regroup(mixed, pixels), normed)
     }
 }
 

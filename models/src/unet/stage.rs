@@ -1,147 +1,173 @@
-//! The down, mid and up blocks, which are one kind of thing.
+//! The down, mid and up blocks, which are one kind of thing: a *stage* of layers, then perhaps a change of resolution.
+//!
+//! The UNet runs the skip connections and the resampling. A family brings the layers, as a [`Stage`], and whatever they
+//! need beside the picture, as a [`Cargo`].
 
-use burn::module::Module;
+use burn::module::{Module, ModuleDisplay};
 use burn::tensor::Tensor;
-use gradzoo_checkpointing::Block;
+use gradzoo_checkpointing::{Block, Tensors};
+use gradzoo_ops::AnyTensor;
 
-use super::UnetConfig;
-use super::audio::Audio;
-use super::flow::{Conditioning, Flow, with_motion_frames};
-use super::motion::Motion;
+use super::config::{Level, UnetConfig};
 use super::resnet::Resnet;
 use super::spatial::Spatial;
-use super::transformer::Sizes;
-use crate::layers::{Conv, Init, enlarge, fold, unfold};
+use crate::layers::{Conv, Init, enlarge};
 
-/// Layers of a resnet and perhaps transformers, then perhaps a change of resolution.
-#[derive(Module, Debug)]
-pub(super) struct Stage {
-    attentions: Vec<Block<Spatial>>,
-    resnets: Vec<Block<Resnet>>,
-    audio_modules: Vec<Block<Audio>>,
-    motion_modules: Vec<Block<Motion>>,
-    downsamplers: Vec<Sampler>,
-    upsamplers: Vec<Sampler>,
-    level: usize,
+/// The modules of one stage. Their fields have the published names, so each family declares its own.
+pub(crate) trait Stage: Module + ModuleDisplay + 'static {
+    /// How many layers it has. Each begins with a resnet.
+    fn layers(&self) -> usize;
+
+    /// The downsampler or the upsampler, if it has one.
+    fn sampler(&self) -> Option<&Sampler>;
+}
+
+/// What passes through all stages `S` beside the picture. It decides what a layer does.
+pub(crate) trait Cargo<S>: Tensors {
+    /// The layer with this `index`: `[B * F, C, H, W]` to `[B * F, C', H, W]`.
+    fn layer(&mut self, stage: &S, index: usize, x: Tensor<4>, conditioning: &Conditioning) -> Tensor<4>;
 }
 
 #[derive(Module, Debug)]
-struct Sampler {
+pub(crate) struct Sampler {
     conv: Conv,
 }
 
 /// Where in the UNet a stage is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     Down,
     Mid,
     Up,
 }
 
-impl Stage {
-    /// The stage at the level `index`, with one resnet for each of the widths in `inputs`.
-    pub(super) fn new(
-        init: &mut Init,
-        config: &UnetConfig,
-        place: Place,
-        index: usize,
-        inputs: &[usize],
-    ) -> Self {
-        let (level, finer) = (config.levels[index], config.levels[index.saturating_sub(1)]);
-        // The mid block's second resnet stands alone.
-        let (layers, attends) = match place {
-            Place::Down => (inputs.len(), level.attends_down),
-            Place::Mid => (1, true),
-            Place::Up => (inputs.len(), level.attends_up),
+/// What a stage is built from.
+pub(crate) struct Blueprint<'a> {
+    pub(crate) config: &'a UnetConfig,
+    pub(crate) place: Place,
+    /// The number of its resolution, from the finest.
+    pub(crate) index: usize,
+    /// The channels that go into each resnet.
+    pub(crate) inputs: &'a [usize],
+}
+
+impl Blueprint<'_> {
+    pub(crate) fn level(&self) -> Level {
+        self.config.levels[self.index]
+    }
+
+    /// How many resnets may be followed by transformers. The mid block's second one stands alone.
+    pub(crate) fn followed_resnets(&self) -> usize {
+        if self.place == Place::Mid { 1 } else { self.inputs.len() }
+    }
+
+    pub(crate) fn attentions(&self, init: &mut Init) -> Vec<Block<Spatial>> {
+        let attends = match self.place {
+            Place::Down => self.level().attends_down,
+            Place::Mid => true,
+            Place::Up => self.level().attends_up,
         };
-        let attending = 0..if attends { layers } else { 0 };
-        let attentions =
-            attending.clone().map(|_| Block::deterministic(Spatial::spatial(init, config, level))).collect();
-        let resnet = |&width| Block::deterministic(Resnet::new(init, config, width, level.width));
-        let resnets = inputs.iter().map(resnet).collect();
-
-        let (mut audio_modules, mut motion_modules) = (Vec::new(), Vec::new());
-        if let Some(hallo) = config.hallo_layers() {
-            audio_modules.extend(attending.map(|layer| {
-                // The published weights are this narrow inside.
-                let is_narrow = place == Place::Up || (place == Place::Down && layer == 0);
-                let width = if is_narrow { finer.width } else { level.width };
-                let sizes = Sizes { width, ..config.transformer_sizes(level) };
-                Block::deterministic(Audio::audio(init, sizes, hallo.audio_width))
-            }));
-            motion_modules
-                .extend((0..layers).map(|_| Block::deterministic(Motion::new(init, hallo, level.width))));
-        }
-
-        let mut sampler = |is_there: bool, stride| {
-            let conv = is_there.then(|| Conv::new(init, level.width, level.width, 3).with_stride(stride));
-            Vec::from_iter(conv.map(|conv| Sampler { conv }))
-        };
-        Self {
-            attentions,
-            resnets,
-            audio_modules,
-            motion_modules,
-            downsamplers: sampler(place == Place::Down && index + 1 < config.levels.len(), 2),
-            upsamplers: sampler(place == Place::Up && index > 0, 1),
-            level: index,
-        }
+        let count = if attends { self.followed_resnets() } else { 0 };
+        (0..count).map(|_| Block::deterministic(Spatial::spatial(init, self.config, self.level()))).collect()
     }
 
-    /// Whether it has motion modules that never run. They follow a spatial transformer, and it has none.
-    pub(super) fn skips_motion(&self) -> bool {
-        self.attentions.is_empty() && !self.motion_modules.is_empty()
+    pub(crate) fn resnets(&self, init: &mut Init) -> Vec<Block<Resnet>> {
+        let resnet =
+            |&inputs| Block::deterministic(Resnet::new(init, self.config, inputs, self.level().width));
+        self.inputs.iter().map(resnet).collect()
     }
 
-    /// Pushes a skip after every layer and after the downsampler.
-    pub(super) fn down(&self, (mut flow, conditioning): (Flow, Conditioning)) -> Flow {
-        for index in 0..self.resnets.len() {
-            flow = self.layer(index, flow, &conditioning);
-            flow.skips.push(flow.x.clone());
-        }
-        for sampler in &self.downsamplers {
-            flow.x = sampler.conv.forward(flow.x);
-            flow.skips.push(flow.x.clone());
-        }
-        flow
+    /// One or none.
+    pub(crate) fn downsamplers(&self, init: &mut Init) -> Vec<Sampler> {
+        let has_coarser = self.index + 1 < self.config.levels.len();
+        if self.place == Place::Down && has_coarser { vec![self.sampler(init, 2)] } else { Vec::new() }
     }
 
-    pub(super) fn mid(&self, (flow, conditioning): (Flow, Conditioning)) -> Flow {
-        (0..self.resnets.len()).fold(flow, |flow, index| self.layer(index, flow, &conditioning))
+    /// One or none.
+    pub(crate) fn upsamplers(&self, init: &mut Init) -> Vec<Sampler> {
+        if self.place == Place::Up && self.index > 0 { vec![self.sampler(init, 1)] } else { Vec::new() }
     }
 
-    /// Pops a skip before every layer, and ends at the size of the next one.
-    pub(super) fn up(&self, (mut flow, conditioning): (Flow, Conditioning)) -> Flow {
-        for index in 0..self.resnets.len() {
-            flow.x = Tensor::cat([flow.x].into_iter().chain(flow.skips.pop()).collect(), 1);
-            flow = self.layer(index, flow, &conditioning);
-        }
-        if let (Some(sampler), Some(next)) = (self.upsamplers.first(), flow.skips.last()) {
-            flow.x = sampler.conv.forward(enlarge(flow.x, next.dims()[2], next.dims()[3]));
-        }
-        flow
+    fn sampler(&self, init: &mut Init, stride: usize) -> Sampler {
+        let width = self.level().width;
+        Sampler { conv: Conv::new(init, width, width, 3).with_stride(stride) }
     }
+}
 
-    fn layer(&self, index: usize, Flow { x, skips, mut bank }: Flow, conditioning: &Conditioning) -> Flow {
-        let Conditioning { time, context, frames, norm_frames, animation } = conditioning;
-        let x = self.resnets[index].call((x, time.clone(), *norm_frames), Resnet::forward);
-        let Some(spatial) = self.attentions.get(index) else {
-            return Flow { x, skips, bank };
-        };
-        let Some(animation) = animation else {
-            let (x, entries) = spatial.call((x, (context.clone(), None, *frames)), Spatial::forward);
-            bank.extend(entries);
-            return Flow { x, skips, bank };
-        };
+/// What every stage is given.
+#[derive(Clone)]
+pub(crate) struct Conditioning {
+    /// `[B * F, T]`.
+    pub(crate) time: Tensor<2>,
+    /// `[B * F, L, D]`.
+    pub(crate) context: Tensor<3>,
+    pub(crate) frames: usize,
+    /// How many frames a resnet's norms span.
+    pub(crate) norm_frames: usize,
+}
 
-        // The bank is empty from the start if the reference image is dropped.
-        let entry = (!bank.is_empty()).then(|| bank.remove(0));
-        let reference = entry.as_ref().map(|entry| animation.reference(entry, *frames));
-        let (x, _) = spatial.call((x, (context.clone(), reference, *frames)), Spatial::forward);
-        let audio = (animation.audio.clone(), animation.masks[self.level].clone(), animation.scales);
-        let x = self.audio_modules[index].call((x, audio), Audio::forward);
-        let (x, earlier) = with_motion_frames(x, *frames, entry);
-        let x = self.motion_modules[index].call((x, earlier + frames), Motion::forward);
-        Flow { x: fold(unfold(x, earlier + frames).narrow(2, earlier, *frames)), skips, bank }
+/// What one stage hands the next.
+#[derive(Clone)]
+pub(super) struct Flow<C> {
+    /// `[B * F, C, H, W]`.
+    pub(super) x: Tensor<4>,
+    /// The stack of skip connections.
+    pub(super) skips: Vec<Tensor<4>>,
+    pub(super) cargo: C,
+}
+
+/// Pushes a skip after every layer and after the downsampler.
+pub(super) fn down<S: Stage, C: Cargo<S>>(
+    stage: &S,
+    (mut flow, conditioning): (Flow<C>, Conditioning),
+) -> Flow<C> {
+    for index in 0..stage.layers() {
+        flow.x = flow.cargo.layer(stage, index, flow.x, &conditioning);
+        flow.skips.push(flow.x.clone());
+    }
+    if let Some(sampler) = stage.sampler() {
+        flow.x = sampler.conv.forward(flow.x);
+        flow.skips.push(flow.x.clone());
+    }
+    flow
+}
+
+pub(super) fn mid<S: Stage, C: Cargo<S>>(
+    stage: &S,
+    (mut flow, conditioning): (Flow<C>, Conditioning),
+) -> Flow<C> {
+    for index in 0..stage.layers() {
+        flow.x = flow.cargo.layer(stage, index, flow.x, &conditioning);
+    }
+    flow
+}
+
+/// Pops a skip before every layer, and ends at the size of the next one.
+pub(super) fn up<S: Stage, C: Cargo<S>>(
+    stage: &S,
+    (mut flow, conditioning): (Flow<C>, Conditioning),
+) -> Flow<C> {
+    for index in 0..stage.layers() {
+        let skip = flow.skips.pop().expect("the way down has left a skip for each layer");
+        flow.x = flow.cargo.layer(stage, index, Tensor::cat(vec![flow.x, skip], 1), &conditioning);
+    }
+    if let (Some(sampler), Some(next)) = (stage.sampler(), flow.skips.last()) {
+        let [.., height, width] = next.dims();
+        flow.x = sampler.conv.forward(enlarge(flow.x, height, width));
+    }
+    flow
+}
+
+impl<C: Tensors> Tensors for Flow<C> {
+    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
+        let (x, skips, cargo) = (self.x, self.skips, self.cargo).map_floats(replace);
+        Self { x, skips, cargo }
+    }
+}
+
+impl Tensors for Conditioning {
+    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
+        let (time, context) = (self.time, self.context).map_floats(replace);
+        Self { time, context, ..self }
     }
 }

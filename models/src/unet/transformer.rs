@@ -1,4 +1,4 @@
-//! What the spatial, audio and motion transformers share: pixels become tokens, pass some blocks, and turn back.
+//! What all of a UNet's transformers share: pixels become tokens, pass some blocks, and turn back.
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -9,7 +9,7 @@ use crate::layers::{GroupNorm, Init, Projection};
 const GROUP_NORM_EPSILON: f64 = 1e-6;
 
 #[derive(Module, Debug)]
-pub(super) struct Transformer<T> {
+pub(crate) struct Transformer<T> {
     norm: GroupNorm,
     proj_in: Projection,
     transformer_blocks: Vec<T>,
@@ -18,20 +18,20 @@ pub(super) struct Transformer<T> {
 
 /// The sizes of a transformer.
 #[derive(Clone, Copy)]
-pub(super) struct Sizes {
+pub(crate) struct Sizes {
     /// Of the pixels that go in and come out.
-    pub(super) channels: usize,
+    pub(crate) channels: usize,
     /// Of the tokens, before it is rounded down to a multiple of `heads`.
-    pub(super) width: usize,
-    pub(super) heads: usize,
-    pub(super) depth: usize,
-    pub(super) groups: usize,
-    pub(super) linear_projection: bool,
+    pub(crate) width: usize,
+    pub(crate) heads: usize,
+    pub(crate) depth: usize,
+    pub(crate) groups: usize,
+    pub(crate) linear_projection: bool,
 }
 
 impl<T> Transformer<T> {
     /// `block` builds one block for tokens of the width that it is given.
-    pub(super) fn new(init: &mut Init, sizes: Sizes, block: impl Fn(&mut Init, usize) -> T) -> Self {
+    pub(crate) fn new(init: &mut Init, sizes: Sizes, block: impl Fn(&mut Init, usize) -> T) -> Self {
         let Sizes { channels, linear_projection, .. } = sizes;
         let width = sizes.width / sizes.heads * sizes.heads;
         Self {
@@ -43,15 +43,17 @@ impl<T> Transformer<T> {
     }
 
     /// Makes it start as the identity.
-    pub(super) fn with_zero_output(self) -> Self {
+    pub(crate) fn with_zero_output(self) -> Self {
         Self { proj_out: self.proj_out.zeroed(), ..self }
     }
 
     /// `[B, C, H, W]` to the same. `run` takes the tokens `[B, H * W, D]` through one block.
-    pub(super) fn around(&self, x: Tensor<4>, mut run: impl FnMut(&T, Tensor<3>) -> Tensor<3>) -> Tensor<4> {
+    pub(crate) fn around(&self, x: Tensor<4>, mut run: impl FnMut(&T, Tensor<3>) -> Tensor<3>) -> Tensor<4> {
         let [.., height, width] = x.dims();
-        let tokens = self.proj_in.to_tokens(self.norm.forward(x.clone(), 1));
-        let tokens = self.transformer_blocks.iter().fold(tokens, |tokens, block| run(block, tokens));
+        let mut tokens = self.proj_in.to_tokens(self.norm.forward(x.clone(), 1));
+        for block in &self.transformer_blocks {
+            tokens = run(block, tokens);
+        }
         x + self.proj_out.to_pixels(tokens, height, width)
     }
 }

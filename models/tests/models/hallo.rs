@@ -1,7 +1,7 @@
 //! Hallo's inputs and its loss.
 
 use burn::prelude::*;
-use gradzoo_models::{AudioProjection, Hallo, HalloConditions, HalloConfig, ModelFolder};
+use gradzoo_models::{AudioProjection, Hallo, HalloConditions, ModelFolder};
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::TensorFile;
 use rstest::rstest;
@@ -157,12 +157,7 @@ fn the_blank_motion_frames_count_towards_the_limit() {
 }
 
 #[test]
-fn the_parts_refuse_what_they_cannot_run_alone() {
+fn the_audio_projection_refuses_a_misshapen_input() {
     let projection = AudioProjection::load(&fixture("hallo/audioproj"), &crate::device()).unwrap();
     assert_eq!(projection.forward(normal([1, 2, 3, 5, 4], 0)).unwrap_err().input(), "audio_emb");
-    let denoiser = HalloConfig::tiny().denoiser().init(&Rng::new(0), &crate::device());
-    assert_eq!(
-        denoiser.forward(normal([1, 4, 9, 9], 0), &[0.0], normal([1, 4, 12], 0)).unwrap_err().input(),
-        "sample"
-    );
 }

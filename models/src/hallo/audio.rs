@@ -2,15 +2,31 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use gradzoo_ops::cast;
+use gradzoo_checkpointing::Tensors;
+use gradzoo_ops::{AnyTensor, cast};
 
-use super::transformer::{Sizes, Transformer};
 use crate::layers::{Attention, Conv, FeedForward, Init, LayerNorm, pixels, tokens};
+use crate::unet::{Sizes, Transformer};
 
 pub(super) type Audio = Transformer<AudioBlock>;
 
-/// The audio tokens `[B * F, L, D]`, then each branch's mask `[B * F, H * W]` and scale: background, face, lips.
-type Beside = (Tensor<3>, [Tensor<2>; 3], [f64; 3]);
+#[derive(Clone)]
+pub(super) struct AudioInput {
+    /// `[B * F, C, H, W]`.
+    pub(super) x: Tensor<4>,
+    /// `[B * F, L, D]`.
+    pub(super) audio: Tensor<3>,
+    /// `[B * F, H * W]` for each branch: the background, the face and the lips.
+    pub(super) masks: [Tensor<2>; 3],
+    pub(super) scales: [f64; 3],
+}
+
+impl Tensors for AudioInput {
+    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
+        let (x, audio, masks) = (self.x, self.audio, self.masks).map_floats(replace);
+        Self { x, audio, masks, ..self }
+    }
+}
 
 #[derive(Module, Debug)]
 pub(super) struct AudioBlock {
@@ -53,20 +69,16 @@ impl Audio {
     }
 
     /// `[B * F, C, H, W]` to the same.
-    pub(super) fn forward(&self, (x, beside): (Tensor<4>, Beside)) -> Tensor<4> {
-        let [.., height, width] = x.dims();
-        self.around(x, |block, tokens| block.forward(tokens, &beside, [height, width]))
+    pub(super) fn forward(&self, input: AudioInput) -> Tensor<4> {
+        self.around(input.x.clone(), |block, tokens| block.forward(tokens, &input))
     }
 }
 
 impl AudioBlock {
     /// `[B * F, H * W, C]` to the same.
-    fn forward(
-        &self,
-        x: Tensor<3>,
-        (audio, masks, scales): &Beside,
-        [height, width]: [usize; 2],
-    ) -> Tensor<3> {
+    fn forward(&self, x: Tensor<3>, input: &AudioInput) -> Tensor<3> {
+        let AudioInput { audio, masks, scales, .. } = input;
+        let [.., height, width] = input.x.dims();
         let normed = self.norm1.forward(x.clone());
         let mut x = x + self.attn1.forward(normed.clone(), normed);
         let normed = self.norm2.forward(x.clone());

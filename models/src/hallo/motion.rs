@@ -3,9 +3,9 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 
-use super::hallo_config::HalloLayers;
-use super::transformer::{Sizes, Transformer};
+use super::denoiser_config::HalloLayers;
 use crate::layers::{FeedForward, Init, LayerNorm, TemporalAttention, regroup};
+use crate::unet::{Sizes, Transformer};
 
 #[derive(Module, Debug)]
 pub(super) struct Motion {

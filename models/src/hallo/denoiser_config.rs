@@ -3,18 +3,18 @@
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::{Map, Value, json};
 
-use super::config::Level;
 use crate::settings::{MAX_LAYERS, MAX_WIDTH, count};
+use crate::unet::Level;
 
 const MOTION: &str = "motion_module_kwargs";
 
 /// The sizes of the audio and motion modules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HalloLayers {
+pub(super) struct HalloLayers {
     /// Of an audio token.
-    pub(crate) audio_width: usize,
+    pub(super) audio_width: usize,
     /// The length of the position encoding, which bounds the frames and the motion frames together.
-    pub(crate) max_frames: usize,
+    pub(super) max_frames: usize,
     pub(super) heads: usize,
     pub(super) depth: usize,
     /// In each block of a motion module.

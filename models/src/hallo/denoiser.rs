@@ -1,0 +1,141 @@
+//! Hallo's denoiser: a UNet whose layers also attend to the reference image, to the audio and along time.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use gradzoo_checkpointing::{Block, Tensors};
+use gradzoo_ops::AnyTensor;
+
+use super::audio::{Audio, AudioInput};
+use super::denoiser_config::HalloLayers;
+use super::motion::Motion;
+use super::reference::Bank;
+use crate::layers::{Init, fold, pixels, take_rows, unfold};
+use crate::unet::{
+    Blueprint, Cargo, Conditioning, Place, Resnet, Sampler, Sizes, Spatial, SpatialInput, Stage,
+};
+
+/// How many all-zero motion frames the original gives a clip whose reference image is dropped.
+pub(super) const BLANK_MOTION_FRAMES: usize = 4;
+
+#[derive(Module, Debug)]
+pub(super) struct HalloStage {
+    attentions: Vec<Block<Spatial>>,
+    resnets: Vec<Block<Resnet>>,
+    audio_modules: Vec<Block<Audio>>,
+    motion_modules: Vec<Block<Motion>>,
+    downsamplers: Vec<Sampler>,
+    upsamplers: Vec<Sampler>,
+    level: usize,
+}
+
+impl HalloStage {
+    pub(super) fn new(init: &mut Init, blueprint: &Blueprint<'_>, layers: &HalloLayers) -> Self {
+        let (level, finer) = (blueprint.level(), blueprint.config.levels[blueprint.index.saturating_sub(1)]);
+        let (attentions, resnets) = (blueprint.attentions(init), blueprint.resnets(init));
+        let mut audio_modules = Vec::new();
+        for layer in 0..attentions.len() {
+            // The published weights are this narrow inside.
+            let is_narrow = blueprint.place == Place::Up || (blueprint.place == Place::Down && layer == 0);
+            let width = if is_narrow { finer.width } else { level.width };
+            let sizes = Sizes { width, ..blueprint.config.transformer_sizes(level) };
+            audio_modules.push(Block::deterministic(Audio::audio(init, sizes, layers.audio_width)));
+        }
+        let motion = |_| Block::deterministic(Motion::new(init, layers, level.width));
+        Self {
+            attentions,
+            resnets,
+            audio_modules,
+            motion_modules: (0..blueprint.followed_resnets()).map(motion).collect(),
+            downsamplers: blueprint.downsamplers(init),
+            upsamplers: blueprint.upsamplers(init),
+            level: blueprint.index,
+        }
+    }
+
+    /// Whether its motion modules never run. They follow a spatial transformer, and it has none.
+    pub(super) fn skips_motion(&self) -> bool {
+        self.attentions.is_empty()
+    }
+}
+
+impl Stage for HalloStage {
+    fn layers(&self) -> usize {
+        self.resnets.len()
+    }
+
+    fn sampler(&self) -> Option<&Sampler> {
+        self.downsamplers.first().or(self.upsamplers.first())
+    }
+}
+
+/// What drives the denoiser.
+#[derive(Clone)]
+pub(super) struct Animation {
+    /// Each spatial transformer takes the first entry. It is empty from the start if the reference image is dropped.
+    pub(super) bank: Bank,
+    /// `[B * F, L, D]`.
+    pub(super) audio: Tensor<3>,
+    /// For each level, those of the background, the face and the lips, `[B * F, H * W]`.
+    pub(super) masks: Vec<[Tensor<2>; 3]>,
+    pub(super) scales: [f64; 3],
+    /// For each folded row, the clip whose reference image it sees.
+    pub(super) reference_clips: Vec<usize>,
+}
+
+impl Cargo<HalloStage> for Animation {
+    fn layer(
+        &mut self,
+        stage: &HalloStage,
+        index: usize,
+        x: Tensor<4>,
+        conditioning: &Conditioning,
+    ) -> Tensor<4> {
+        let x = Resnet::call(&stage.resnets[index], x, conditioning);
+        let Some(spatial) = stage.attentions.get(index) else {
+            return x;
+        };
+        let frames = conditioning.frames;
+        let entry = if self.bank.0.is_empty() { None } else { Some(self.bank.0.remove(0)) };
+        let also_visible = entry.as_ref().map(|entry| self.reference(entry, frames));
+        let x = spatial
+            .call(SpatialInput { also_visible, ..SpatialInput::new(x, conditioning) }, Spatial::forward);
+
+        let (audio, masks) = (self.audio.clone(), self.masks[stage.level].clone());
+        let x = stage.audio_modules[index]
+            .call(AudioInput { x, audio, masks, scales: self.scales }, Audio::forward);
+
+        let (x, earlier) = with_motion_frames(x, frames, entry);
+        let x = stage.motion_modules[index].call((x, earlier + frames), Motion::forward);
+        fold(unfold(x, earlier + frames).narrow(2, earlier, frames))
+    }
+}
+
+impl Animation {
+    /// Each row's reference image from an entry of the bank, `[B * F, H * W, C]`.
+    fn reference(&self, entry: &Tensor<3>, frames: usize) -> Tensor<3> {
+        let rows_per_clip = entry.dims()[0] * frames / self.reference_clips.len();
+        take_rows(entry.clone(), self.reference_clips.iter().map(|clip| clip * rows_per_clip))
+    }
+}
+
+/// Puts each clip's motion frames in front of its `frames` in `x`, and says how many they are.
+fn with_motion_frames(x: Tensor<4>, frames: usize, entry: Option<Tensor<3>>) -> (Tensor<4>, usize) {
+    let [rows, channels, height, width] = x.dims();
+    let clips = rows / frames;
+    let earlier = match entry.map(|entry| (entry.dims()[0] / clips - 1, entry)) {
+        Some((0, _)) => return (x, 0),
+        Some((count, entry)) => unfold(pixels(entry, height, width), 1 + count).narrow(2, 1, count),
+        None => {
+            Tensor::zeros([clips, channels, BLANK_MOTION_FRAMES, height, width], (&x.device(), x.dtype()))
+        }
+    };
+    let count = earlier.dims()[2];
+    (fold(Tensor::cat(vec![earlier, unfold(x, frames)], 2)), count)
+}
+
+impl Tensors for Animation {
+    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
+        let (bank, audio, masks) = (self.bank, self.audio, self.masks).map_floats(replace);
+        Self { bank, audio, masks, ..self }
+    }
+}
