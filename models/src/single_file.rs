@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use burn::module::Module;
-use gradzoo_ops::files::{FileError, OriginalNames, TensorFile};
+use gradzoo_common::OriginalNames;
+use gradzoo_ops::files::{FileError, TensorFile};
 use gradzoo_ops::params;
 
 use crate::weights::Format;

@@ -64,7 +64,9 @@ fn json_may_have_a_byte_order_mark_and_crlf() {
 #[rstest]
 #[case(b"{\"a\": ", "syntax error")]
 #[case(b"[1]", "expected a JSON object, found [1]")]
-#[case(b"\xff\xfe{\0}\0", "UTF-16")]
+#[case(b"{\0}\0", "UTF-16 with a byte-order mark")]
+#[case(b"\xff\xfe[\0]\0", "expected a JSON object, found []")]
+#[case(b"{\"\xe9\": 1}", "another encoding")]
 fn broken_json_is_described(#[case] bytes: &[u8], #[case] description: &str) {
     let (_folder, path) = file(bytes);
     let message = JsonFile::open(&path).unwrap_err().to_string();

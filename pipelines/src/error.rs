@@ -3,11 +3,12 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use gradzoo_hub::HubError;
 use gradzoo_lora::LoraError;
 use gradzoo_models::InputError;
 use gradzoo_ops::files::FileError;
 use gradzoo_training::{CollectiveError, TrainError};
+
+use crate::hub::HubError;
 
 /// Why a run or a sample could not be made.
 #[derive(Debug, thiserror::Error)]

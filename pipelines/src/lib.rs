@@ -22,6 +22,7 @@ mod data;
 mod demo;
 mod embeddings;
 mod error;
+mod hub;
 mod picture;
 mod pipeline;
 mod sampling;
@@ -34,6 +35,7 @@ pub use demo::{Demo, Likeness};
 pub use error::PipelineError;
 #[doc(no_inline)]
 pub use gradzoo_lora::Dialect;
+pub use hub::HubError;
 pub use picture::{Frames, Size};
 pub use pipeline::Pipeline;
 pub use sampling::{Method, Sampling};

@@ -152,8 +152,8 @@ pub(crate) fn open(path: &Path) -> Result<DynamicImage, FileError> {
         return Err(FileError::malformed(path, format!("a picture of at most {MOST_BYTES} bytes"), size));
     }
     let bytes = std::fs::read(path).map_err(|source| FileError::read(path, source))?;
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(FileError::malformed(path, "a picture", "a Git LFS pointer; run `git lfs pull`"));
+    if let Some(found) = gradzoo_ops::files::lfs_pointer(&bytes) {
+        return Err(FileError::malformed(path, "a picture", found));
     }
     // The decoder fills in grey for what a JPEG lacks.
     if bytes.starts_with(b"\xff\xd8") && !is_whole_jpeg(&bytes) {

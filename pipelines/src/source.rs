@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use gradzoo_hub::Repository;
 use gradzoo_models::{ModelFolder, StableDiffusionConfig};
 use gradzoo_ops::files::FileError;
 
 use crate::error::refuse;
+use crate::hub::Repository;
 use crate::{ClipTokenizer, PipelineError};
 
 /// Whose tokenizer a single file gets, as in diffusers. All published models have the same vocabulary.

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use gradzoo_ops::files::{FileError, JsonFile, read_text, write_atomically, write_json};
 use serde_json::{Value, json};
-use tokenizers::Tokenizer;
+use tokenizers::{AddedToken, Tokenizer};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
@@ -24,6 +24,8 @@ pub struct ClipTokenizer {
     pad: String,
     /// Tokens that are found in the text before it is split, each with the ids that it stands for.
     added: Vec<(String, Range<usize>)>,
+    /// The ids of those and of the special tokens, by their text in lower case.
+    whole: HashMap<String, Range<usize>>,
     engine: Tokenizer,
 }
 
@@ -142,37 +144,30 @@ impl ClipTokenizer {
             ]},
             "model": {"type": "BPE", "unk_token": END, "end_of_word_suffix": "</w>", "vocab": vocabulary, "merges": merges},
         });
-        let engine = Tokenizer::from_str(&description.to_string())
-            .map_err(|error| FileError::malformed(folder, "a CLIP tokenizer", error))?;
-        Ok(Self { folder: folder.to_owned(), vocabulary, merges, pad, added, engine })
+        let malformed = |error| FileError::malformed(folder, "a CLIP tokenizer", error);
+        let mut engine = Tokenizer::from_str(&description.to_string()).map_err(malformed)?;
+        let special = [START, END, &pad]
+            .map(|token| (token.to_owned(), vocabulary[token] as usize..vocabulary[token] as usize + 1));
+        let lower = |token: &str| String::from_iter(token.chars().flat_map(char::to_lowercase));
+        let whole: HashMap<_, _> =
+            special.iter().chain(&added).map(|(token, ids)| (lower(token), ids.clone())).collect();
+        engine.add_tokens(whole.keys().map(|token| AddedToken::from(token, false))).map_err(malformed)?;
+        Ok(Self { folder: folder.to_owned(), vocabulary, merges, pad, added, whole, engine })
     }
 
     /// The ids of `text`, without those of its start and end.
     pub fn words(&self, text: &str) -> Result<Vec<usize>, FileError> {
-        let special =
-            [START, END, &self.pad].map(|token| (token.to_owned(), self.id(token)..self.id(token) + 1));
-        let whole: HashMap<_, _> = special
-            .iter()
-            .chain(&self.added)
-            .filter(|(token, _)| !token.is_empty())
-            .map(|(token, ids)| (token.to_lowercase(), ids))
-            .collect();
-        let (text, mut ids) = (String::from_iter(text.chars().flat_map(char::to_lowercase)), Vec::new());
-        let mut rest = text.as_str();
-        loop {
-            let places = whole.iter().filter_map(|(token, ids)| Some((rest.find(token)?, token.len(), *ids)));
-            let next = places.min_by_key(|(start, length, _)| (*start, std::cmp::Reverse(*length)));
-            let plain = self.engine.encode_fast(&rest[..next.map_or(rest.len(), |(start, ..)| start)], false);
-            let plain = plain.map_err(|error| {
-                FileError::malformed(&self.folder, "a tokenizer that reads any text", error)
-            })?;
-            ids.extend(plain.get_ids().iter().map(|&id| id as usize));
-            let Some((start, length, own)) = next else {
-                return Ok(ids);
-            };
-            ids.extend(own.clone());
-            rest = &rest[start + length..];
+        let pieces = self.engine.encode(text, false);
+        let pieces = pieces
+            .map_err(|error| FileError::malformed(&self.folder, "a tokenizer that reads any text", error))?;
+        let mut ids = Vec::new();
+        for (piece, &id) in pieces.get_tokens().iter().zip(pieces.get_ids()) {
+            match self.whole.get(piece) {
+                Some(own) => ids.extend(own.clone()),
+                None => ids.push(id as usize),
+            }
         }
+        Ok(ids)
     }
 
     /// The ids of `text` between those of a start and an end, cut or padded to `length`, which is at least 2.

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexMap;
+
 /// With more modules than this, those that repeat are folded into one line.
 const FEW: usize = 8;
 /// How many of the parts that repeat are named in that line.
@@ -106,19 +108,15 @@ fn block_of(path: &str) -> &str {
 }
 
 /// Groups `items` by a key, in the order in which the keys first appear.
-pub fn grouped<T, K: Clone + Eq + std::hash::Hash>(
+pub fn grouped<T, K: Eq + std::hash::Hash>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(K, Vec<T>)> {
-    let (mut groups, mut places) = (Vec::<(K, Vec<T>)>::new(), HashMap::new());
+    let mut groups = IndexMap::<K, Vec<T>>::new();
     for item in items {
-        let place = *places.entry(key(&item)).or_insert_with_key(|key| {
-            groups.push((key.clone(), Vec::new()));
-            groups.len() - 1
-        });
-        groups[place].1.push(item);
+        groups.entry(key(&item)).or_default().push(item);
     }
-    groups
+    groups.into_iter().collect()
 }
 
 /// Spells out the characters that could steer a terminal, start a line, reorder text or break XML.

@@ -204,10 +204,8 @@ impl Suite {
 
     /// The command line that gives this suite, without its filters.
     fn command(&self) -> String {
-        let quote = |text: String| {
-            let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter));
-            if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
-        };
+        // No path or argument can hold the one character that cannot be quoted.
+        let quote = |text: String| shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into_owned();
         let options = [
             self.model.as_ref().map(|folder| format!(" --model {}", quote(folder.display().to_string()))),
             (self.random_weights && self.model.is_some()).then(|| " --random-weights".to_owned()),

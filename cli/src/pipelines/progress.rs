@@ -10,21 +10,13 @@ const LINE_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) struct Progress {
     bar: ProgressBar,
-    state: Mutex<State>,
-}
-
-struct State {
-    /// The first step that was seen, and when it ended.
-    first: Option<(u64, Instant)>,
-    last_line: Instant,
+    /// When the last line was written, from the first step until the last.
+    last_line: Mutex<Option<Instant>>,
 }
 
 impl Progress {
     pub(super) fn new() -> Self {
-        Self {
-            bar: crate::spinner("loading"),
-            state: Mutex::new(State { first: None, last_line: Instant::now() }),
-        }
+        Self { bar: crate::spinner("loading"), last_line: Mutex::new(None) }
     }
 
     pub(super) fn show(&self, event: Event<'_>) {
@@ -51,28 +43,26 @@ impl Progress {
     }
 
     pub(super) fn step(&self, done: u64, of: u64, figures: &str) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let (first, start) = *state.first.get_or_insert((done, Instant::now()));
-        let left =
-            (done > first).then(|| start.elapsed().mul_f64((of - done) as f64 / (done - first) as f64));
-        let left = left
-            .filter(|_| done < of)
-            .map(|left| format!("  {} left", HumanDuration(left)))
-            .unwrap_or_default();
-        let text = format!("step {done}/{of}{figures}{left}");
-        if self.bar.is_hidden() && (done == first || done == of || state.last_line.elapsed() > LINE_EVERY) {
-            state.last_line = Instant::now();
-            self.say(&text);
-        }
-        if let Some(style) =
-            ProgressStyle::with_template("{spinner} [{bar:24}] {wide_msg}").ok().filter(|_| done == first)
-        {
-            self.bar.set_style(style.progress_chars("=> "));
-            self.bar.set_length(of);
-        }
+        let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
+        let (is_first, is_last) = (last_line.is_none(), done == of);
+        self.bar.set_length(of);
         self.bar.set_position(done);
+        let mut text = format!("step {done}/{of}{figures}");
+        if is_first {
+            let style = ProgressStyle::with_template("{spinner} [{bar:24}] {wide_msg}")
+                .expect("the template is valid");
+            self.bar.set_style(style.progress_chars("=> "));
+            self.bar.reset_eta();
+        } else if !is_last && !self.bar.eta().is_zero() {
+            text += &format!("  {} left", HumanDuration(self.bar.eta()));
+        }
+        if is_last || last_line.is_none_or(|time| time.elapsed() > LINE_EVERY) {
+            *last_line = (!is_last).then(Instant::now);
+            if self.bar.is_hidden() {
+                self.say(&text);
+            }
+        }
         self.bar.set_message(text);
-        state.first.take_if(|_| done == of);
     }
 
     pub(super) fn say(&self, line: &str) {

@@ -18,7 +18,7 @@ pub struct JsonFile {
 }
 
 impl JsonFile {
-    /// Reads an object of at most 16 MiB, in UTF-8 with or without a byte-order mark.
+    /// Reads an object of at most 16 MiB of [text](read_text).
     pub fn open(path: &Path) -> Result<Self, FileError> {
         Self::open_up_to(path, 16 << 20)
     }

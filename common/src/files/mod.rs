@@ -9,7 +9,7 @@ use std::path::Path;
 
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
-pub use text::read_text;
+pub use text::{lfs_pointer, read_text};
 pub use write::{replace, write_atomically, write_json};
 
 /// The size of a plain file. Anything else is refused, since reading a pipe could wait for ever.

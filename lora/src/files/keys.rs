@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use gradzoo_ops::files::OriginalNames;
+use gradzoo_common::OriginalNames;
 
 use super::{PEFT_PREFIX, split_component};
 

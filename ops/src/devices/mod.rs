@@ -95,20 +95,21 @@ pub fn uses_tf32(device: &Device) -> bool {
     !is_cpu(device)
 }
 
-/// The bytes that this process can still take, or all that a GPU has. Where the system does not say, a terabyte.
+/// The bytes that this process can still take, or all that a GPU has. Where the system does not say, infinity.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
 pub fn memory(device: &Device) -> f64 {
     #[cfg(feature = "gpu")]
     if let Some(bytes) = gpu::memory(device) {
         return bytes as f64;
     }
-    let read = |path: &str| std::fs::read_to_string(path).ok();
-    let machine = read("/proc/meminfo").and_then(|text| {
-        let kilobytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-        Some(1024.0 * kilobytes.trim().trim_end_matches("kB").trim().parse::<f64>().ok()?)
-    });
-    let container = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
-    [machine, container].into_iter().flatten().fold(1e12, f64::min)
+    if !sysinfo::IS_SUPPORTED_SYSTEM {
+        return f64::INFINITY;
+    }
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // A container's limit, since what it counts as used includes files that are only cached.
+    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    system.available_memory().min(container) as f64
 }
 
 /// Whether these are CUDA devices, all different, and the NCCL library is there to connect them.

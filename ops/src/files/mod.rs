@@ -1,14 +1,13 @@
 //! Strict reading and atomic writing of the files that models and adapters are kept in.
 
-mod original;
 mod raw;
 mod shards;
 mod tensors;
 mod write;
 
 use gradzoo_common::files::size_of_file;
-pub use gradzoo_common::files::{FileError, JsonFile, Mismatch, read_text, write_atomically, write_json};
-#[doc(hidden)]
-pub use original::OriginalNames;
+pub use gradzoo_common::files::{
+    FileError, JsonFile, Mismatch, lfs_pointer, read_text, write_atomically, write_json,
+};
 pub use tensors::TensorFile;
 pub use write::{TensorWriter, write_tensors};

@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use serde_json::Value;
+use safetensors::tensor::Metadata;
+
+use super::lfs_pointer;
 
 /// The safetensors format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -17,7 +19,9 @@ const MAX_HEADER: u64 = 100_000_000;
 /// Its own readers parse the whole header again for each tensor, and keep all that they have read mapped.
 pub(super) struct Contents {
     file: Mutex<File>,
-    places: BTreeMap<String, [u64; 2]>,
+    header: Metadata,
+    /// Where the tensors' bytes begin.
+    start: u64,
     pub(super) metadata: BTreeMap<String, String>,
 }
 
@@ -25,22 +29,18 @@ impl Contents {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (file, start) = first_bytes(path)?;
         let size = header_size(&start).unwrap_or(0);
-        let mut entries = entries(&file, size)?;
-        let metadata = entries.remove("__metadata__").and_then(|notes| serde_json::from_value(notes).ok());
-        Ok(Self {
-            places: places(entries, size),
-            metadata: metadata.unwrap_or_default(),
-            file: Mutex::new(file),
-        })
+        let header = read_header(&file, size)?;
+        let metadata = header.metadata().clone().into_iter().flatten().collect();
+        Ok(Self { header, start: 8 + size, metadata, file: Mutex::new(file) })
     }
 
     /// Some of the bytes of the tensor that the file calls `name`.
     pub(super) fn read(&self, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
-        let [start, _] =
-            self.places.get(name).ok_or_else(|| std::io::Error::other("it changed while it was opened"))?;
+        let tensor =
+            self.header.info(name).ok_or_else(|| std::io::Error::other("it changed while it was opened"))?;
         let (mut file, mut bytes) =
             (self.file.lock().unwrap_or_else(PoisonError::into_inner), vec![0; range.len()]);
-        file.seek(SeekFrom::Start(start + range.start as u64))?;
+        file.seek(SeekFrom::Start(self.start + (tensor.data_offsets.0 + range.start) as u64))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)
     }
@@ -48,11 +48,8 @@ impl Contents {
 
 /// Recognises what a failed download leaves in the place of weights.
 pub(super) fn placeholder(path: &Path) -> Result<Option<String>> {
-    Ok(match &first_bytes(path)?.1[..] {
-        b"" => Some("an empty file".to_owned()),
-        b"version h" => Some("a Git LFS pointer; run `git lfs pull`".to_owned()),
-        _ => None,
-    })
+    let (_, start) = first_bytes(path)?;
+    Ok(if start.is_empty() { Some("an empty file") } else { lfs_pointer(&start) }.map(str::to_owned))
 }
 
 /// Says in plain words why a file of this `size` is no safetensors file, if it is for one of the usual reasons.
@@ -67,17 +64,18 @@ pub(super) fn diagnose(path: &Path, size: u64) -> Result<Option<String>> {
             return Ok(Some(format!("a header of more than the {MAX_HEADER} bytes that it may have")));
         }
         None => return Ok(Some("a file of another format".to_owned())),
-        Some(header) => places(entries(&file, header)?, header)
-            .values()
-            .fold(8 + header, |needed, &[_, end]| needed.max(end)),
+        // A header that does not parse may be cut short itself.
+        Some(header) => {
+            (8 + header).saturating_add(read_header(&file, header).map_or(0, |own| own.data_len() as u64))
+        }
     };
     Ok((size < needed).then(|| format!("a truncated one: {size} bytes of at least {needed}")))
 }
 
-/// The first nine bytes, and the file open behind them.
+/// The first few bytes, and the file open behind them.
 fn first_bytes(path: &Path) -> Result<(File, Vec<u8>)> {
     let (file, mut start) = (File::open(path)?, Vec::new());
-    (&file).take(9).read_to_end(&mut start)?;
+    (&file).take(32).read_to_end(&mut start)?;
     Ok((file, start))
 }
 
@@ -87,20 +85,9 @@ fn header_size(start: &[u8]) -> Option<u64> {
     Some(u64::from_le_bytes(*length)).filter(|&length| opens_json && length <= MAX_HEADER)
 }
 
-/// A header that does not parse has none.
-fn entries(mut file: &File, header_size: u64) -> Result<BTreeMap<String, Value>> {
+fn read_header(mut file: &File, size: u64) -> Result<Metadata> {
     let mut header = Vec::new();
     file.seek(SeekFrom::Start(8))?;
-    file.take(header_size).read_to_end(&mut header)?;
-    Ok(serde_json::from_slice(&header).unwrap_or_default())
-}
-
-/// Where in the file each tensor starts and ends.
-fn places(entries: BTreeMap<String, Value>, header_size: u64) -> BTreeMap<String, [u64; 2]> {
-    let place = |(name, entry): (String, Value)| {
-        let offset =
-            |index: usize| Some(entry["data_offsets"][index].as_u64()?.saturating_add(8 + header_size));
-        Some((name, [offset(0)?, offset(1)?]))
-    };
-    entries.into_iter().filter_map(place).collect()
+    file.take(size).read_to_end(&mut header)?;
+    Ok(serde_json::from_slice(&header)?)
 }

@@ -90,7 +90,6 @@ impl TensorFile {
 
     /// Replaces the tensor `name` by `parts`, which share its first dimension out evenly and keep only `rank`
     /// dimensions. Nothing happens unless it has such a tensor, and those that are dropped are of size 1.
-    #[doc(hidden)]
     pub fn split(&mut self, name: &str, parts: &[String], rank: usize) {
         let fits = |entry: &&Entry| {
             let shape = entry.shape.as_slice();
@@ -110,7 +109,6 @@ impl TensorFile {
     }
 
     /// Gives the tensor `name` another shape, if that has as many elements.
-    #[doc(hidden)]
     pub fn reshape(&mut self, name: &str, shape: &[usize]) {
         if let Some(entry) = self
             .tensors

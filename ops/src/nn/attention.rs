@@ -48,7 +48,7 @@ pub fn attention(
     })
 }
 
-/// The same without a mask, for any device. It takes `band` queries at a time, and runs them again in the backward pass.
+/// [`attention`] without a mask, for any device. It takes `band` queries at a time, and runs them again in the backward pass.
 pub fn attention_in_bands(
     queries: Tensor<3>,
     keys: Tensor<3>,

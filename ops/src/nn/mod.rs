@@ -10,10 +10,8 @@ mod layers;
 mod norm;
 pub mod plain;
 
-#[doc(hidden)]
 pub use adamw::FusedAdamW;
 pub use attention::attention;
-#[doc(hidden)]
 pub use attention::attention_in_bands;
 pub use layers::{LowRank, conv2d, geglu, linear, transpose};
 pub use norm::{group_norm, layer_norm};

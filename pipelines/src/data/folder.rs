@@ -116,6 +116,8 @@ fn read_caption(path: &Path) -> Result<String, FileError> {
 }
 
 /// A key that puts `2` before `10`: each run of digits counts by its length first.
+///
+/// A checkpoint depends on this order, so it must not change with a library's.
 fn by_value(name: &str) -> Vec<(usize, Vec<u8>)> {
     let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     let key = |run: &[u8]| match run[0].is_ascii_digit() {

@@ -97,7 +97,7 @@ fn cut_jpeg(scratch: &Scratch) {
 #[case(|scratch: &Scratch| drop(scratch.write("data/2.png", "")), &["2.png", "a whole PNG"])]
 #[case(|scratch: &Scratch| drop(scratch.write("data/2.png", "version https://git-lfs.github.com/spec/v1")), &["2.png", "Git LFS"])]
 #[case(|scratch: &Scratch| drop(scratch.write("data/2.txt", b"caf\xe9")), &["2.txt", "UTF-8"])]
-#[case(|scratch: &Scratch| drop(scratch.write("data/2.txt", b"\xff\xfea\0")), &["2.txt", "UTF-16"])]
+#[case(|scratch: &Scratch| drop(scratch.write("data/2.txt", b"a\0 \0")), &["2.txt", "UTF-16"])]
 #[case(|scratch: &Scratch| fs::remove_file(scratch.path("data/2.txt")).unwrap(), &["2.png", "2.txt", "--instance_prompt"])]
 #[case(|scratch: &Scratch| fs::remove_dir_all(scratch.path("data")).unwrap(), &["cannot read", "data"])]
 fn a_file_that_cannot_be_used_is_named_before_any_step(#[case] spoil: fn(&Scratch), #[case] words: &[&str]) {

@@ -1,15 +1,9 @@
 //! Finds a Hugging Face model in the usual cache, or downloads the files of it that gradzoo reads.
 //!
 //! It follows `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_ENDPOINT` and `HF_TOKEN`. Downloads need the cargo
-//! feature `download`.
-//!
-//! ```no_run
-//! let folder = gradzoo_hub::Repository::new("stable-diffusion-v1-5/stable-diffusion-v1-5")?.fetch(true)?;
-//! assert!(folder.join("unet/config.json").exists());
-//! # Ok::<(), gradzoo_hub::HubError>(())
-//! ```
+//! feature `hub`.
 
-#[cfg(any(feature = "download", test))]
+#[cfg(any(feature = "hub", test))]
 mod files;
 
 use std::path::{Path, PathBuf};
@@ -25,39 +19,38 @@ pub struct HubError {
 
 /// A model on Hugging Face.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Repository {
+pub(crate) struct Repository {
     name: String,
     revision: String,
-
     variant: Option<String>,
 }
 
 impl Repository {
     /// Takes a name such as `stabilityai/stable-diffusion-xl-base-1.0`.
-    pub fn new(name: &str) -> Result<Self, HubError> {
+    pub(crate) fn new(name: &str) -> Result<Self, HubError> {
         let repository = Self { name: name.to_owned(), revision: "main".to_owned(), variant: None };
-        match name.split('/').count() == 2 && is_plain(name) {
-            true => Ok(repository),
-            false => Err(repository
-                .refuse("a file, a folder or a Hugging Face name of the form `owner/name`", "none of these")),
+        if name.split('/').count() != 2 || !is_plain(name) {
+            let expected = "a file, a folder or a Hugging Face name of the form `owner/name`";
+            return Err(repository.refuse(expected, "none of these"));
         }
+        Ok(repository)
     }
 
     /// Sets the branch, tag or commit.
-    pub fn revision(self, revision: &str) -> Self {
+    pub(crate) fn revision(self, revision: &str) -> Self {
         Self { revision: revision.to_owned(), ..self }
     }
 
     /// Sets the variant of the weights, such as `fp16`.
-    pub fn variant(self, variant: &str) -> Self {
+    pub(crate) fn variant(self, variant: &str) -> Self {
         Self { variant: Some(variant.to_owned()), ..self }
     }
 
     /// Its folder in the cache, with the configs and tokenizers, and `with_weights` one version of the weights.
     ///
     /// If Hugging Face cannot be reached, it is whatever the cache has.
-    #[cfg_attr(not(feature = "download"), allow(unused_variables))]
-    pub fn fetch(&self, with_weights: bool) -> Result<PathBuf, HubError> {
+    #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+    pub(crate) fn fetch(&self, with_weights: bool) -> Result<PathBuf, HubError> {
         if !is_plain(&self.revision) {
             return Err(
                 self.refuse("a branch, a tag or a commit as the revision", format!("`{}`", self.revision))
@@ -67,20 +60,20 @@ impl Repository {
             .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
         let reason = match is_offline {
             true => "HF_HUB_OFFLINE is set".to_owned(),
-            #[cfg(feature = "download")]
+            #[cfg(feature = "hub")]
             false => match self.download(with_weights) {
                 Ok(Some(folder)) => return Ok(folder),
                 Ok(None) => "the repository has no files of a diffusers model".to_owned(),
                 Err(error) => format!("the download failed: {error}"),
             },
-            #[cfg(not(feature = "download"))]
+            #[cfg(not(feature = "hub"))]
             false => "this build cannot download; install gradzoo with `--features hub`".to_owned(),
         };
         let expected = "a file, a folder or a model in the Hugging Face cache";
         self.cached(&cache()).ok_or_else(|| self.refuse(expected, format!("none, and {reason}")))
     }
 
-    #[cfg(feature = "download")]
+    #[cfg(feature = "hub")]
     fn download(&self, with_weights: bool) -> hf_hub::HFResult<Option<PathBuf>> {
         let (owner, name) = hf_hub::split_id(&self.name);
         let repository = hf_hub::HFClientSync::new()?.model(owner, name);
