@@ -61,3 +61,9 @@ pub use subject::Subject;
 
 /// The longest chain of zero tensors that a parameter may wait behind, plus one.
 const PATIENCE: usize = 8;
+
+/// So that the Rust in these pages is compiled.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/your-model.md")]
+#[doc = include_str!("../../docs/techniques.md")]
+struct Manual;
