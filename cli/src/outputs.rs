@@ -7,8 +7,18 @@ use std::path::{Path, PathBuf};
 use gradzoo_ops::files::{FileError, JsonFile, TensorFile};
 
 const WEIGHTS: [&str; 9] = ["safetensors", "bin", "bpk", "ckpt", "gguf", "mpk", "onnx", "pt", "pth"];
-/// What a model folder has beside its weights.
-const CONFIGS: [&str; 2] = ["json", "txt"];
+/// How the names of the other files of a model, an adapter or a checkpoint end.
+const CONFIGS: [&str; 9] = [
+    "config.json",
+    "index.json",
+    "tokens.json",
+    "tokens_map.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "case.json",
+    "run.json",
+];
 
 /// Refuses `outputs` that cannot be written, or that would replace each other, weights or one of the `inputs`.
 pub(crate) fn check(outputs: &[&Path], inputs: &[&Path]) -> Result<(), FileError> {
@@ -17,10 +27,12 @@ pub(crate) fn check(outputs: &[&Path], inputs: &[&Path]) -> Result<(), FileError
         let Some(target) = target_of(output)? else { continue };
         let found = if targets.contains(&target) {
             "one that another option names too"
-        } else if inputs.iter().any(|input| is_read(output, &target, input)) {
+        } else if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == target)) {
             "one of this command's inputs"
         } else if holds_weights(output, &target) {
             "one with weights"
+        } else if is_config(output) {
+            "one of a model or a checkpoint"
         } else {
             targets.push(target);
             continue;
@@ -52,14 +64,12 @@ fn in_real_folder(path: &Path) -> std::io::Result<PathBuf> {
     Ok(path.parent().unwrap_or(&path).canonicalize()?.join(path.file_name().unwrap_or_default()))
 }
 
-/// Whether it is `input`, or a config in that folder. A report or a picture may be kept beside a model.
-fn is_read(output: &Path, target: &Path, input: &Path) -> bool {
-    let Ok(input) = input.canonicalize() else { return false };
-    let is_inside =
-        target.starts_with(&input) || in_real_folder(output).is_ok_and(|own| own.starts_with(&input));
+/// An earlier report may have such a name too.
+fn is_config(output: &Path) -> bool {
+    let has_such_a_name = CONFIGS.iter().any(|ending| output.to_string_lossy().ends_with(ending));
     let is_report =
-        || JsonFile::open_up_to(target, 1 << 30).is_ok_and(|json| json.keys().contains_key("schema"));
-    target == input || (is_inside && target.exists() && ends_in(output, &CONFIGS) && !is_report())
+        || JsonFile::open_up_to(output, 1 << 30).is_ok_and(|json| json.keys().contains_key("schema"));
+    has_such_a_name && output.exists() && !is_report()
 }
 
 /// The one tensor file that may be replaced is an earlier sample.

@@ -45,7 +45,6 @@ mod scaling;
 mod state;
 mod sync;
 mod techniques;
-#[doc(hidden)]
 pub mod threads;
 mod trainer;
 mod transport;
@@ -58,6 +57,7 @@ pub use gradients::Gradients;
 pub use gradzoo_ops::Precision;
 pub use objective::{LossError, Objective, StepObserver, evaluate};
 pub use optimizer::{AdamW, Optimizer};
+pub use state::Snapshot;
 pub use techniques::Techniques;
 
 pub use trainer::{Step, Trainer};

@@ -18,7 +18,35 @@ use crate::scaling::LossScale;
 /// Version 2 is version 1 with a loss scale, and is written only if there is one.
 const SCALE: &str = "loss_scale";
 
+/// What the steps of a [`Trainer`] change, as it was at one time.
+pub struct Snapshot {
+    values: HashMap<String, AnyTensor>,
+    states: HashMap<String, State>,
+    steps: u64,
+    scale: Option<LossScale>,
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Snapshot").field("steps", &self.steps).finish_non_exhaustive()
+    }
+}
+
 impl<M: Module> Trainer<M> {
+    /// The state that [`save_state`](Self::save_state) writes, in memory. After the next step it is a whole copy.
+    pub fn snapshot(&self) -> Snapshot {
+        let values =
+            self.changing().into_iter().map(|(name, value)| (name, value.without_autodiff())).collect();
+        Snapshot { values, states: self.states.clone(), steps: self.steps, scale: self.scale }
+    }
+
+    /// Goes back to a snapshot of this trainer. Every rank must.
+    pub fn rewind(&mut self, mut snapshot: Snapshot) {
+        self.model =
+            params::map(self.model.clone(), |name, own| Some(snapshot.values.remove(name)?.in_place_of(own)));
+        (self.states, self.steps, self.scale) = (snapshot.states, snapshot.steps, snapshot.scale);
+    }
+
     /// Saves what the steps have changed: the trainable weights, the running statistics, the optimizer's state, the
     /// loss scale and the number of steps. All of it is kept by name. It is the same on every rank, so one is enough.
     pub fn save_state(&self, path: &Path) -> Result<(), FileError> {

@@ -46,10 +46,12 @@ pub struct Facts {
     pub departure: Option<Departure>,
     /// In a live run: whether a step that moved it was followed by one that started from other values than it had.
     pub is_kept: Option<bool>,
-    /// In a live run: whether batches that miss it reach an expert or a layer of its kind.
+    /// In a live run: whether a batch that missed it has reached an expert or a dropped layer of its kind.
     pub is_passed_over: bool,
     /// At the end of a live run: whether it has changed since a look in which it stood still.
     pub has_moved_unseen: bool,
+    /// At the end of a live run: whether it has the bits that it had at the start.
+    pub ends_as_it_began: bool,
     /// At the end of a live run: whether it holds an infinity or a NaN.
     pub ends_broken: bool,
 }
@@ -140,6 +142,8 @@ pub struct RunFacts {
     pub resumption: Option<Resumption>,
     /// Whether it is a live run that has steps to come.
     pub is_under_way: bool,
+    /// Whether it is a live run that took steps before it was watched.
+    pub is_resumed: bool,
     /// Whether the last learning rate of a live run was negative.
     pub has_negative_rate: bool,
     /// Whether a batch of a live run has missed what is known to be an expert.

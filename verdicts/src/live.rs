@@ -8,11 +8,12 @@ use std::collections::HashSet;
 use crate::facts::Standstill;
 use crate::judge::Patience;
 use crate::observation::Observation;
-use crate::{CellReport, Judge, Need, Status, Verdict};
+use crate::{CellReport, Judge, Status, Verdict};
 
 /// The pause before the next look is this share of the steps so far, within the bounds below.
 const PAUSE_SHARE: usize = 5;
-const PAUSES: (usize, usize) = (2, 64);
+const SHORTEST_PAUSE: usize = 2;
+const LONGEST_PAUSE: usize = 64;
 /// A run that ends after fewer steps than this is too short to fail for lack of evidence.
 const SHORTEST_RUN: usize = 3;
 /// A learning rate below this share of its highest does nothing. A cosine decay is there for 0.06% of its steps.
@@ -50,10 +51,11 @@ enum Phase {
 }
 
 /// What the last report said.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Told {
     findings: usize,
     updated: usize,
+    unchecked: Vec<String>,
 }
 
 impl LiveJudge {
@@ -78,7 +80,8 @@ impl LiveJudge {
     }
 
     /// Says that the run has taken these `steps` already, at rates up to `highest_rate`.
-    pub fn resuming(self, steps: usize, highest_rate: f64) -> Self {
+    pub fn resuming(mut self, steps: usize, highest_rate: f64) -> Self {
+        self.judge.run_facts().is_resumed = steps > 0;
         Self { steps, earlier_steps: steps, highest_rate, ..self }
     }
 
@@ -90,11 +93,6 @@ impl LiveJudge {
     /// The steps so far.
     pub fn steps(&self) -> usize {
         self.steps
-    }
-
-    /// The highest learning rate so far.
-    pub fn highest_rate(&self) -> f64 {
-        self.highest_rate
     }
 
     /// Whether the next step is to be measured.
@@ -179,12 +177,12 @@ impl LiveJudge {
     }
 
     fn pause(&self) -> usize {
-        ((self.steps - self.earlier_steps) / PAUSE_SHARE).clamp(PAUSES.0, PAUSES.1)
+        ((self.steps - self.earlier_steps) / PAUSE_SHARE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
     }
 
     fn news(&mut self) -> Option<CellReport> {
         let findings = self.settle();
-        let is_news = match self.told {
+        let is_news = match &self.told {
             Some(told) => findings > told.findings,
             None => findings > 0 || !self.judge.awaits_any(),
         };
@@ -197,21 +195,18 @@ impl LiveJudge {
         {
             return None;
         }
-        self.told = Some(Told { findings, updated: report.updated() });
+        self.told = Some(Told { findings, updated: report.updated(), unchecked: report.unchecked.clone() });
         Some(report)
     }
 
     fn settle(&mut self) -> usize {
         // Two optimizers that warm up take turns.
-        if self.last_rise.is_some_and(|step| step + 1 >= self.steps) {
-            self.judge.cut_short(Need::Steps);
-        }
-        self.judge.end_look()
+        self.judge.end_look(self.last_rise.is_some_and(|step| step + 1 >= self.steps))
     }
 
     /// Ends the run, in which the gradients of `steps_not_taken` more steps were computed after the last one.
     ///
-    /// It returns nothing only if the last report was a pass that still holds.
+    /// It returns nothing only if the last report was a pass, and there is nothing to add to it.
     pub fn finish(mut self, steps_not_taken: usize) -> Option<CellReport> {
         if self.steps > 0 && steps_not_taken > 0 {
             self.steps += steps_not_taken;
@@ -220,12 +215,13 @@ impl LiveJudge {
         }
         let shortest = SHORTEST_RUN.min(self.patience);
         let later = if self.judge.has_paused() { self.patience } else { shortest };
-        let at_first = shortest.saturating_sub(self.earlier_steps).max(1);
-        self.judge.set_patience(Patience { at_first, later });
+        self.judge.set_patience(Patience { at_first: shortest, later });
         self.judge.run_facts().is_under_way = false;
         self.settle();
         let report = self.judge.report(&self.id);
-        let is_as_told = self.told.is_some_and(|told| told.updated == report.updated());
+        let is_as_told = self
+            .told
+            .is_some_and(|told| told.updated == report.updated() && told.unchecked == report.unchecked);
         (report.status() != Status::Pass || !is_as_told).then_some(report)
     }
 }

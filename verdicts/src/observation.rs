@@ -131,6 +131,8 @@ pub struct Update {
     pub has_changed: bool,
     /// Whether all of the change, or nearly all, goes toward zero.
     pub only_shrinks: bool,
+    /// Whether the rate and the gradient were large enough that a warm-up does not explain a lack of effect.
+    pub is_overdue: bool,
     /// Whether its gradient had a part in that.
     pub effect: Effect,
     /// The L2 norm of the change over that of the weight.

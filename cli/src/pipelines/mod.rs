@@ -64,7 +64,8 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         Ok(_) => Ok(print(format_args!("the result is in {}\n", tune.output.display())).map(|()| true)?),
         Err(error) if error.is_finding() && tune.transport.process() > 0 => Ok(false),
         Err(error) if error.is_finding() => {
-            Ok(print(format_args!("the run was stopped, and has no result: {error}\n")).map(|()| false)?)
+            Ok(print(format_args!("the run was stopped, and has saved no result: {error}\n"))
+                .map(|()| false)?)
         }
         Err(error) => Err(error.into()),
     }

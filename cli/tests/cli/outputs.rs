@@ -35,10 +35,11 @@ fn run_in(scratch: &Scratch, line: &str, variables: &[(&str, &str)]) -> Run {
 #[case(SAMPLE, "--lora saved/pytorch_lora_weights.safetensors -o", ADAPTERS, "inputs")]
 #[case(SAMPLE, "-o", ADAPTERS, "weights")]
 #[case(SAMPLE, "-o", "model/vae/diffusion_pytorch_model.safetensors", "weights")]
-#[case(CHECK, "--json", "model/unet/config.json", "inputs")]
+#[case(CHECK, "--json", "model/unet/config.json", "of a model")]
+#[case(CHECK, "--json", "saved/run.json", "a checkpoint")]
 #[case(CHECK, "--html", ADAPTERS, "weights")]
 #[case("audit saved/pytorch_lora_weights.safetensors", "--json", ADAPTERS, "inputs")]
-#[case("audit saved/peft", "--json", "saved/../saved/peft/unet/adapter_config.json", "inputs")]
+#[case("audit saved/peft", "--json", "saved/../saved/peft/unet/adapter_config.json", "of a model")]
 fn a_file_that_matters_is_kept(
     #[case] command: &str,
     #[case] option: &str,

@@ -153,6 +153,7 @@ impl<'a, S: Subject> Run<'a, S> {
             is_finite: stats::norm(after).is_finite(),
             has_changed,
             only_shrinks: false,
+            is_overdue: false,
             effect,
             size: (*stage == Stage::Primed).then(|| stats::relative_error(after, &before.weight)),
             agreement,

@@ -2,9 +2,11 @@
 
 #[cfg(feature = "learner")]
 mod learner;
+mod peers;
 mod replicas;
 mod resting;
 mod sample;
+mod skips;
 mod watch;
 mod watching;
 
@@ -142,7 +144,7 @@ impl Monitor {
         Ok((step, self.end_step(trainer.model(), trainer.learning_rate(), Some(step.loss()))))
     }
 
-    /// Call it at the end of the run. It returns nothing only if the last report was a pass, and that still holds.
+    /// Call it at the end of the run. It returns nothing only if the last report was a pass, and there is nothing to add.
     ///
     /// In a run of three steps or more, a parameter that has had no gradient fails; in a shorter one it is left
     /// unchecked. A run in which nothing was shown to train is inconclusive.

@@ -7,8 +7,9 @@ use gradzoo_verdicts::{Judge, Role, Scope, Verdict};
 use crate::tensors::{self, Fingerprints};
 
 /// Hashing a whole frozen model is the monitor's largest cost, and a change does not go away. So it is done each time
-/// the run has grown this many times as long, or by this many steps.
-const GROWTH: (usize, usize) = (4, 1000);
+/// the run has grown this many times as long.
+const GROWTH: usize = 4;
+const LONGEST_PAUSE: usize = 1000;
 
 pub(super) struct Resting {
     first: Fingerprints,
@@ -31,7 +32,7 @@ impl Resting {
     pub(super) fn is_due(&mut self, steps: usize) -> bool {
         let is_due = steps >= self.next_step;
         if is_due {
-            self.next_step = (GROWTH.0 * steps).min(steps + GROWTH.1);
+            self.next_step = (GROWTH * steps).min(steps + LONGEST_PAUSE);
         }
         is_due
     }

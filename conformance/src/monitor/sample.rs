@@ -9,16 +9,25 @@ use crate::tensors::{self, FEW};
 
 /// How many elements are kept.
 const SAMPLES: usize = 256;
-/// An update below this many spacings of the weight's values cannot be told from rounding and weight decay.
-const FAINT: f64 = 16.0;
+/// A rate this many times below its highest has decayed.
+const DECAYED: f64 = 16.0;
+
+/// The least update that can be told from rounding and weight decay, around this `value`. In half precision sound
+/// updates are only a few spacings.
+fn least_update(value: f64, dtype: DType) -> f64 {
+    let spacings = if matches!(dtype, DType::F16 | DType::BF16) { 2.0 } else { 16.0 };
+    spacings * spacing(value, dtype)
+}
 
 /// One step's values at the places where its gradient is largest.
 pub(super) struct Sample {
     pub(super) places: Vec<usize>,
     pub(super) before: Vec<f64>,
-    /// The first backward pass's gradient, the last one's, and the sum of all. With several optimizers, the step
-    /// follows only one pass.
-    gradients: [Vec<f64>; 3],
+    /// The gradient of the first backward pass and of the last. With several optimizers, a step follows only one.
+    first: Vec<f64>,
+    last: Vec<f64>,
+    /// That of all passes.
+    sum: Vec<f64>,
 }
 
 /// How far a step moved a weight's largest element for each unit of the learning rate, and with how large a gradient.
@@ -28,11 +37,11 @@ pub(super) struct Pace {
     gradient: f64,
 }
 
-/// The learning rate of a step, and the highest so far. Neither is negative.
+/// The learning rate of a step, and the highest before the run was resumed. Neither is negative.
 #[derive(Clone, Copy)]
 pub(super) struct Rates {
     pub(super) now: f64,
-    pub(super) highest: f64,
+    pub(super) before_resuming: f64,
 }
 
 impl Sample {
@@ -43,14 +52,13 @@ impl Sample {
             Some((places, own)) if largest(&own) > 0.0 => (places, own),
             _ => largest_of_stretches(gradient),
         };
-        Self { before: pick(weight, &places), places, gradients: [own.clone(), own.clone(), own] }
+        Self { before: pick(weight, &places), places, first: own.clone(), last: own.clone(), sum: own }
     }
 
     /// Adds a later backward pass of the same step.
     pub(super) fn add(&mut self, gradient: &AnyTensor) {
-        let [_, last, sum] = &mut self.gradients;
-        *last = pick(gradient, &self.places);
-        for (sum, own) in sum.iter_mut().zip(&*last) {
+        self.last = pick(gradient, &self.places);
+        for (sum, own) in self.sum.iter_mut().zip(&self.last) {
             *sum += own;
         }
     }
@@ -59,21 +67,31 @@ impl Sample {
     pub(super) fn agreement(&self, moves: &[f64]) -> Option<Agreement> {
         let against =
             |gradient: &Vec<f64>| Agreement::of(gradient.iter().copied().zip(moves.iter().copied()));
-        self.gradients.iter().filter_map(against).max_by(|a, b| a.score.total_cmp(&b.score))
+        [&self.first, &self.last, &self.sum]
+            .into_iter()
+            .filter_map(against)
+            .max_by(|a, b| a.score.total_cmp(&b.score))
     }
 
     pub(super) fn pace(&self, moves: &[f64], rate: f64) -> Pace {
-        Pace { distance: largest(moves) / rate, gradient: largest(&self.gradients[2]) }
+        Pace { distance: largest(moves) / rate, gradient: largest(&self.sum) }
     }
 
     /// Whether a step at its last `pace` would hardly show now.
     pub(super) fn has_faded(&self, pace: Option<Pace>, rates: Rates, dtype: DType) -> bool {
         let Some(pace) = pace else {
-            return rates.now > 0.0 && FAINT * rates.now <= rates.highest;
+            // Adam's updates are down to a tenth of its rate.
+            let is_small = rates.now < 4.0 * least_update(largest(&self.before), dtype);
+            return rates.now > 0.0 && is_small && DECAYED * rates.now <= rates.before_resuming;
         };
         // SGD's update shrinks with the gradient at once, and Adam's until it has forgotten the larger ones.
-        let expected = pace.distance * rates.now * (largest(&self.gradients[2]) / pace.gradient).min(1.0);
-        rates.now > 0.0 && expected < FAINT * spacing(largest(&self.before), dtype)
+        let expected = pace.distance * rates.now * (largest(&self.sum) / pace.gradient).min(1.0);
+        rates.now > 0.0 && expected < least_update(largest(&self.before), dtype)
+    }
+
+    /// Whether both SGD and Adam would move it visibly at this `rate`.
+    pub(super) fn must_show(&self, rate: f64, dtype: DType) -> bool {
+        rate * largest(&self.sum).min(1.0) > least_update(largest(&self.before), dtype)
     }
 
     /// Whether all elements are of one size and pushed outward, as where weights are clipped.
@@ -82,7 +100,7 @@ impl Sample {
         let is_held = |gradient: &Vec<f64>| {
             self.before.iter().zip(gradient).all(|(value, own)| value.abs() == bound && value * own < 0.0)
         };
-        self.gradients.iter().any(is_held)
+        [&self.first, &self.last, &self.sum].into_iter().any(is_held)
     }
 
     /// What the gradient did, if the step left these values.

@@ -8,8 +8,10 @@ use crate::movement::spacing;
 
 /// The share of one update that optimizers usually carry over into the next.
 const MOMENTUM: f64 = 0.9;
-/// A gradient that has been noise this often, and never more, stays noise until it is this many times as large.
-const NOISE: (usize, f64) = (4, 100.0);
+/// A gradient that has been noise this often, and has never moved its weight, is known to be noise.
+const NOISY_PASSES: usize = 4;
+/// It then stays so until it is this many times as large.
+const ABOVE_NOISE: f64 = 100.0;
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -22,10 +24,9 @@ pub(super) struct Watch {
     was_zero: bool,
     /// Whether an earlier look has shown that it trains.
     has_trained: bool,
-    /// How often the gradient has been noise, and its largest norm then.
-    noise: (usize, f64),
-    /// Whether a gradient of this look has been real.
-    pub(super) is_reached: bool,
+    noisy_passes: usize,
+    largest_noise: f64,
+    first_hash: Option<u128>,
     /// The hash of the weight after the last step that was watched, if that did not change it.
     resting_hash: Option<u128>,
 }
@@ -51,14 +52,19 @@ struct LastStep {
 }
 
 impl Watch {
+    pub(super) fn behind_a_zero() -> Self {
+        Self { was_zero: true, ..Self::default() }
+    }
+
     pub(super) fn begin_look(&mut self, has_trained: bool) {
         self.has_trained = has_trained;
-        (self.step, self.last, self.is_reached) = (Step::default(), None, false);
+        (self.step, self.last) = (Step::default(), None);
     }
 
     /// Forgets the gradients so far. If the last step moved the weight, it says whether that has been kept.
     pub(super) fn begin_step(&mut self, weight: &AnyTensor) -> Option<bool> {
         let hash = stats::fingerprint(weight);
+        self.first_hash.get_or_insert(hash);
         self.step = Step { hash: Some(hash), ..Step::default() };
         let last = self.last.as_ref()?;
         Some(last.hash != hash || last.is_at_a_bound)
@@ -72,10 +78,11 @@ impl Watch {
         norm: f64,
         is_faint: bool,
     ) -> Signal {
-        let is_known_noise = self.pace.is_none() && self.noise.0 >= NOISE.0 && norm < NOISE.1 * self.noise.1;
+        let is_known_noise = self.pace.is_none()
+            && self.noisy_passes >= NOISY_PASSES
+            && norm < ABOVE_NOISE * self.largest_noise;
         let signal = match norm {
             0.0 => Signal::Zero,
-            _ if !norm.is_finite() => Signal::NonFinite,
             // Behind a zero matrix that has only begun to move, a real gradient is as small as noise.
             _ if (is_faint && (self.has_trained || !self.was_zero)) || is_known_noise => Signal::Noise,
             _ => Signal::Real,
@@ -84,20 +91,22 @@ impl Watch {
         self.step.gradient_norm = Some(norm.max(self.step.gradient_norm.unwrap_or(0.0)));
         match (signal, &mut self.step.sample) {
             (Signal::Zero, _) => self.was_zero = true,
-            (Signal::Noise, _) if is_faint => self.noise = (self.noise.0 + 1, self.noise.1.max(norm)),
+            (Signal::Noise, _) if is_faint => {
+                self.noisy_passes += 1;
+                self.largest_noise = self.largest_noise.max(norm);
+            }
             (Signal::Real, Some(sample)) => sample.add(gradient),
             (Signal::Real, None) => {
                 let earlier = self.last.as_ref().map(|last| &last.places[..]);
                 self.step.sample = Some(Sample::new(weight, gradient, earlier));
-                self.is_reached = true;
             }
             _ => {}
         }
         signal
     }
 
-    pub(super) fn signal(&self) -> Signal {
-        self.step.signal
+    pub(super) fn is_as_at_first(&self, weight: &AnyTensor) -> bool {
+        self.first_hash == Some(stats::fingerprint(weight))
     }
 
     /// Whether `weight` is no longer what it was when this step began.
@@ -119,6 +128,7 @@ impl Watch {
             is_finite: true,
             has_changed: self.has_changed(weight),
             only_shrinks: false,
+            is_overdue: false,
             effect: Effect::None,
             size: None,
             agreement: None,
@@ -152,6 +162,7 @@ impl Watch {
         update.effect = sample.effect(&after, weight.dtype(), rates.now, update.agreement);
         let is_at_a_bound = self.has_trained && sample.is_at_a_bound();
         if update.effect != Effect::Moved {
+            update.is_overdue = sample.must_show(rates.now, weight.dtype());
             if is_at_a_bound || sample.has_faded(self.pace, rates, weight.dtype()) {
                 update.effect = Effect::Faded;
             }

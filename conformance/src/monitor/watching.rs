@@ -1,24 +1,23 @@
 //! A monitor from its first gradients on: it measures what the judge asks for.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use burn::module::Module;
 use gradzoo_ops::{AnyTensor, params, stats};
 use gradzoo_verdicts::facts::Reach;
-use gradzoo_verdicts::names::layer_of;
 use gradzoo_verdicts::observation::{Observation, Signal};
 use gradzoo_verdicts::{CellReport, DeclarationError, Judge, LiveJudge, Role, Verdict};
 
+use super::peers::Peers;
 use super::resting::Resting;
 use super::sample::Rates;
+use super::skips::Skips;
 use super::watch::Watch;
 use super::{ID, Settings};
 use crate::roles;
 use crate::tensors::{self, Leaves};
 use crate::tolerances::Tolerances;
 
-/// A loss scale that has halved this often in a row is not what makes the gradients overflow.
-const MOST_OVERFLOWS: usize = 40;
 /// A global norm below this is itself noise: that of a loss near 1 is about 1e-8.
 const LEAST_GLOBAL_NORM: f64 = 3e-7;
 
@@ -27,12 +26,18 @@ pub(super) struct Watching {
     /// Of the parameters that should train.
     watches: HashMap<String, Watch>,
     resting: Resting,
-    /// The parameters whose gradient was not finite since the last update.
-    overflowed: BTreeSet<String>,
-    /// The backward passes in a row that overflowed.
-    overflows: usize,
-    /// The backward passes since the last update, and the most that any step has had.
-    passes: (usize, usize),
+    peers: Peers,
+    skips: Skips,
+    /// The highest learning rate before the run was resumed.
+    earlier_rate: f64,
+}
+
+/// One trainable parameter in one backward pass.
+struct Seen<'a> {
+    name: &'a str,
+    weight: &'a AnyTensor,
+    gradient: Option<AnyTensor>,
+    norm: Option<f64>,
 }
 
 impl Watching {
@@ -45,14 +50,23 @@ impl Watching {
         if !settings.compares_ranks {
             judge.leave_unchecked("other ranks");
         }
+        // A resumed run has not shown that an adapter's down matrix waits behind an up matrix that began at zero.
+        let new_watch = |name: &str| {
+            let is_down_matrix = name.ends_with("lora_A.weight") || name.ends_with("lora.a");
+            if is_down_matrix && settings.steps > 0 { Watch::behind_a_zero() } else { Watch::default() }
+        };
         Ok(Self {
-            watches: judge.scope().expected().map(|param| (param.name.clone(), Watch::default())).collect(),
+            watches: judge
+                .scope()
+                .expected()
+                .map(|param| (param.name.clone(), new_watch(&param.name)))
+                .collect(),
             resting: Resting::of(model, first, judge.scope()),
             live: LiveJudge::new(judge, ID, settings.patience)
                 .resuming(settings.steps, settings.highest_rate),
-            overflowed: BTreeSet::new(),
-            overflows: 0,
-            passes: (0, 1),
+            peers: Peers::default(),
+            skips: Skips::default(),
+            earlier_rate: settings.highest_rate,
         })
     }
 
@@ -62,39 +76,47 @@ impl Watching {
         model: &M,
         gradient: &dyn Fn(&str, &AnyTensor) -> Option<AnyTensor>,
     ) {
-        // A loop that skips a step need not say so.
-        let begins_a_step = self.passes.0 == 0 || self.overflows > 0;
-        self.passes.0 += 1;
+        let begins_a_step = self.skips.count_pass();
         if !self.live.is_looking() {
             return;
         }
         let mut weights = params::values(model);
         weights.retain(|(name, _)| self.watches.contains_key(name));
-        if begins_a_step {
-            self.overflowed.clear();
+        let mut seen = Vec::new();
+        for (name, weight) in weights.iter().filter(|(_, weight)| weight.is_trainable()) {
+            let gradient = gradient(name, weight);
+            seen.push(Seen { name, weight, norm: gradient.as_ref().map(stats::norm), gradient });
+        }
+        let broken = seen.iter().filter(|own| own.norm.is_some_and(|norm| !norm.is_finite()));
+        let broken: Vec<_> = broken.map(|own| own.name.to_owned()).collect();
+        // After an overflow, the gradients so far are of a step that the loop may skip without a word.
+        if begins_a_step || !broken.is_empty() {
             self.begin_step(&weights);
         }
-        weights.retain(|(_, weight)| weight.is_trainable());
-        let with_norm = |gradient: AnyTensor| (stats::norm(&gradient), gradient);
-        let gradients: Vec<_> =
-            weights.iter().map(|(name, own)| gradient(name, own).map(with_norm)).collect();
-        let (mut squares, mut has_overflowed) = (0.0, false);
-        for ((name, _), gradient) in weights.iter().zip(&gradients) {
-            match gradient {
-                Some((norm, _)) if norm.is_finite() => squares += norm * norm,
-                Some(_) => {
-                    self.overflowed.insert(name.clone());
-                    has_overflowed = true;
+        if broken.is_empty() {
+            self.see_all(&seen);
+        }
+        self.skips.overflowed.extend(broken);
+    }
+
+    fn see_all(&mut self, seen: &[Seen<'_>]) {
+        let global_norm = seen.iter().filter_map(|own| own.norm).map(|norm| norm * norm).sum::<f64>().sqrt();
+        let (mut reached, mut missed) = (Vec::new(), Vec::new());
+        for own in seen {
+            let norm = own.norm.unwrap_or(0.0);
+            let is_faint =
+                norm < Tolerances::CPU.noise_share * global_norm || global_norm < LEAST_GLOBAL_NORM;
+            if !is_faint {
+                reached.push(own.name);
+            }
+            if self.live.watches(own.name) {
+                self.see_one(own, is_faint);
+                if norm == 0.0 {
+                    missed.push(own.name);
                 }
-                None => {}
             }
         }
-        self.overflows = if has_overflowed { self.overflows + 1 } else { 0 };
-        for ((name, weight), gradient) in weights.iter().zip(gradients) {
-            if self.live.watches(name) {
-                self.see_one(name, weight, gradient, squares.sqrt());
-            }
-        }
+        self.peers.show(&reached, &missed, self.live.judge());
     }
 
     fn begin_step(&mut self, weights: &[(String, AnyTensor)]) {
@@ -107,14 +129,8 @@ impl Watching {
         }
     }
 
-    fn see_one(
-        &mut self,
-        name: &str,
-        weight: &AnyTensor,
-        gradient: Option<(f64, AnyTensor)>,
-        global_norm: f64,
-    ) {
-        let (judge, norm) = (self.live.judge(), gradient.as_ref().map(|(norm, _)| *norm));
+    fn see_one(&mut self, seen: &Seen<'_>, is_faint: bool) {
+        let (judge, &Seen { name, weight, norm, .. }) = (self.live.judge(), seen);
         let has_trained = judge.has_trained(name);
         if !has_trained {
             judge.learn(name, |facts| {
@@ -124,85 +140,57 @@ impl Watching {
                 facts.batches += usize::from(facts.hits > 0 || norm.is_none());
             });
         }
-        let Some(((norm, gradient), watch)) = gradient.zip(self.watches.get_mut(name)) else { return };
-        let is_faint = norm < Tolerances::CPU.noise_share * global_norm || global_norm < LEAST_GLOBAL_NORM;
-        if watch.see(weight, &gradient, norm, is_faint) == Signal::Real && !has_trained {
-            show_slices(judge, name, &gradient);
+        let (Some(norm), Some(gradient), Some(watch)) = (norm, &seen.gradient, self.watches.get_mut(name))
+        else {
+            return;
+        };
+        if watch.see(weight, gradient, norm, is_faint) == Signal::Real && !has_trained {
+            show_slices(judge, name, gradient);
         }
     }
 
     /// Takes the model after a step, unless the loop has skipped that step for an overflow.
     pub(super) fn update<M: Module>(&mut self, model: &M, learning_rate: f64) {
-        self.passes = (0, self.passes.1.max(self.passes.0));
-        let mut params = Vec::new();
-        if self.live.is_looking() {
-            let (weights, overflowed) = (params::values(model), std::mem::take(&mut self.overflowed));
-            if self.is_skipped(&weights, &overflowed) {
-                return;
-            }
-            params = self.end_step(weights, &overflowed, learning_rate.abs());
+        let overflowed = self.skips.count_update();
+        if !self.live.is_looking() {
+            return self.live.observe(learning_rate, Vec::new());
         }
-        self.live.observe(learning_rate, params);
-    }
-
-    fn is_skipped(&self, weights: &[(String, AnyTensor)], overflowed: &BTreeSet<String>) -> bool {
-        let has_stepped = |(name, weight): &(String, AnyTensor)| {
-            let has_broken = overflowed.contains(name) && !stats::norm(weight).is_finite();
-            let watch = self.watches.get(name).filter(|_| self.live.watches(name));
-            has_broken || watch.is_some_and(|watch| watch.has_changed(weight))
+        let weights = params::values(model);
+        let broken = |(name, weight): &&(String, AnyTensor)| {
+            overflowed.contains(name) && !stats::norm(weight).is_finite()
         };
-        !overflowed.is_empty() && self.overflows < MOST_OVERFLOWS && !weights.iter().any(has_stepped)
+        let broken: BTreeSet<_> = weights.iter().filter(broken).map(|(name, _)| name.clone()).collect();
+        let has_changed = |(name, weight): &(String, AnyTensor)| {
+            self.live.watches(name) && self.watches[name].has_changed(weight)
+        };
+        let is_skipped = !overflowed.is_empty() && broken.is_empty() && !weights.iter().any(has_changed);
+        self.skips.count_skip(is_skipped);
+        if self.skips.are_too_many() {
+            self.show_overflow(learning_rate, overflowed);
+        } else if !broken.is_empty() {
+            self.show_overflow(learning_rate, broken);
+        } else if !is_skipped {
+            let params = self.end_step(&weights, learning_rate.abs());
+            self.live.observe(learning_rate, params);
+        }
     }
 
-    fn end_step(
-        &mut self,
-        weights: Vec<(String, AnyTensor)>,
-        overflowed: &BTreeSet<String>,
-        rate: f64,
-    ) -> Vec<(String, Observation)> {
-        self.show_neighbours();
-        let (rates, mut params) =
-            (Rates { now: rate, highest: self.live.highest_rate().max(rate) }, Vec::new());
-        for (name, weight) in &weights {
-            let observation = match self.watches.get_mut(name) {
-                Some(watch) if self.live.watches(name) => watch.end_step(weight, rates),
-                _ if overflowed.contains(name) => {
-                    Some(Observation { signal: Signal::NonFinite, ..Observation::default() })
-                }
-                _ => None,
-            };
-            params.extend(observation.map(|observation| (name.clone(), observation)));
+    fn show_overflow(&mut self, learning_rate: f64, names: BTreeSet<String>) {
+        let overflow = Observation { signal: Signal::NonFinite, ..Observation::default() };
+        self.live.observe(learning_rate, names.into_iter().map(|name| (name, overflow.clone())).collect());
+    }
+
+    fn end_step(&mut self, weights: &[(String, AnyTensor)], rate: f64) -> Vec<(String, Observation)> {
+        let (rates, mut params) = (Rates { now: rate, before_resuming: self.earlier_rate }, Vec::new());
+        for (name, weight) in weights.iter().filter(|(name, _)| self.live.watches(name)) {
+            if let Some(observation) =
+                self.watches.get_mut(name).and_then(|watch| watch.end_step(weight, rates))
+            {
+                params.push((name.clone(), observation));
+            }
         }
-        self.resting.compare_averaged(&weights, self.live.judge());
+        self.resting.compare_averaged(weights, self.live.judge());
         params
-    }
-
-    /// For each parameter that this step has not reached, tells the judge what became of those like it.
-    fn show_neighbours(&mut self) {
-        let is_missed =
-            |(name, watch): &(&String, &Watch)| self.live.watches(name) && watch.signal() < Signal::Real;
-        let missed: Vec<_> = self.watches.iter().filter(is_missed).map(|(name, _)| name).collect();
-        if missed.is_empty() {
-            return;
-        }
-        let reached = || self.watches.iter().filter(|(_, watch)| watch.is_reached).map(|(name, _)| name);
-        let layers: HashSet<_> = reached().map(|name| layer_of(name)).collect();
-        let kinds: HashSet<_> = reached().map(|name| without_numbers(name)).collect();
-        let judge = self.live.judge();
-        let is_routed = judge.is_routed();
-        for name in missed {
-            let has_reached_peer = kinds.contains(&without_numbers(name));
-            let is_missed_expert =
-                has_reached_peer && name.contains("expert") && !layers.contains(layer_of(name));
-            judge.run_facts().has_missed_an_expert |= is_missed_expert;
-            judge.learn(name, |facts| {
-                // A bias that is added and taken off again has no gradient, while the weight beside it has one.
-                if layers.contains(layer_of(name)) {
-                    facts.cancels = Some(true);
-                }
-                facts.is_passed_over = is_missed_expert || (is_routed && has_reached_peer);
-            });
-        }
     }
 
     /// Ends a step. It returns the first verdict, and later ones with something new.
@@ -221,8 +209,9 @@ impl Watching {
     }
 
     pub(super) fn finish<M: Module>(mut self, model: &M) -> Option<CellReport> {
-        if self.overflows >= MOST_OVERFLOWS && !self.overflowed.is_empty() {
-            self.update(model, 0.0);
+        if self.skips.are_too_many() && !self.skips.overflowed.is_empty() {
+            let overflowed = std::mem::take(&mut self.skips.overflowed);
+            self.show_overflow(0.0, overflowed);
         }
         let mut weights = params::values(model);
         weights.retain(|(name, _)| self.watches.contains_key(name));
@@ -232,11 +221,12 @@ impl Watching {
             let is_staged = judge.scope().get(name).is_some_and(|param| param.is_exempt(Verdict::Staged));
             judge.learn(name, |facts| {
                 facts.ends_broken = !stats::norm(weight).is_finite();
+                facts.ends_as_it_began = self.watches[name].is_as_at_first(weight);
                 facts.has_moved_unseen = is_staged && self.watches[name].has_moved_unseen(weight);
             });
         }
         self.resting.compare(model, judge);
-        self.live.finish(self.passes.0 / self.passes.1)
+        self.live.finish(self.skips.steps_not_taken())
     }
 }
 
@@ -250,9 +240,4 @@ fn show_slices(judge: &mut Judge, name: &str, gradient: &AnyTensor) {
     {
         judge.run_facts().has_missed_an_expert = true;
     }
-}
-
-/// What the same parameter of all experts, or of all layers, has in common.
-fn without_numbers(name: &str) -> String {
-    name.replace(|letter: char| letter.is_ascii_digit(), "")
 }

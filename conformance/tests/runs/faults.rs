@@ -1,15 +1,18 @@
 //! Runs that go wrong, at their start or on their way. The twin of each is the same loop without that one part.
 
+use std::collections::HashMap;
+
 use burn::nn::LayerNormConfig;
 use burn::optim::decay::WeightDecayConfig;
-use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, ModuleOptimizer};
+use burn::optim::{AdamConfig, AdamWConfig, GradientsAccumulator, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use gradzoo_conformance::{Monitor, Recipe, Status, Verdict};
 use gradzoo_ops::params;
 use rstest::rstest;
 
-use crate::training::{ALL, FIRST, Loop, Net, WIDTH, changing, everything, linear, without_the_first};
+use crate::training::{ALL, FIRST, Loop, Net, Said, WIDTH, changing, everything, linear, without_the_first};
 
 fn sound() -> Loop {
     Loop::default()
@@ -19,6 +22,11 @@ fn sound() -> Loop {
 fn the_twin_passes_and_is_told_so_once() {
     let said = sound().watch(everything());
     assert_eq!((said.assert_passes().updated(), said.0.len(), said.0[0].0), (6, 1, 2));
+}
+
+fn with_the_first_weights(net: Net) -> Net {
+    let mut first: HashMap<_, _> = params::values(&sound().start().0).into_iter().collect();
+    params::map(net, |name, _| first.remove(name))
 }
 
 fn freezing_the_first(mut net: Net) -> Net {
@@ -44,6 +52,19 @@ fn freezing_the_first(mut net: Net) -> Net {
 #[case::the_schedule_runs_out(Loop { rate: |step| 1e-3 * (1.0 - step as f64 / 100.0).max(0.0), ..sound() }, Verdict::Stalled, ALL, 112)]
 #[case::the_schedule_has_one_step(Loop { rate: |step| if step == 1 { 1e-3 } else { 0.0 }, ..sound() }, Verdict::Stalled, ALL, 9)]
 #[case::an_epochs_decay_in_each_step(Loop { rate: |step| 1e-3 * 0.9f64.powi(step as i32), ..sound() }, Verdict::Stalled, ALL, 150)]
+#[case::a_layer_is_frozen_after_an_empty_batch(
+    Loop {
+        loss: |net, data| data.error(16, |x| net.forward(x)) * f64::from(data.step != 5),
+        keep: |step, _, new| if step == 30 { freezing_the_first(new) } else { new },
+        ..sound()
+    },
+    Verdict::Stalled, FIRST, 170,
+)]
+#[case::a_layer_is_left_out_during_a_long_warm_up(
+    Loop { rate: |step| 2e-6 * step as f64, collect: |_, net, all| Some(without_the_first(net, all)), ..sound() },
+    Verdict::NotApplied, FIRST, 100,
+)]
+#[case::the_weights_are_reset(Loop { keep: |step, _, new| if step % 50 == 0 { with_the_first_weights(new) } else { new }, ..sound() }, Verdict::NotApplied, ALL, 301)]
 #[case::the_steps_stop(Loop { collect: |step, _, all| (step < 100).then_some(all), ..sound() }, Verdict::Stalled, ALL, 301)]
 #[case::the_rate_is_negative(Loop { rate: |_| -1e-3, ..sound() }, Verdict::Uphill, ALL, 8)]
 #[case::the_schedule_runs_past_zero(Loop { rate: |step| 1e-3 * (1.0 - step as f64 / 200.5), ..sound() }, Verdict::Uphill, ALL, 220)]
@@ -65,8 +86,9 @@ fn a_short_run_is_judged_at_its_end() {
         Loop { steps: 8, collect: stops, ..sound() }.watch(everything()).assert_fails(Verdict::Stalled, ALL),
         9
     );
-    let said = Loop { steps: 1, keep: |_, old, _| old, ..sound() }.watch(everything());
-    assert_eq!(said.0[0].1.status(), Status::Inconclusive);
+    Loop { steps: 1, keep: |_, old, _| old, ..sound() }
+        .watch(everything())
+        .assert_fails(Verdict::NotApplied, ALL);
     Loop { steps: 1, ..sound() }.watch(everything()).assert_passes();
 }
 
@@ -249,7 +271,7 @@ fn a_resumed_run_is_excused_only_for_a_rate_that_has_decayed() {
     let said = tail.under(Monitor::new(everything()).resuming(1000, 1e-3));
     assert_eq!(said.0[0].1.status(), Status::Inconclusive);
     tail.under(Monitor::new(everything()).resuming(1000, 1e-12)).assert_fails(Verdict::RoundedAway, ALL);
-    let cut = Loop { steps: 1, loss: |net, data| data.error(16, |x| net.head(x)), ..sound() };
+    let cut = Loop { steps: 3, loss: |net, data| data.error(16, |x| net.head(x)), ..sound() };
     cut.under(Monitor::new(everything()).resuming(7, 1e-3)).assert_fails(Verdict::NoGradient, FIRST);
 }
 
@@ -276,4 +298,67 @@ fn large_tensors_are_judged_like_small_ones() {
     let said = halved.watch(everything());
     said.assert_fails(Verdict::PartlyTrained, FIRST);
     assert!(said.0[0].1.to_string().contains("1000..2101 of 2101"), "{}", said.0[0].1);
+}
+
+#[test]
+fn a_lower_rate_does_not_excuse_a_layer_that_never_moves() {
+    let left_out = Loop { collect: |_, net, all| Some(without_the_first(net, all)), ..sound() };
+    left_out.under(Monitor::new(everything()).resuming(1000, 0.1)).assert_fails(Verdict::NotApplied, FIRST);
+    let decayed = Loop { rate: |step| if step > 1 { 1e-5 } else { 1e-3 }, ..left_out };
+    decayed.watch(everything()).assert_fails(Verdict::NotApplied, FIRST);
+}
+
+#[test]
+fn a_resumed_run_may_have_trained_its_staged_layers_before() {
+    let frozen = Loop { build: |device| freezing_the_first(Net::new(device)), steps: 20, ..sound() };
+    let recipe = everything().staged(["layers.0"], "frozen half way");
+    frozen.under(Monitor::new(recipe).resuming(500, 1e-3)).assert_passes();
+}
+
+#[test]
+fn a_stall_shows_in_half_precision() {
+    let twin = Loop {
+        build: |device| {
+            params::map(Net::new(device), |_, own| Some(own.constant().cast(DType::BF16).in_place_of(own)))
+        },
+        loss: |net, data| data.error(16, |x| net.forward(x.cast(DType::BF16)).cast(DType::F32)),
+        rate: |_| 2e-2,
+        steps: 100,
+        ..sound()
+    };
+    twin.watch(everything()).assert_passes();
+    let dropped = Loop {
+        collect: |step, net, all| Some(if step > 5 { without_the_first(net, all) } else { all }),
+        ..twin
+    };
+    dropped.watch(everything()).assert_fails(Verdict::Stalled, FIRST);
+}
+
+/// Steps of eight micro-batches, of which the fourth overflows in the `skipped` steps. Each is told to the monitor.
+fn with_loss_scaling(steps: usize, skipped: std::ops::Range<usize>) -> Said {
+    let ((mut net, mut data), mut optimizer) = (sound().start(), AdamWConfig::new().init());
+    let (mut monitor, mut said) = (Monitor::new(everything()), Vec::new());
+    for step in 1..=steps {
+        let mut sum = GradientsAccumulator::new();
+        for index in 0..8 {
+            let scale = if index == 3 && skipped.contains(&step) { f64::INFINITY } else { 1.0 };
+            let gradients = (data.error(4, |x| net.forward(x)) * scale).backward();
+            monitor.after_backward(&net, &gradients);
+            sum.accumulate(&net, GradientsParams::from_grads(gradients, &net));
+        }
+        if !skipped.contains(&step) {
+            net = optimizer.step(1e-3, net, sum.grads());
+        }
+        said.extend(monitor.after_update(&net, 1e-3).map(|report| (step, report)));
+    }
+    said.extend(monitor.finish(&net).map(|report| (steps + 1, report)));
+    Said(said)
+}
+
+#[test]
+fn skipped_steps_count_only_if_they_never_end() {
+    with_loss_scaling(60, 1..20).assert_passes();
+    with_loss_scaling(60, 5..30).assert_passes();
+    assert_eq!(with_loss_scaling(30, 6..99).assert_fails(Verdict::Stalled, ALL), 31);
+    assert_eq!(with_loss_scaling(60, 6..99).assert_fails(Verdict::NonFinite, ALL), 45);
 }

@@ -1,5 +1,6 @@
 //! The gate on a step of the user's own.
 
+use burn::module::Param;
 use burn::optim::{AdamWConfig, GradientsAccumulator, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::prelude::*;
 use gradzoo_conformance::{Report, Verdict};
@@ -22,6 +23,8 @@ enum Step {
     KeepsOnlyTheLast,
     IgnoresTheRate,
     DoublesTheRate,
+    FreezesAPart,
+    MakesNewParameters,
 }
 
 fn loss(parts: &Parts, x: &Tensor<2>) -> Tensor<1> {
@@ -64,7 +67,16 @@ fn check(step: Step, new_optimizer: fn() -> ModuleOptimizer) -> Report {
                 Step::DoublesTheRate => 2.0 * rate,
                 _ => rate,
             };
-            optimizer.step(rate, parts, sum.grads())
+            let mut parts = optimizer.step(rate, parts, sum.grads());
+            let first = parts.layers[0].clone();
+            match step {
+                Step::FreezesAPart => parts.layers[0] = first.no_grad(),
+                Step::MakesNewParameters => {
+                    parts.layers[0].weight = Param::from_tensor(first.weight.val().detach())
+                }
+                _ => {}
+            }
+            parts
         }
     };
     gate(5, |device| Parts::new(2, device), loss)
@@ -89,6 +101,8 @@ fn a_sound_step_passes(
 #[case(Step::DropsAMicroBatch, Verdict::WrongStep, BOTH, "micro-batch 1 of 4 is dropped")]
 #[case(Step::KeepsOnlyTheLast, Verdict::WrongStep, BOTH, "dropped but number 4")]
 #[case(Step::IgnoresTheRate, Verdict::WrongStep, BOTH, "keeps its first learning rate")]
+#[case(Step::FreezesAPart, Verdict::WrongStep, FIRST, "by 100%")]
+#[case(Step::MakesNewParameters, Verdict::WrongStep, &["layers.0.weight"], "differs from the optimizer's")]
 #[case(Step::DoublesTheRate, Verdict::WrongStep, BOTH, "differs from the optimizer's by 100%")]
 fn a_mistake_is_named(
     #[case] step: Step,

@@ -22,28 +22,52 @@ pub(super) struct LossWatch {
 }
 
 impl LossWatch {
-    /// Takes the loss of a step, and returns a warning the first time that it is far too high, and at the end.
-    pub(super) fn see(&mut self, step: u64, loss: f64, is_last: bool) -> Option<String> {
-        let first = *self.first.get_or_insert(loss);
-        let has_exploded = loss > EXPLODED * first.clamp(1.0, HIGHEST_START);
-        if !has_exploded || (self.has_warned && !is_last) {
+    /// Takes the loss of a step, and returns a warning the first time that it is far too high.
+    pub(super) fn see(&mut self, step: u64, loss: f64) -> Option<String> {
+        self.first.get_or_insert(loss);
+        if self.has_warned {
             return None;
         }
-        self.has_warned = true;
-        Some(format!(
-            "the loss has exploded: it is {loss:.3e} in step {step}, where that of a sound run is below about 1; \
-             the learning rate is probably too high"
-        ))
+        let warning = self.warning(loss, &format!("in step {step}"));
+        self.has_warned = warning.is_some();
+        warning
+    }
+
+    /// The same for the loss of the result.
+    pub(super) fn see_last(&self, loss: f64) -> Option<String> {
+        self.warning(loss, "at the end")
+    }
+
+    fn warning(&self, loss: f64, when: &str) -> Option<String> {
+        let has_exploded = loss > EXPLODED * self.first.unwrap_or(loss).clamp(1.0, HIGHEST_START);
+        has_exploded.then(|| {
+            format!(
+                "the loss has exploded: it is {loss:.3e} {when}, where that of a sound run is below about 1; \
+                 the learning rate is probably too high"
+            )
+        })
     }
 }
 
 /// The hashes of the trainable weights before the run's first step.
-pub(super) struct Start(HashMap<String, u128>);
+pub(super) struct Start {
+    hashes: HashMap<String, u128>,
+    values: usize,
+}
 
 impl Start {
     pub(super) fn of(model: &StableDiffusion) -> Self {
-        let trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
-        Self(trainable.map(|(name, value)| (name, stats::fingerprint(&value))).collect())
+        let mut start = Self { hashes: HashMap::new(), values: 0 };
+        for (name, value) in params::values(model).into_iter().filter(|(_, value)| value.is_trainable()) {
+            start.values += value.shape().iter().product::<usize>();
+            start.hashes.insert(name, stats::fingerprint(&value));
+        }
+        start
+    }
+
+    /// How many numbers train.
+    pub(super) fn values(&self) -> usize {
+        self.values
     }
 
     /// Refuses a `model` that is no result.
@@ -51,12 +75,13 @@ impl Start {
         if let Some(name) = broken_weight(model) {
             return Err(PipelineError::NotLearnt(format!("`{name}` holds an infinity or a NaN")));
         }
-        let unmoved = Self::of(model).0.iter().filter(|(name, hash)| self.0.get(*name) == Some(hash)).count();
+        let unmoved =
+            Self::of(model).hashes.iter().filter(|(name, hash)| self.hashes.get(*name) == Some(hash)).count();
         // In the first step of adapters, only the up matrices have a gradient.
-        if 2 * unmoved > self.0.len() {
+        if 2 * unmoved > self.hashes.len() {
             return Err(PipelineError::NotLearnt(format!(
                 "{unmoved} of {} trainable tensors are as they were; raise the learning rate or shorten the warm-up",
-                self.0.len()
+                self.hashes.len()
             )));
         }
         self.check_adapters(model)
@@ -66,7 +91,7 @@ impl Start {
         let mut components = BTreeMap::<_, Vec<_>>::new();
         for (up_matrix, size) in gradzoo_lora::relative_sizes(model) {
             if let Some((component, _)) =
-                up_matrix.split_once('.').filter(|_| self.0.contains_key(&up_matrix))
+                up_matrix.split_once('.').filter(|_| self.hashes.contains_key(&up_matrix))
             {
                 components.entry(component.to_owned()).or_default().push(size);
             }

@@ -1,12 +1,13 @@
 //! A run's folder. Whatever is in it is whole: everything is written elsewhere and then renamed into place.
 
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use gradzoo_lora::Dialect;
 use gradzoo_ops::files::FileError;
 use walkdir::WalkDir;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::refuse;
 use crate::{PipelineError, Resume, embeddings};
@@ -15,7 +16,7 @@ const CHECKPOINT: &str = "checkpoint-";
 const STAGING: &str = ".partial";
 pub(super) const STATE: &str = "state.safetensors";
 /// The monitor's, in the checkpoint of a run that it stopped.
-pub(super) const REPORT: &str = "report.json";
+pub(super) const REPORT: &str = "stopped.json";
 const DIALECTS: [Dialect; 3] = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft];
 /// What a whole model is saved as.
 const MODEL: [&str; 8] = [
@@ -82,20 +83,37 @@ impl Output {
             .map_err(|source| FileError::write(checkpoint, source))
     }
 
-    /// Moves the checkpoints after this `step` to a new folder, with their result. It returns that folder, if any were.
-    pub(super) fn set_aside_after(&self, step: u64) -> Result<Option<PathBuf>, FileError> {
-        let later: Vec<_> = checkpoints(&self.root).into_iter().filter(|(own, _)| *own > step).collect();
-        if later.is_empty() {
+    /// Moves to a new folder what a run from this `checkpoint` after this `step` would replace: the later checkpoints,
+    /// or all if it is not one of them, and a result that the checkpoint does not hold. It returns that folder.
+    pub(super) fn make_room(&self, checkpoint: &Path, step: u64) -> Result<Option<PathBuf>, FileError> {
+        let all = checkpoints(&self.root);
+        let is_own = all.iter().any(|(_, own)| is_within(checkpoint, own));
+        let names = result_names(self.root.join(MODEL[0]).exists());
+        let mut moved: Vec<_> = names.map(|name| self.root.join(name)).filter(|path| path.exists()).collect();
+        if moved.iter().all(|result| self.is_copied_in(result, checkpoint)) {
+            moved.clear();
+        }
+        moved.extend(all.into_iter().rev().filter(|(own, _)| *own > step || !is_own).map(|(_, path)| path));
+        if moved.is_empty() {
             return Ok(None);
         }
         let mut folders = (1..).map(|number| self.root.join(format!("superseded-{number}")));
         let folder = folders.find(|folder| !folder.exists()).unwrap_or_default();
-        let is_whole = self.root.join(MODEL[0]).exists();
-        let results = result_names(is_whole).map(|name| self.root.join(name)).filter(|path| path.exists());
-        for path in results.chain(later.into_iter().rev().map(|(_, path)| path)) {
+        for path in moved {
             settle(&path, &folder.join(path.file_name().unwrap_or_default()))?;
         }
         Ok(Some(folder))
+    }
+
+    /// Whether `checkpoint` has every file of this part of the `result`, with the same bytes.
+    fn is_copied_in(&self, result: &Path, checkpoint: &Path) -> bool {
+        let is_copied = |file: &Path| {
+            let copy = checkpoint.join(file.strip_prefix(&self.root).unwrap_or(file));
+            matches!((hash_of(file), hash_of(&copy)), (Ok(own), Ok(copy)) if own == copy)
+        };
+        WalkDir::new(result)
+            .into_iter()
+            .all(|entry| entry.is_ok_and(|entry| entry.file_type().is_dir() || is_copied(entry.path())))
     }
 
     /// The dialects in which the folder has a result already.
@@ -130,6 +148,15 @@ impl Output {
         fs::remove_dir_all(&self.staging).ok();
         done
     }
+}
+
+fn hash_of(path: &Path) -> io::Result<u128> {
+    let (mut file, mut hash) = (BufReader::new(File::open(path)?), Xxh3::new());
+    while !file.fill_buf()?.is_empty() {
+        hash.update(file.buffer());
+        file.consume(file.buffer().len());
+    }
+    Ok(hash.digest128())
 }
 
 /// Renames, and has the name survive a power cut where the system can.

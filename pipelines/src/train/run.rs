@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use burn::tensor::{Device, Tensor};
-use gradzoo_conformance::{Monitor, Recipe, Report, Status};
+use gradzoo_conformance::{Monitor, Recipe, Report, Status, Verdict};
 use gradzoo_models::{Prompt, StableDiffusion};
-use gradzoo_ops::{AnyTensor, Rng};
+use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::threads::{joined, on_threads};
-use gradzoo_training::{Collective, CollectiveError, LossError, Objective, StepConfig, TrainError, Trainer};
+use gradzoo_training::{
+    Collective, CollectiveError, LossError, Objective, Snapshot, Step, StepConfig, TrainError, Trainer,
+    evaluate,
+};
 
 use super::learning::{LossWatch, Start};
 use super::output::{Output, REPORT, STATE};
@@ -32,6 +35,11 @@ pub(super) struct Run<'a> {
     pub(super) tell: &'a (dyn Fn(Event<'_>) + Sync),
 }
 
+/// A run with more trainable values than this keeps no earlier state to go back to, which would take gigabytes.
+const MOST_KEPT_VALUES: usize = 20_000_000;
+/// The steps that a monitor needs for a verdict.
+const TRIAL_STEPS: u64 = 3;
+
 /// What a rank tells the others after each step. The highest counts.
 const GO_ON: u8 = 0;
 const INTERRUPTED: u8 = 1;
@@ -48,6 +56,8 @@ struct Rank<'a> {
     /// Only rank 0 has one.
     saver: Option<Saver<'a>>,
     losses: LossWatch,
+    /// The state before the last step, whose loss was finite. Only if little trains.
+    last_good: Option<Snapshot>,
 }
 
 impl Run<'_> {
@@ -73,8 +83,18 @@ impl Run<'_> {
             let trainer = Trainer::distributed(&model, &device, self.config.clone(), trainers)?;
             drop(model);
             let (tokenizers, losses) = (&tokenizers[..], LossWatch::default());
-            Rank { run: &self, trainer, others, device, tokenizers, positions, saver, losses }
-                .run(&recipe, monitors)
+            Rank {
+                run: &self,
+                trainer,
+                others,
+                device,
+                tokenizers,
+                positions,
+                saver,
+                losses,
+                last_good: None,
+            }
+            .run(&recipe, monitors)
         });
         let mut results = Vec::from_iter(ended.into_iter().map(joined));
         // A rank that only lost another, or only heard of a finding, is not the cause.
@@ -91,19 +111,19 @@ impl Run<'_> {
 impl Rank<'_> {
     fn run(mut self, recipe: &Recipe, monitors: Box<dyn Collective>) -> Result<Ending, PipelineError> {
         let start = Start::of(self.trainer.model());
-        if let Some(report) = self.resume()? {
-            return Ok(Ending::NotTraining(Some(report).filter(|_| self.saver.is_some())));
+        if let Some(report) = self.resume(recipe)? {
+            return Ok(self.not_training(Some(report)));
         }
-        let (run, taken) = (self.run, self.trainer.steps());
-        let highest_share =
-            taken.checked_sub(1).map_or(0.0, |last| run.tune.share(last.min(run.tune.warm_up), run.steps));
-        let monitor =
-            Monitor::new(recipe.clone()).resuming(taken as usize, run.learning_rate * highest_share);
-
-        let ending = match self.train(monitor.ranks(monitors), &start) {
+        let ending = match self.train(self.monitor(recipe).ranks(monitors), &start) {
             Ok(ending) => ending,
             Err(error) => {
-                // A step that fails changes nothing. If saving fails too, the first error is the one to tell.
+                if matches!(
+                    error,
+                    PipelineError::Train(TrainError::NonFinite(_) | TrainError::NonFiniteLoss(_))
+                ) {
+                    self.go_back();
+                }
+                // If saving fails too, the first error is the one to tell.
                 if let Err(second) = self.save(Occasion::Failure(None)) {
                     self.tell(Event::Note(&format!("the last good state could not be saved: {second}")));
                 }
@@ -116,14 +136,33 @@ impl Rank<'_> {
                 let model = self.trainer.into_model();
                 saver.result(&model)?;
             }
+            (Ending::NotTraining(Some(report)), _)
+                if !report.cells()[0].params_with(Verdict::NonFinite).is_empty() =>
+            {
+                self.go_back();
+                self.save(Occasion::Failure(None))?;
+            }
             (Ending::NotTraining(report), _) => self.save(Occasion::Failure(report.as_ref()))?,
             _ => {}
         }
         Ok(ending)
     }
 
+    fn monitor(&self, recipe: &Recipe) -> Monitor {
+        let (run, taken) = (self.run, self.trainer.steps());
+        let highest_share =
+            taken.checked_sub(1).map_or(0.0, |last| run.tune.share(last.min(run.tune.warm_up), run.steps));
+        Monitor::new(recipe.clone()).resuming(taken as usize, run.learning_rate * highest_share)
+    }
+
+    fn go_back(&mut self) {
+        if let Some(snapshot) = self.last_good.take() {
+            self.trainer.rewind(snapshot);
+        }
+    }
+
     /// Loads the checkpoint, if there is one. It returns the report that stopped its run, if that still holds.
-    fn resume(&mut self) -> Result<Option<Report>, PipelineError> {
+    fn resume(&mut self, recipe: &Recipe) -> Result<Option<Report>, PipelineError> {
         let run = self.run;
         if let Some(checkpoint) = &run.checkpoint {
             self.trainer.load_state(&checkpoint.join(STATE))?;
@@ -150,20 +189,34 @@ impl Rank<'_> {
                 return Ok(Some(report));
             }
         }
-        if let Some(folder) = self.saver.as_mut().map(|saver| saver.start_after(taken)).transpose()?.flatten()
+        let Some(checkpoint) = &run.checkpoint else { return Ok(None) };
+        if taken + TRIAL_STEPS > run.steps {
+            if let Some(report) = self.trial(recipe)? {
+                return Ok(Some(report));
+            }
+            self.trainer.load_state(&checkpoint.join(STATE))?;
+        }
+        if let Some(saver) = &mut self.saver
+            && let Some(folder) = saver.start_from(checkpoint, taken)?
         {
-            self.tell(Event::Note(&format!(
-                "the later checkpoints and any result are now in {}",
-                folder.display()
-            )));
+            self.tell(Event::Note(&format!("what this run would replace is now in {}", folder.display())));
         }
         Ok(None)
+    }
+
+    /// Takes steps that are then thrown away, since too few are left to judge a resumed run by. It returns a failure.
+    fn trial(&mut self, recipe: &Recipe) -> Result<Option<Report>, PipelineError> {
+        let (mut monitor, end) = (self.monitor(recipe), self.trainer.steps() + TRIAL_STEPS);
+        while self.trainer.steps() < end {
+            self.take_step(&mut monitor)?;
+        }
+        Ok(monitor.finish(self.trainer.model()).filter(|report| report.status() == Status::Fail))
     }
 
     fn train(&mut self, mut monitor: Monitor, start: &Start) -> Result<Ending, PipelineError> {
         let Run { tune, steps, .. } = *self.run;
         while self.trainer.steps() < steps {
-            let report = self.step(&mut monitor)?;
+            let report = self.step(&mut monitor, start.values() <= MOST_KEPT_VALUES)?;
             let (failure, done) = (self.judge(report), self.trainer.steps());
             match self.agree(failure.is_some())? {
                 NOT_TRAINING => return Ok(self.not_training(failure)),
@@ -184,6 +237,7 @@ impl Rank<'_> {
         if self.agree(failure.is_some())? == NOT_TRAINING {
             return Ok(self.not_training(failure));
         }
+        self.check_last_update()?;
         start.check(self.trainer.model())?;
         if tune.checkpoint_every > 0 {
             self.save(Occasion::Asked)?;
@@ -192,27 +246,49 @@ impl Rank<'_> {
     }
 
     /// It returns the monitor's report, when there is one.
-    fn step(&mut self, monitor: &mut Monitor) -> Result<Option<Report>, PipelineError> {
-        let (run, step) = (self.run, self.trainer.steps());
-        let batches: Vec<_> =
-            (0..run.tune.accumulation).map(|index| self.batch(step, index)).collect::<Result<_, _>>()?;
-        let learning_rate = run.learning_rate * run.tune.share(step, run.steps);
-        self.trainer.set_learning_rate(learning_rate);
-        let (taken, report) = monitor.step(&mut self.trainer, &Denoising, &batches)?;
+    fn step(&mut self, monitor: &mut Monitor, keeps_state: bool) -> Result<Option<Report>, PipelineError> {
+        let before = keeps_state.then(|| self.trainer.snapshot());
+        let (taken, report) = self.take_step(monitor)?;
         if !taken.is_skipped() {
-            let (done, loss) = (step + 1, taken.loss());
-            self.tell(Event::Step { done, of: run.steps, loss, learning_rate });
-            if let Some(warning) = self.losses.see(done, loss, done == run.steps) {
+            self.last_good = before;
+            let (done, loss, learning_rate) =
+                (self.trainer.steps(), taken.loss(), self.trainer.learning_rate());
+            self.tell(Event::Step { done, of: self.run.steps, loss, learning_rate });
+            if let Some(warning) = self.losses.see(done, loss) {
                 self.tell(Event::Note(&warning));
             }
         }
         Ok(report)
     }
 
-    /// This rank's micro-batch with this `index` in a step.
-    fn batch(&self, step: u64, index: usize) -> Result<(Tensor<5>, Prompt), PipelineError> {
+    fn take_step(&mut self, monitor: &mut Monitor) -> Result<(Step, Option<Report>), PipelineError> {
+        let (run, step, rank) = (self.run, self.trainer.steps(), self.others.rank());
+        let batches: Vec<_> = (0..run.tune.accumulation)
+            .map(|index| self.batch(step, index, rank))
+            .collect::<Result<_, _>>()?;
+        self.trainer
+            .set_learning_rate(run.learning_rate * run.tune.share(step.min(run.steps - 1), run.steps));
+        Ok(monitor.step(&mut self.trainer, &Denoising, &batches)?)
+    }
+
+    /// No step has had the loss of the final weights. Every rank takes it on the first batch.
+    fn check_last_update(&mut self) -> Result<(), PipelineError> {
+        let model = params::independent_copy(&self.trainer.working_model(), AnyTensor::constant);
+        let rng = self.run.config.rng(0, 0, 0);
+        let loss: f64 = evaluate(&Denoising, &model, &self.batch(0, 0, 0)?, rng, &self.device)?.into_scalar();
+        if !loss.is_finite() {
+            return Err(TrainError::NonFiniteLoss(loss).into());
+        }
+        if let Some(warning) = self.losses.see_last(loss) {
+            self.tell(Event::Note(&warning));
+        }
+        Ok(())
+    }
+
+    /// A rank's micro-batch with this `index` in a step.
+    fn batch(&self, step: u64, index: usize, rank: usize) -> Result<(Tensor<5>, Prompt), PipelineError> {
         let (run, FineTune { accumulation, batch_size, seed, .. }) = (self.run, self.run.tune);
-        let first = ((step as usize * accumulation + index) * run.ranks + self.others.rank()) * batch_size;
+        let first = ((step as usize * accumulation + index) * run.ranks + rank) * batch_size;
         let samples = (first..first + batch_size)
             .map(|position| run.data.sample(&Rng::new(*seed).fork("data"), position));
         let (latents, texts, time_ids): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;

@@ -70,8 +70,9 @@ pub(super) struct Saver<'a> {
     output: Output,
     /// Only if the result is a whole model.
     surroundings: Option<Surroundings>,
-    /// The step of the last checkpoint, and when it was written.
-    last: (u64, Instant),
+    /// Of the last checkpoint.
+    saved_step: u64,
+    saved_at: Instant,
     /// The last checkpoint, if only the timer wanted it. The next takes its place.
     timed: Option<PathBuf>,
 }
@@ -83,17 +84,21 @@ impl<'a> Saver<'a> {
         output: Output,
         surroundings: Option<Surroundings>,
     ) -> Self {
-        Self { tune, settings, output, surroundings, last: (0, Instant::now()), timed: None }
+        Self { tune, settings, output, surroundings, saved_step: 0, saved_at: Instant::now(), timed: None }
     }
 
-    /// It returns the folder to which it has moved the checkpoints after this `step`, if there were any.
-    pub(super) fn start_after(&mut self, step: u64) -> Result<Option<PathBuf>, PipelineError> {
-        self.last = (step, Instant::now());
-        Ok(self.output.set_aside_after(step)?)
+    /// It returns the folder to which it has moved what going on from this `checkpoint` would replace, if anything.
+    pub(super) fn start_from(
+        &mut self,
+        checkpoint: &Path,
+        step: u64,
+    ) -> Result<Option<PathBuf>, PipelineError> {
+        self.saved_step = step;
+        Ok(self.output.make_room(checkpoint, step)?)
     }
 
     pub(super) fn is_time(&self) -> bool {
-        self.tune.checkpoint_interval.is_some_and(|interval| self.last.1.elapsed() >= interval)
+        self.tune.checkpoint_interval.is_some_and(|interval| self.saved_at.elapsed() >= interval)
     }
 
     /// Writes nothing if this step has a checkpoint, or if a weight is not finite.
@@ -102,7 +107,7 @@ impl<'a> Saver<'a> {
         trainer: &Trainer<StableDiffusion>,
         occasion: Occasion<'_>,
     ) -> Result<Option<PathBuf>, PipelineError> {
-        if trainer.steps() <= self.last.0 || learning::broken_weight(trainer.model()).is_some() {
+        if trainer.steps() <= self.saved_step || learning::broken_weight(trainer.model()).is_some() {
             return Ok(None);
         }
         let folder = self.output.checkpoint(trainer.steps(), |folder| {
@@ -113,7 +118,7 @@ impl<'a> Saver<'a> {
             }
             Ok(self.settings.save(folder)?)
         })?;
-        self.last = (trainer.steps(), Instant::now());
+        (self.saved_step, self.saved_at) = (trainer.steps(), Instant::now());
         // The earlier checkpoints of a run that fails may be better than its last.
         if matches!(occasion, Occasion::Failure(_)) {
             return Ok(Some(folder));

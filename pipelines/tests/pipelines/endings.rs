@@ -33,6 +33,13 @@ fn only(pattern: &str, tune: &mut FineTune) {
     only("conv_out.bias", tune);
     (tune.learning_rate, tune.optimizer, tune.steps) = (Some(1.0), AdamW::new().weight_decay(1000.0), Some(20));
 })]
+#[case::a_last_update_that_breaks_the_model("the loss is", |tune: &mut FineTune| {
+    (tune.selection.full, tune.learning_rate, tune.warm_up, tune.steps) = (true, Some(1000.0), 1, Some(2));
+})]
+#[case::weights_that_overflow("non-finite", |tune: &mut FineTune| {
+    only("conv_out.bias", tune);
+    (tune.learning_rate, tune.optimizer, tune.warm_up) = (Some(1000.0), AdamW::new().weight_decay(1e36), 1);
+})]
 #[case::tiny_adapters("too small to change", |tune: &mut FineTune| {
     (tune.selection.alpha, tune.optimizer) = (Some(1e-2), AdamW::new().epsilon(1e-20));
     tune.learning_rate = Some(1e-7);
@@ -46,8 +53,12 @@ fn a_run_that_has_learnt_nothing_saves_its_state_and_no_result(
     spoil(&mut tune);
     for resume in [Resume::No, Resume::Latest] {
         tune.resume = resume;
-        let error = tune.run(&|_| {}).unwrap_err();
-        assert!(error.is_finding() && error.to_string().contains(words), "{error}");
+        let said = match tune.run(&|_| {}) {
+            Err(error) if error.is_finding() => error.to_string(),
+            Ok(Ending::NotTraining(Some(report))) => report.to_string(),
+            other => panic!("{other:?}"),
+        };
+        assert!(said.contains(words) || (tune.resume != Resume::No && said.contains("not finite")), "{said}");
         assert!(matches!(&files(&tune)[..], [only] if only.starts_with("checkpoint-")), "{:?}", files(&tune));
     }
 }
@@ -97,6 +108,29 @@ fn resuming_does_not_clear_a_finding(
 }
 
 #[test]
+fn nor_does_resuming_with_no_step_left() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sd", "out");
+    (tune.steps, tune.checkpoint_every, tune.data.size) = (Some(9), 5, Some(Size::square(4)));
+    assert!(matches!(tune.run(&|_| {}), Ok(Ending::NotTraining(_))));
+    (tune.steps, tune.resume) = (Some(5), Resume::From("checkpoint-5".into()));
+    assert!(matches!(tune.run(&|_| {}), Ok(Ending::NotTraining(_))));
+}
+
+#[test]
+fn a_result_that_no_checkpoint_holds_is_not_replaced() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sd", "out");
+    finish(&tune);
+    (tune.steps, tune.resume, tune.checkpoint_every) = (Some(12), Resume::Latest, 0);
+    finish(&tune);
+    let longest = read(tune.output.join(ADAPTERS)).unwrap();
+    tune.steps = Some(6);
+    finish(&tune);
+    assert!(read(tune.output.join("superseded-1").join(ADAPTERS)).unwrap() == longest);
+}
+
+#[test]
 fn resuming_at_the_end_of_a_decay_invents_no_finding() {
     let scratch = Scratch::new();
     let mut tune = scratch.tune("sd", "out");
@@ -108,6 +142,16 @@ fn resuming_at_the_end_of_a_decay_invents_no_finding() {
     tune.resume = Resume::From("checkpoint-120".into());
     finish(&tune);
     assert!(read(tune.output.join(UNET)).unwrap() == straight);
+}
+
+#[test]
+fn nor_does_resuming_early_in_a_warm_up() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sd", "out");
+    (tune.steps, tune.warm_up, tune.learning_rate, tune.checkpoint_every) = (Some(20), 20_000, Some(1e-4), 2);
+    finish(&tune);
+    tune.resume = Resume::From("checkpoint-2".into());
+    finish(&tune);
 }
 
 #[test]

@@ -66,7 +66,6 @@ impl Judge {
 
     /// Forgets the last look at the parameters that train, and returns those that are to be watched.
     pub(crate) fn begin_look(&mut self) -> Vec<String> {
-        self.cut_short.clear();
         let mut watched = Vec::new();
         for (param, record) in self.scope.params().iter().zip(&mut self.records) {
             match record.standing {
@@ -105,7 +104,8 @@ impl Judge {
     }
 
     /// Makes the failures last, and settles the parameters that have trained. It returns how many findings there are.
-    pub(crate) fn end_look(&mut self) -> usize {
+    pub(crate) fn end_look(&mut self, is_warming_up: bool) -> usize {
+        self.is_warming_up = is_warming_up;
         let standing = |((case, ruling), record): ((Case<'_>, Ruling), &Record)| {
             let is_settled = matches!(record.standing, Standing::Open)
                 && !(ruling.is_unjudged || ruling.is_excused)

@@ -26,7 +26,7 @@ pub struct Judge {
     /// Whether a step has missed a parameter that an earlier one reached.
     has_missed: bool,
     has_paused: bool,
-    cut_short: Vec<Need>,
+    is_warming_up: bool,
     /// Only for a live run.
     patience: Option<Patience>,
     causes: Vec<(Verdict, Cause)>,
@@ -78,7 +78,7 @@ impl Judge {
             run: RunFacts::default(),
             has_missed: false,
             has_paused: false,
-            cut_short: Vec::new(),
+            is_warming_up: false,
             patience: None,
             causes: Vec::new(),
             unchecked: Vec::new(),
@@ -135,11 +135,6 @@ impl Judge {
         if !self.unchecked.contains(&what) {
             self.unchecked.push(what);
         }
-    }
-
-    /// Says that the observer could not look for this evidence for long enough, so that its lack fails nothing.
-    pub fn cut_short(&mut self, need: Need) {
-        self.cut_short.push(need);
     }
 
     /// Whether batches differ in what they reach, as with routed experts or layers that are dropped at random.
@@ -311,11 +306,8 @@ impl Judge {
                 }
                 Answer::Suspect(need, failure) => {
                     ruling.needs.push(need);
-                    // A rate that is too small yet excuses no step in the wrong direction.
-                    let is_cut_short = self.cut_short.contains(&need)
-                        && !case.has_trained
-                        && failure.verdict != Verdict::Uphill;
-                    if !is_cut_short && !self.is_early(record, need, case.is_routed) {
+                    let is_warming_up = self.is_warming_up && failure.may_be_warming_up;
+                    if !is_warming_up && !self.is_early(record, need, case.is_routed) {
                         ruling.failure.get_or_insert(failure);
                         continue;
                     }

@@ -6,6 +6,8 @@ use crate::observation::{Effect, Stage};
 
 /// Of the elements, those that a made-up gradient must move. Rounding keeps fewer than one in a hundred still.
 const LEAST_SHARE: f64 = 0.875;
+/// After this many steps that should have shown, a warm-up is no excuse.
+const OVERDUE_STEPS: usize = 8;
 
 pub(super) const ADVICE: &[Advice] = &[
     Advice {
@@ -42,9 +44,12 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     if with_gradient().next_back().is_some_and(|seen| seen.effect() == Some(Effect::Faded)) {
         return Answer::Postponed;
     }
+    let overdue =
+        with_gradient().filter(|seen| seen.observation.update.is_some_and(|own| own.is_overdue)).count();
     let shrunk = with_gradient().find(|seen| matches!(seen.effect(), Some(Effect::LikeDecay(..))));
     match shrunk.or(with_gradient().next_back()) {
-        Some(seen) => Answer::Suspect(Need::Steps, standstill(seen)),
+        Some(seen) if overdue >= OVERDUE_STEPS => Answer::Suspect(Need::Steps, standstill(seen)),
+        Some(seen) => Answer::Suspect(Need::Steps, standstill(seen).unless_warming_up()),
         None => Answer::Pass,
     }
 }

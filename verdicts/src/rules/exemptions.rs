@@ -37,7 +37,7 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         Some(Verdict::Surrogate) => stale("declared a surrogate, but its gradient is the slope of the loss"),
         Some(_) => {
             let failure = Failure::new(Verdict::StaleExemption, "declared averaged, but it never moved");
-            Answer::Suspect(Need::Steps, failure)
+            Answer::Suspect(Need::Steps, failure.unless_warming_up())
         }
         None => Answer::Pass,
     }

@@ -1,10 +1,16 @@
 //! Is its update kept? Burn's optimizers return a new model. A loop that drops it takes one good step after another,
 //! each from the same weights.
 
-use super::{Answer, Case, Failure, Need, Seen};
+use super::{Answer, Case, Failure, Need, Seen, fail};
 use crate::Verdict;
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
+    if case.facts.ends_as_it_began && case.history.iter().any(Seen::has_moved) {
+        return fail(
+            Verdict::NotApplied,
+            "it has moved, but ends the run with the values that it began with",
+        );
+    }
     if !case.is_live() || !case.latest().iter().any(Seen::has_moved) {
         return Answer::Pass;
     }

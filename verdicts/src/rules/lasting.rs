@@ -41,7 +41,7 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         return Answer::Pass;
     }
     let is_too_small = |seen: &Seen| matches!(seen.effect(), Some(Effect::Faded | Effect::BelowSpacing));
-    if steps.iter().any(is_too_small) {
+    if steps.iter().rfind(|seen| seen.is_real()).is_some_and(is_too_small) {
         return Answer::NotChecked(
             "the last steps of the tensors whose updates have become too small to change them",
         );

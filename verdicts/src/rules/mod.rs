@@ -161,15 +161,28 @@ pub struct Failure {
     pub dead: Vec<DeadSlices>,
     /// The kind of exemption that would declare it as meant.
     pub exemption: Option<Verdict>,
+    /// Whether a learning rate that is still too small could explain it.
+    pub(crate) may_be_warming_up: bool,
 }
 
 impl Failure {
     fn new(verdict: Verdict, detail: impl ToString) -> Self {
-        Self { verdict, detail: detail.to_string(), stage: None, dead: Vec::new(), exemption: None }
+        Self {
+            verdict,
+            detail: detail.to_string(),
+            stage: None,
+            dead: Vec::new(),
+            exemption: None,
+            may_be_warming_up: false,
+        }
     }
 
     fn in_stage(self, stage: &Stage) -> Self {
         Self { stage: Some(stage.clone()), ..self }
+    }
+
+    fn unless_warming_up(self) -> Self {
+        Self { may_be_warming_up: true, ..self }
     }
 
     fn unless(self, exemption: Verdict) -> Self {

@@ -6,8 +6,8 @@ use crate::Verdict;
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
     let is_waiting = case.param.is_exempt(Verdict::Staged) && !case.history.iter().any(Seen::has_moved);
-    let may_yet_begin = case.run.is_under_way || case.facts.has_moved_unseen;
-    if is_waiting && may_yet_begin && matches!(finite::judge(case), Answer::Pass) {
+    let may_train_unseen = case.run.is_under_way || case.run.is_resumed || case.facts.has_moved_unseen;
+    if is_waiting && may_train_unseen && matches!(finite::judge(case), Answer::Pass) {
         Answer::Postponed
     } else {
         Answer::Pass

@@ -11,11 +11,6 @@ fn needs(table: &Table) -> Vec<Need> {
     NEEDS.into_iter().filter(|&need| table.judge.pending(need) == [NAME]).collect()
 }
 
-fn cut_short(mut table: Table, need: Need) -> Table {
-    table.judge.cut_short(need);
-    table
-}
-
 fn dead_third() -> Table {
     Table::sound().facts(|facts| facts.add_reach(all_but(&[8, 48], 1, 16..32)))
 }
@@ -48,27 +43,6 @@ fn a_certain_failure_waits_for_nothing_and_goes_before_a_suspected_one() {
 }
 
 #[test]
-fn a_tensor_that_was_watched_too_briefly_gets_no_verdict() {
-    let table = cut_short(Table::matrix().live(still(Signal::Absent)), Need::Gradient);
-    let report = table.report();
-    assert_eq!((report.findings().len(), report.updated(), report.trainable()), (0, 1, 2));
-    assert_eq!(table.unchecked(), "the tensors that may move later: 1, first `layer.weight`");
-}
-
-#[test]
-fn slices_that_were_watched_too_briefly_are_listed_as_not_checked() {
-    let table = cut_short(dead_third(), Need::Slices);
-    table.passes();
-    assert!(table.unchecked().contains("watched too briefly"));
-}
-
-#[test]
-fn cutting_short_lifts_no_other_failure() {
-    cut_short(dead_third(), Need::Steps).fails(Verdict::PartlyTrained);
-    cut_short(Table::matrix().primed(still(Signal::Real)), Need::Steps).fails(Verdict::NotApplied);
-}
-
-#[test]
 fn a_model_is_routed_once_a_batch_misses_what_another_reached() {
     assert!(Table::sound().primed(still(Signal::Absent)).judge.is_routed());
     assert!(!Table::sound().step(under_condition(), still(Signal::Absent)).judge.is_routed());
@@ -78,10 +52,6 @@ fn a_model_is_routed_once_a_batch_misses_what_another_reached() {
 fn a_run_that_shows_nothing_to_train_is_inconclusive() {
     assert_eq!(Table::matrix().report().status(), Status::Inconclusive);
     assert_eq!(only_a_bias(still(Signal::Noise)).report("all inert").status(), Status::Inconclusive);
-
-    let mut too_brief = only_a_bias(still(Signal::Absent));
-    too_brief.cut_short(Need::Gradient);
-    assert_eq!(too_brief.report("too brief").status(), Status::Inconclusive);
 
     assert_eq!(only_a_bias(moved()).report("twin").status(), Status::Pass);
 }

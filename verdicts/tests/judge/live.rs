@@ -1,7 +1,7 @@
 //! When a live run is looked at, and what later looks make of it.
 
 use gradzoo_verdicts::observation::{Effect, Observation, Signal};
-use gradzoo_verdicts::{CellReport, LiveJudge, Status, Verdict};
+use gradzoo_verdicts::{CellReport, LiveJudge, Report, Status, Verdict};
 use rstest::rstest;
 
 use crate::table::{NAME, PARTNER, Table, moved, seen, still};
@@ -50,8 +50,8 @@ fn a_sound_run_is_looked_at_less_and_less_and_told_once() {
 fn a_parameter_that_stops_has_stalled_unless_it_has_faded(#[case] later: Observation, #[case] stalls: bool) {
     let Run { reports, last, .. } =
         run(500, |_| 1e-3, |step| if step > 100 { later.clone() } else { moved() });
-    assert_eq!((reports.len(), last.is_some()), (1 + usize::from(stalls), stalls));
-    assert!(last.is_none_or(|report| report.params_with(Verdict::Stalled) == [NAME]));
+    assert_eq!(reports.len(), 1 + usize::from(stalls));
+    assert_eq!(last.is_some_and(|report| report.params_with(Verdict::Stalled) == [NAME]), stalls);
 }
 
 #[rstest]
@@ -62,4 +62,18 @@ fn a_parameter_that_stops_has_stalled_unless_it_has_faded(#[case] later: Observa
 fn a_rate_may_idle_for_a_tenth_of_the_run(#[case] rate: fn(usize) -> f64, #[case] stalls: bool) {
     let last = run(1000, rate, |_| moved()).last;
     assert_eq!(last.map(|report| report.params_with(Verdict::Stalled).len()), stalls.then_some(2));
+}
+
+#[rstest]
+#[case(2, Status::Pass, "too few")]
+#[case(3, Status::Fail, "")]
+fn a_run_that_is_too_short_fails_nothing_for_lack_of_evidence(
+    #[case] steps: usize,
+    #[case] status: Status,
+    #[case] words: &str,
+) {
+    let report = Report::new(Vec::from_iter(run(steps, |_| 1e-3, |_| still(Signal::Absent)).last));
+    assert_eq!((report.status(), report.cells()[0].updated()), (status, 1));
+    assert_eq!(report.left_out().is_empty(), words.is_empty());
+    assert!(report.left_out().concat().contains(words));
 }

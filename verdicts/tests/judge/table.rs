@@ -24,6 +24,7 @@ pub(crate) fn update(effect: Effect) -> Update {
         is_finite: true,
         has_changed,
         only_shrinks: false,
+        is_overdue: false,
         effect,
         size: None,
         agreement: None,

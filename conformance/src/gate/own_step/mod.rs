@@ -153,12 +153,17 @@ fn take_steps<S: Subject>(
 ) -> Result<(Vec<Trial<S::Model>>, S::Model), TrainError> {
     let (device, plan) = (context.plain_device(), Plan { first: MICRO_BATCHES, ..Plan::SINGLE });
     let (mut step, mut trials) = (own.start.start((own.optimizer)()), Vec::new());
+    let first = params::replica(&model, &device);
     for (number, share) in RATE_SHARES.into_iter().enumerate() {
         context.beat();
         let rate = share * context.checker.highest_rate.max(USUAL_LEARNING_RATE);
         let (batches, rngs): (Vec<_>, Vec<_>) =
             context.draws(number as u64, 0, &plan, &device).into_iter().unzip();
-        let before = params::replica(&model, &device);
+        // With the ids and the trainable set of the start, which the user's step may lose.
+        let mut values: HashMap<_, _> = params::values(&model).into_iter().collect();
+        let before = params::map(params::replica(&first, &device), |name, own| {
+            Some(values.remove(name)?.constant().in_place_of(own))
+        });
         // Both draw the same numbers from Burn's generator, if the step takes its micro-batches in order.
         let of_each = || {
             batches.iter().zip(&rngs).map(|(batch, rng)| gradients(context, &before, batch, rng)).collect()

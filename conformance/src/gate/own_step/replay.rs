@@ -154,12 +154,15 @@ fn error(before: &AnyTensor, due: &AnyTensor, found: &AnyTensor, gradient: &AnyT
     let dtype = before.dtype();
     let [before, due, found, gradient] = [before, due, found, gradient].map(tensors::values);
     let (mut distance, mut size) = (0.0, 0.0);
+    let longest = due.iter().zip(&before).map(|(due, before)| (due - before).abs()).fold(0.0, f64::max);
+    let steepest = gradient.iter().fold(0.0, |steepest, own| own.abs().max(steepest));
     for (at, weight) in gradient.iter().enumerate() {
         if !found[at].is_finite() {
             return f64::INFINITY;
         }
         let gap = ((found[at] - due[at]).abs() - spacing(before[at], dtype)).max(0.0);
-        distance += (weight * gap).powi(2);
+        // No rounding takes an element further than the longest step goes.
+        distance += (gap * if gap > 10.0 * longest { steepest } else { *weight }).powi(2);
         size += (weight * (due[at] - before[at])).powi(2);
     }
     if distance == 0.0 { 0.0 } else { (distance / size).sqrt() }
