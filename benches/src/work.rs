@@ -23,9 +23,10 @@ pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing,
         }
     };
     let (config, mut rng) = (presets[usize::from(benchmark.is_tiny)]().unet().clone(), Rng::new(0));
-    let (frames, trained) = match config.is_inflated() {
-        true => (benchmark.frames, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..]),
-        false => (1, &["*"][..]),
+    let (frames, trained) = if config.is_inflated() {
+        (benchmark.frames, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..])
+    } else {
+        (1, &["*"][..])
     };
     let mut normal = |shape: &[usize]| rng.normal(shape, 1.0, device);
     let shape = [1, config.in_channels(), frames, benchmark.latent, benchmark.latent];

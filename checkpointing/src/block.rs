@@ -21,7 +21,7 @@ use crate::tensors::{Tensors, floats};
 pub struct Block<M> {
     inner: M,
     kind: Kind,
-    plugs: Plugs,
+    hooks: Hooks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(crate) type Observer = Arc<dyn Fn(&[AnyTensor]) + Send + Sync>;
 
 /// What has been switched on from outside.
 #[derive(Clone, Default)]
-pub(crate) struct Plugs {
+pub(crate) struct Hooks {
     pub(crate) checkpoint: Option<Arc<dyn Checkpoint>>,
     pub(crate) observer: Option<Observer>,
 }
@@ -49,7 +49,7 @@ impl<M: Module + 'static> Block<M> {
     /// Another thread may still draw outside a region. So a checkpointed call that drew is rehearsed once, keeps its
     /// activations if it does not repeat, and has its replay checked against the first pass.
     pub fn new(inner: M) -> Self {
-        Self { inner, kind: Kind::Random, plugs: Plugs::default() }
+        Self { inner, kind: Kind::Random, hooks: Hooks::default() }
     }
 
     /// Marks a block that draws nothing from Burn's generator, so that threads can run it side by side.
@@ -85,9 +85,9 @@ impl<M: Module + 'static> Block<M> {
     pub fn call<I: Tensors, O: Tensors>(&self, input: I, forward: fn(&M, I) -> O) -> O {
         let device = (self.kind == Kind::Random).then(|| self.training_device(&input)).flatten();
         let call = |seed| {
-            let observer = self.plugs.observer.clone();
+            let observer = self.hooks.observer.clone();
             let invocation = Invocation { module: &self.inner, input, forward, observer, seed };
-            match &self.plugs.checkpoint {
+            match &self.hooks.checkpoint {
                 Some(checkpoint) => invocation.through(checkpoint.as_ref()),
                 None => invocation.run(),
             }
@@ -115,7 +115,7 @@ impl<M: Module + 'static> Module for Block<M> {
     }
 
     fn map<P: ModuleMapper>(mut self, mapper: &mut P) -> Self {
-        switch::announce(mapper, self.kind, &mut self.plugs);
+        switch::announce(mapper, self.kind, &mut self.hooks);
         self.with(|inner| inner.map(mapper))
     }
 
@@ -136,7 +136,7 @@ impl<M: Module + 'static> Module for Block<M> {
     }
 
     fn valid(&self) -> Self {
-        Self { inner: self.inner.valid(), kind: self.kind, plugs: self.plugs.clone() }
+        Self { inner: self.inner.valid(), kind: self.kind, hooks: self.hooks.clone() }
     }
 
     fn materialize(self) -> Self {

@@ -11,7 +11,7 @@ use burn::module::{Module, ModuleMapper};
 use gradzoo_ops::params::ModulePath;
 use gradzoo_ops::{AnyTensor, Pattern, PatternError, supports_custom_vjp};
 
-use crate::block::{Kind, Plugs};
+use crate::block::{Hooks, Kind};
 use crate::call::{Checkpoint, Recompute};
 
 /// Why checkpointing could not be switched on.
@@ -61,16 +61,16 @@ pub fn enable_with<M: Module>(
     if let Some(device) = model.devices().iter().find(|device| !supports_custom_vjp(device)) {
         return Err(CheckpointError::Backend(format!("{device:?}")));
     }
-    Ok(each_block(model, &mut |path, kind, plugs| {
+    Ok(each_block(model, &mut |path, kind, hooks| {
         if kind != Kind::Probe && patterns.iter().any(|pattern| pattern.matches(path)) {
-            plugs.checkpoint = Some(checkpoint.clone());
+            hooks.checkpoint = Some(checkpoint.clone());
         }
     }))
 }
 
 /// Switches recomputation off everywhere.
 pub fn disable<M: Module>(model: M) -> M {
-    each_block(model, &mut |_, _, plugs| plugs.checkpoint = None)
+    each_block(model, &mut |_, _, hooks| hooks.checkpoint = None)
 }
 
 /// The paths of the blocks that can be recomputed, in field order.
@@ -80,13 +80,15 @@ pub fn block_paths<M: Module>(model: &M) -> Vec<String> {
 
 /// The paths of the blocks that have a checkpoint switched on, in field order.
 pub fn checkpointed_paths<M: Module>(model: &M) -> Vec<String> {
-    paths(model, |_, plugs| plugs.checkpoint.is_some())
+    paths(model, |_, hooks| hooks.checkpoint.is_some())
 }
 
-fn paths<M: Module>(model: &M, selected: fn(Kind, &Plugs) -> bool) -> Vec<String> {
+fn paths<M: Module>(model: &M, selected: fn(Kind, &Hooks) -> bool) -> Vec<String> {
     let mut paths = Vec::new();
-    each_block(model.clone(), &mut |path, kind, plugs| {
-        paths.extend(selected(kind, plugs).then(|| path.to_owned()))
+    each_block(model.clone(), &mut |path, kind, hooks| {
+        if selected(kind, hooks) {
+            paths.push(path.to_owned());
+        }
     });
     paths
 }
@@ -98,43 +100,43 @@ fn paths<M: Module>(model: &M, selected: fn(Kind, &Plugs) -> bool) -> Vec<String
 /// activations is seen once.
 pub fn observe<M: Module>(model: M, observer: impl Fn(&str, &[AnyTensor]) + Send + Sync + 'static) -> M {
     let observer = Arc::new(observer);
-    each_block(model, &mut |path, _, plugs| {
+    each_block(model, &mut |path, _, hooks| {
         let (observer, path) = (observer.clone(), path.to_owned());
-        plugs.observer = Some(Arc::new(move |outputs| observer(&path, outputs)));
+        hooks.observer = Some(Arc::new(move |outputs| observer(&path, outputs)));
     })
 }
 
 const MARK: &str = "gradzoo:Block";
 
 thread_local! {
-    static LENT: RefCell<Option<(Kind, Plugs)>> = const { RefCell::new(None) };
+    static LENT: RefCell<Option<(Kind, Hooks)>> = const { RefCell::new(None) };
 }
 
-pub(crate) fn announce(mapper: &mut impl ModuleMapper, kind: Kind, plugs: &mut Plugs) {
-    LENT.set(Some((kind, plugs.clone())));
+pub(crate) fn announce(mapper: &mut impl ModuleMapper, kind: Kind, hooks: &mut Hooks) {
+    LENT.set(Some((kind, hooks.clone())));
     mapper.enter_module("", MARK);
     mapper.exit_module("", MARK);
     if let Some((_, changed)) = LENT.take() {
-        *plugs = changed;
+        *hooks = changed;
     }
 }
 
-fn each_block<M: Module>(model: M, change: &mut dyn FnMut(&str, Kind, &mut Plugs)) -> M {
+fn each_block<M: Module>(model: M, change: &mut dyn FnMut(&str, Kind, &mut Hooks)) -> M {
     model.map(&mut Switch { path: ModulePath::default(), change })
 }
 
 struct Switch<'a> {
     path: ModulePath,
-    change: &'a mut dyn FnMut(&str, Kind, &mut Plugs),
+    change: &'a mut dyn FnMut(&str, Kind, &mut Hooks),
 }
 
 impl ModuleMapper for Switch<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
         if container == MARK
-            && let Some((kind, mut plugs)) = LENT.take()
+            && let Some((kind, mut hooks)) = LENT.take()
         {
-            (self.change)(&self.path.name(), kind, &mut plugs);
-            LENT.set(Some((kind, plugs)));
+            (self.change)(&self.path.name(), kind, &mut hooks);
+            LENT.set(Some((kind, hooks)));
         }
         self.path.enter(name, container);
     }

@@ -180,17 +180,41 @@ impl Link {
 
 impl Check {
     pub(crate) fn suite(&self) -> Suite {
-        let suite = Suite::new().random_weights(self.random_weights).repaired(self.repaired).seed(self.seed);
-        let suite = self.shard.into_iter().fold(suite, |suite, (number, count)| suite.shard(number, count));
-        let suite = self.family.iter().fold(suite, Suite::family);
-        let suite = self.cell.iter().fold(suite, Suite::cell);
-        let suite = self.model.iter().fold(suite, Suite::model);
-        let suite = self.fresh.iter().fold(suite, Suite::fresh);
-        let suite = self.inject.iter().fold(suite, Suite::inject);
-        let suite = self.precision.iter().copied().fold(suite, Suite::precision);
-        let suite = self.dtype.into_iter().fold(suite, Suite::dtype);
-        let suite = self.learning_rate.into_iter().fold(suite, Suite::learning_rate);
-        let suite = self.ranks.into_iter().fold(suite, Suite::ranks);
-        self.latent.into_iter().fold(suite, Suite::latent)
+        let mut suite =
+            Suite::new().random_weights(self.random_weights).repaired(self.repaired).seed(self.seed);
+        for name in &self.family {
+            suite = suite.family(name);
+        }
+        for glob in &self.cell {
+            suite = suite.cell(glob);
+        }
+        for pattern in &self.fresh {
+            suite = suite.fresh(pattern);
+        }
+        for &precision in &self.precision {
+            suite = suite.precision(precision);
+        }
+        if let Some((number, count)) = self.shard {
+            suite = suite.shard(number, count);
+        }
+        if let Some(folder) = &self.model {
+            suite = suite.model(folder);
+        }
+        if let Some(fault) = &self.inject {
+            suite = suite.inject(fault);
+        }
+        if let Some(dtype) = self.dtype {
+            suite = suite.dtype(dtype);
+        }
+        if let Some(rate) = self.learning_rate {
+            suite = suite.learning_rate(rate);
+        }
+        if let Some(ranks) = self.ranks {
+            suite = suite.ranks(ranks);
+        }
+        if let Some(side) = self.latent {
+            suite = suite.latent(side);
+        }
+        suite
     }
 }

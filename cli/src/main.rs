@@ -76,12 +76,13 @@ fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outco
 
 fn list(faults: bool) -> Outcome {
     let width = gradzoo_zoo::faults().iter().map(|fault| fault.name().len()).max().unwrap_or(0);
-    let lines: Vec<_> = match faults {
-        true => gradzoo_zoo::faults()
+    let lines: Vec<_> = if faults {
+        gradzoo_zoo::faults()
             .iter()
             .map(|fault| format!("{:width$}  {}\n", fault.name(), fault.summary()))
-            .collect(),
-        false => gradzoo_zoo::cells().iter().map(|cell| format!("{cell}\n")).collect(),
+            .collect()
+    } else {
+        gradzoo_zoo::cells().iter().map(|cell| format!("{cell}\n")).collect()
     };
     print(lines.concat())?;
     Ok(true)
@@ -94,8 +95,11 @@ fn check(options: &Check, device: Option<&str>, transport: &Transport) -> Outcom
         transport.notes().iter().for_each(|note| say(format_args!("note: {note}")));
     }
     let bar = spinner("loading");
-    let suite = options.suite().transport(transport.clone());
-    let plan = device.into_iter().fold(suite, gradzoo_zoo::Suite::device).plan()?;
+    let mut suite = options.suite().transport(transport.clone());
+    if let Some(names) = device {
+        suite = suite.device(names);
+    }
+    let plan = suite.plan()?;
     bar.set_style(
         ProgressStyle::with_template("{spinner} {elapsed} [{bar:24}] {pos}/{len} {wide_msg}")?
             .progress_chars("=> "),

@@ -42,11 +42,10 @@ impl Sampler {
             let deviations = |left: f64| (left.sqrt(), (1.0 - left).sqrt());
             let (signal, noise) = deviations(schedule.signal[index]);
             let (next_signal, next_noise) = deviations(next.map_or(1.0, |next| schedule.signal[next]));
-            let (of_state, of_output) = match schedule.predicts_velocity() {
-                true => {
-                    (next_signal * signal + next_noise * noise, next_noise * signal - next_signal * noise)
-                }
-                false => (next_signal / signal, next_noise - next_signal * noise / signal),
+            let (of_state, of_output) = if schedule.predicts_velocity() {
+                (next_signal * signal + next_noise * noise, next_noise * signal - next_signal * noise)
+            } else {
+                (next_signal / signal, next_noise - next_signal * noise / signal)
             };
             Step { timestep: index as f64, input_scale: 1.0, of_state, of_output }
         };
@@ -74,9 +73,10 @@ impl Sampler {
         let sigmas = Vec::from_iter(timesteps.iter().map(sigma).chain([0.0]));
         let step = |(&timestep, pair): (&f64, &[f64])| {
             let (sigma, change, total) = (pair[0], pair[1] - pair[0], pair[0].hypot(1.0));
-            let (of_state, of_output) = match schedule.predicts_velocity() {
-                true => (1.0 + change * sigma / total.powi(2), change / total),
-                false => (1.0, change),
+            let (of_state, of_output) = if schedule.predicts_velocity() {
+                (1.0 + change * sigma / total.powi(2), change / total)
+            } else {
+                (1.0, change)
             };
             Step { timestep, input_scale: total.recip(), of_state, of_output }
         };

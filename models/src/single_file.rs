@@ -105,7 +105,10 @@ impl SingleFile {
                 ));
             }
         };
-        Ok(self.marked_schedule().into_iter().fold(config, StableDiffusionConfig::with_schedule))
+        Ok(match self.marked_schedule() {
+            Some(schedule) => config.with_schedule(schedule),
+            None => config,
+        })
     }
 
     /// Some trainers mark a model that predicts the velocity with an empty tensor.

@@ -139,15 +139,14 @@ impl<const N: usize> Inputs<N> {
             self.tensors[index].as_ref().filter(|_| self.wanted[index]).and_then(with_graph)
         });
         let idle = Autodiff::<Flex>::from_inner(output.0.clone());
-        let output = match self.wanted.contains(&true) {
-            true => {
-                let step = Step {
-                    backward: Box::new(backward),
-                    forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))),
-                };
-                record::<Flex, _, N>(step, tracked.map(|own| own.unwrap_or(&idle).node()), (), output.0)
-            }
-            false => idle,
+        let output = if self.wanted.contains(&true) {
+            let step = Step {
+                backward: Box::new(backward),
+                forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))),
+            };
+            record::<Flex, _, N>(step, tracked.map(|own| own.unwrap_or(&idle).node()), (), output.0)
+        } else {
+            idle
         };
         let kind =
             DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Flex(BackendTensor::Autodiff(output))));

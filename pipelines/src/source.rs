@@ -62,7 +62,9 @@ impl ModelSource {
             Some(root) => ModelFolder::open(root)?.with_single_file(&model)?,
             None => ModelFolder::open(&model)?,
         };
-        folder = self.variant.iter().fold(folder, |folder, variant| folder.with_variant(variant));
+        if let Some(variant) = &self.variant {
+            folder = folder.with_variant(variant);
+        }
         if let Some(vae) = &self.vae {
             let vae = inside(locate(vae, None, !self.random_weights)?, "vae");
             folder = folder.with_component(
@@ -128,9 +130,11 @@ fn locate(path: &Path, source: Option<&ModelSource>, with_weights: bool) -> Resu
             .map(|_| path.to_owned())
             .map_err(|source| FileError::read(path, source))?);
     };
-    if let Some(ModelSource { revision, variant, .. }) = source {
-        repository = revision.iter().fold(repository, |repository, revision| repository.revision(revision));
-        repository = variant.iter().fold(repository, |repository, variant| repository.variant(variant));
+    if let Some(revision) = source.and_then(|source| source.revision.as_ref()) {
+        repository = repository.revision(revision);
+    }
+    if let Some(variant) = source.and_then(|source| source.variant.as_ref()) {
+        repository = repository.variant(variant);
     }
     Ok(repository.fetch(with_weights)?)
 }

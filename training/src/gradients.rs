@@ -35,8 +35,10 @@ impl Gradients {
         let mut found = loss.backward();
         for (name, leaf) in leaves {
             if let Some(gradient) = leaf.take_gradient(&mut found).map(&convert) {
-                let sum =
-                    self.0.remove(name).into_iter().fold(gradient, |gradient, earlier| earlier + gradient);
+                let sum = match self.0.remove(name) {
+                    Some(earlier) => earlier + gradient,
+                    None => gradient,
+                };
                 self.0.insert(name.clone(), sum);
             }
         }

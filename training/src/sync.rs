@@ -62,9 +62,12 @@ pub(crate) fn norm(
 ) -> Result<Result<f64, TrainError>, CollectiveError> {
     let own = gradients.global_norm();
     let norms = numbers(ranks, *own.as_ref().unwrap_or(&f64::NAN))?;
-    Ok(own.and_then(|own| match norms.iter().all(|norm| norm.is_finite()) {
-        true => Ok(norms.first().copied().unwrap_or(own)),
-        false => Err(TrainError::NonFinite(gradients.0.keys().cloned().collect())),
+    Ok(own.and_then(|own| {
+        if norms.iter().all(|norm| norm.is_finite()) {
+            Ok(norms.first().copied().unwrap_or(own))
+        } else {
+            Err(TrainError::NonFinite(gradients.0.keys().cloned().collect()))
+        }
     }))
 }
 

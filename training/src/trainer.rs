@@ -248,8 +248,10 @@ impl<M: Module> Trainer<M> {
 
     fn update(&mut self, mut gradients: Gradients, clip: Option<f64>) {
         self.model = params::map(self.model.clone(), |name, weight| {
-            let gradient =
-                clip.into_iter().fold(gradients.0.remove(name)?, |gradient, factor| gradient * factor);
+            let mut gradient = gradients.0.remove(name)?;
+            if let Some(factor) = clip {
+                gradient = gradient * factor;
+            }
             let state = self.states.remove(name);
             let (updated, state) = self.updated(weight, gradient, state);
             self.states.extend(state.map(|state| (name.to_owned(), state)));

@@ -78,7 +78,9 @@ pub fn describe<'a>(selected: &[&'a str], candidates: impl IntoIterator<Item = &
                     let each: usize = parts.iter().map(|(_, count)| count).sum();
                     let mut shown =
                         Vec::from_iter(parts.iter().take(PARTS).map(|(part, _)| format!("`{part}`")));
-                    shown.extend((parts.len() > PARTS).then(|| format!("and {} more", parts.len() - PARTS)));
+                    if parts.len() > PARTS {
+                        shown.push(format!("and {} more", parts.len() - PARTS));
+                    }
                     let parts = shown.join(", ");
                     lines.push(format!(
                         "{each} in each of {} modules like `{}`: {parts}",

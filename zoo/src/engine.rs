@@ -44,11 +44,16 @@ impl Engine {
         if self.transport.as_ref().is_some_and(|transport| transport.name() == "nccl") {
             devices::check_nccl(&devices)?;
         }
-        let checker = Checker::new().seed(seed).devices(devices);
-        let checker = self.transport.iter().cloned().fold(checker, Checker::transport);
-        let checker = self.learning_rate.into_iter().fold(checker, Checker::learning_rate);
-        let checker =
-            self.dtype.into_iter().fold(checker, |checker, dtype| checker.dtype(dtype.dtype().into()));
+        let mut checker = Checker::new().seed(seed).devices(devices);
+        if let Some(transport) = &self.transport {
+            checker = checker.transport(transport.clone());
+        }
+        if let Some(rate) = self.learning_rate {
+            checker = checker.learning_rate(rate);
+        }
+        if let Some(dtype) = self.dtype {
+            checker = checker.dtype(dtype.dtype().into());
+        }
         Ok(checker.on_devices()?)
     }
 

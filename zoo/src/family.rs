@@ -4,7 +4,7 @@ use gradzoo_conformance::{Adapters, Cell, CellReport, Checker, Subject, TrainErr
 
 use crate::ZooError;
 use crate::faults::{Flaw, Setup, check_with_flaws};
-use crate::hallo::Portrait;
+use crate::hallo::HalloSubject;
 use crate::memory::Footprint;
 use crate::source::{Size, Source};
 use crate::stable_diffusion::Sd;
@@ -71,7 +71,7 @@ impl Family {
             }
         };
         if self == Self::Hallo {
-            Portrait::new(source, flaws).map(|subject| Member::new(subject.size, subject, blocks, flaws))
+            HalloSubject::new(source, flaws).map(|subject| Member::new(subject.size, subject, blocks, flaws))
         } else {
             Sd::new(self, source, flaws).map(|subject| Member::new(subject.size, subject, blocks, flaws))
         }

@@ -17,7 +17,7 @@ const NO_IMAGE: &str = "the reference image is dropped";
 /// A clip without its reference image gets this many motion frames, more than any other here.
 const MOST_MOTION_FRAMES: usize = 4;
 
-pub(crate) struct Portrait {
+pub(crate) struct HalloSubject {
     model: Hallo,
     pub(crate) size: Size,
     random_weights: bool,
@@ -31,7 +31,7 @@ pub(crate) struct Clips {
     conditions: HalloConditions,
 }
 
-impl Portrait {
+impl HalloSubject {
     pub(crate) fn new(source: &Source, flaws: &'static [Flaw]) -> Result<Self, ZooError> {
         let config =
             source.folder.as_ref().map_or_else(|| Ok(HalloConfig::tiny()), HalloConfig::from_folder)?;
@@ -47,7 +47,7 @@ impl Portrait {
     }
 }
 
-impl Objective<Hallo> for Portrait {
+impl Objective<Hallo> for HalloSubject {
     type Batch = Clips;
 
     fn loss(&self, model: &Hallo, clips: &Clips, rng: &mut Rng) -> Result<Tensor<1>, LossError> {
@@ -59,7 +59,7 @@ impl Objective<Hallo> for Portrait {
     }
 }
 
-impl Subject for Portrait {
+impl Subject for HalloSubject {
     type Model = Hallo;
 
     fn model(&self, _: &Device) -> Hallo {

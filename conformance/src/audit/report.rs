@@ -46,7 +46,7 @@ pub enum State {
 impl State {
     /// Whether this state fails the audit.
     pub fn is_failure(self) -> bool {
-        self < Self::Unmatched
+        !matches!(self, Self::Unmatched | Self::Unchanged | Self::Moved | Self::Sound)
     }
 
     fn meaning(self) -> Option<&'static str> {
@@ -167,11 +167,10 @@ impl fmt::Display for Audit {
             }
             writeln!(f)?;
         }
-        let unchecked = match self.is_comparison {
-            true => "whether what moved had the right gradients",
-            false => {
-                "whether anything moved that does not start at zero; give the weights from before training too"
-            }
+        let unchecked = if self.is_comparison {
+            "whether what moved had the right gradients"
+        } else {
+            "whether anything moved that does not start at zero; give the weights from before training too"
         };
         writeln!(f, "not checked: {unchecked}")?;
         writeln!(f, "{}  tensors: {}", if self.passed() { "pass" } else { "FAIL" }, totals.join(", "))

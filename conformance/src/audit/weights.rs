@@ -111,7 +111,9 @@ fn files_in(root: &Path) -> Result<Vec<PathBuf>, FileError> {
         })?;
         let is_state = STATE_FILES.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start));
         let is_weights = has_extension(entry.path(), "safetensors") || is_pytorch(entry.path());
-        paths.extend((entry.file_type().is_file() && is_weights && !is_state).then(|| entry.into_path()));
+        if entry.file_type().is_file() && is_weights && !is_state {
+            paths.push(entry.into_path());
+        }
     }
     let is_copy = |path: &PathBuf| {
         let plain =

@@ -86,12 +86,10 @@ fn burns_layers_raise_no_alarm_in_50_seeds(
         report.assert_passed();
         let unchecked = report.unchecked();
         assert_eq!(unchecked[0], "11 of the 12 cells, which were not selected");
-        match runs_in_f64 {
-            true => assert_eq!(unchecked.len(), 1, "seed {seed}: {unchecked:?}"),
-            false => assert!(
-                unchecked[1..].iter().all(|what| what.starts_with("finite differences")),
-                "{unchecked:?}"
-            ),
+        if runs_in_f64 {
+            assert_eq!(unchecked.len(), 1, "seed {seed}: {unchecked:?}")
+        } else {
+            assert!(unchecked[1..].iter().all(|what| what.starts_with("finite differences")), "{unchecked:?}")
         }
     }
 }

@@ -32,9 +32,10 @@ type Keys<'a> = [Option<&'a str>; 3];
 impl Stored {
     pub(crate) fn open(path: &Path) -> Result<Self, FileError> {
         if !path.is_dir() {
-            return match path.file_stem().is_some_and(|stem| stem == "adapter_model") {
-                true => Self::open_peft(path.parent().unwrap_or(Path::new(""))),
-                false => Ok(Self(vec![Source::of_file(path)?])),
+            return if path.file_stem().is_some_and(|stem| stem == "adapter_model") {
+                Self::open_peft(path.parent().unwrap_or(Path::new("")))
+            } else {
+                Ok(Self(vec![Source::of_file(path)?]))
             };
         }
         if path.join(PEFT_CONFIG).exists() {
@@ -201,9 +202,10 @@ impl Source {
                 ));
             }
             let factor = file.floats(key, device)?.reshape(shape);
-            match stats::norm(&factor).is_finite() {
-                true => Ok(factor),
-                false => Err(FileError::value(path, key, "finite numbers", "a NaN or an infinity")),
+            if stats::norm(&factor).is_finite() {
+                Ok(factor)
+            } else {
+                Err(FileError::value(path, key, "finite numbers", "a NaN or an infinity"))
             }
         };
         let shapes = layer.factor_shapes(rank);

@@ -119,11 +119,13 @@ const LAYER: &str = "lora_unet_down_blocks_1_resnets_0_conv1";
 #[case(&[], "the up matrix missing")]
 fn a_file_that_cannot_be_used_whole_is_refused(#[case] parts: &[&str], #[case] words: &str) {
     let scratch = TempDir::new().unwrap();
-    let path =
-        changed(&scratch, "kohya/lora.safetensors", |key| match key == format!("{LAYER}.lora_up.weight") {
-            true => parts.iter().map(|part| format!("{LAYER}.{part}")).collect(),
-            false => vec![key.to_owned()],
-        });
+    let path = changed(&scratch, "kohya/lora.safetensors", |key| {
+        if key == format!("{LAYER}.lora_up.weight") {
+            parts.iter().map(|part| format!("{LAYER}.{part}")).collect()
+        } else {
+            vec![key.to_owned()]
+        }
+    });
     let error = adapted("sd15", &path).unwrap_err().to_string();
     assert!(error.contains("changed.safetensors") && error.contains(words), "{error}");
 }

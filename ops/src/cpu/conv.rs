@@ -98,9 +98,10 @@ impl Conv {
 
     /// For the output, or if it `is_turned` for the input's gradient.
     fn winograd<'a>(&self, weight: &'a [f32], is_turned: bool) -> Option<Winograd<'a>> {
-        let (inputs, outputs, size) = match is_turned {
-            true => (self.outputs, self.inputs, self.size),
-            false => (self.inputs, self.outputs, self.output_size()),
+        let (inputs, outputs, size) = if is_turned {
+            (self.outputs, self.inputs, self.size)
+        } else {
+            (self.inputs, self.outputs, self.output_size())
         };
         let winograd = Winograd { weight, is_turned, inputs, outputs, size };
         (self.kernel == [3, 3] && self.stride == [1, 1] && winograd.pays()).then_some(winograd)
@@ -182,9 +183,10 @@ impl Right for Gather<'_> {
             for (&row, out) in self.rows[depth.clone()].iter().zip(panel.as_chunks_mut::<PANEL>().0) {
                 let data = &self.data[row..];
                 for ((run, is_whole), out) in runs.iter().zip(is_whole).zip(out.as_chunks_mut::<RUN>().0) {
-                    match is_whole {
-                        true => out.copy_from_slice(&data[run[0]..][..RUN]),
-                        false => *out = run.map(|column| data[column]),
+                    if is_whole {
+                        out.copy_from_slice(&data[run[0]..][..RUN])
+                    } else {
+                        *out = run.map(|column| data[column])
                     }
                 }
                 out[runs.len() * RUN..].iter_mut().zip(rest).for_each(|(out, &column)| *out = data[column]);

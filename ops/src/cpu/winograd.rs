@@ -109,9 +109,10 @@ impl Winograd<'_> {
     ) {
         let sums = sums.resized(TERMS * band.len(), panels.len() * PANEL);
         for levels in stretches(self.inputs, depth) {
-            let (block, row) = match self.is_turned {
-                true => ([levels.clone(), band.clone()], self.outputs),
-                false => ([band.clone(), levels.clone()], self.inputs),
+            let (block, row) = if self.is_turned {
+                ([levels.clone(), band.clone()], self.outputs)
+            } else {
+                ([band.clone(), levels.clone()], self.inputs)
             };
             let [height, width] = [block[0].len(), block[1].len()];
             // The extra line keeps the terms out of each other's place in the cache.

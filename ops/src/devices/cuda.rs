@@ -29,8 +29,9 @@ pub(super) fn is_cuda(device: &Device) -> bool {
 }
 
 pub(super) fn check_nccl() -> Result<(), Refusal> {
-    match unsafe { cudarc::nccl::sys::is_culib_present() } {
-        true => Ok(()),
-        false => refuse("libnccl on the library path", "none"),
+    if unsafe { cudarc::nccl::sys::is_culib_present() } {
+        Ok(())
+    } else {
+        refuse("libnccl on the library path", "none")
     }
 }

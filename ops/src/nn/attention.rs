@@ -28,9 +28,10 @@ pub fn attention(
         Inputs::of([&queries, &keys, &values].map(any)).filter(|_| fits)
     else {
         let band = (MOST_SCORES / (batch * heads * count).max(1)).max(16);
-        return match is_causal || length <= band || !supports_custom_vjp(&queries.device()) {
-            true => plain::attention(queries, keys, values, heads, is_causal),
-            false => attention_in_bands(queries, keys, values, heads, band),
+        return if is_causal || length <= band || !supports_custom_vjp(&queries.device()) {
+            plain::attention(queries, keys, values, heads, is_causal)
+        } else {
+            attention_in_bands(queries, keys, values, heads, band)
         };
     };
     let attention = Attention { queries: length, keys: count, heads, width: width / heads, is_causal };

@@ -19,7 +19,10 @@ pub fn linear<const D: usize>(
     let rows = x.reshape([shape[..D - 1].iter().product(), shape[D - 1]]);
     let product = |rows: Tensor<2>, weight: Tensor<2>, bias| module::linear(rows, weight.transpose(), bias);
     let thin = adapter.map(|(down, up, scale)| product(product(rows.clone(), down, None), up * scale, None));
-    let output = thin.into_iter().fold(product(rows, weight, bias), |output, thin| output + thin);
+    let mut output = product(rows, weight, bias);
+    if let Some(thin) = thin {
+        output = output + thin;
+    }
     shape[D - 1] = output.dims()[1];
     output.reshape(shape)
 }

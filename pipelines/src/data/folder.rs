@@ -120,12 +120,13 @@ fn read_caption(path: &Path) -> Result<String, FileError> {
 /// A checkpoint depends on this order, so it must not change with a library's.
 fn by_value(name: &str) -> Vec<(usize, Vec<u8>)> {
     let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let key = |run: &[u8]| match run[0].is_ascii_digit() {
-        true => {
+    let key = |run: &[u8]| {
+        if run[0].is_ascii_digit() {
             let digits = Vec::from_iter(run.iter().copied().skip_while(|&digit| digit == b'0'));
             (digits.len(), digits)
+        } else {
+            (usize::MAX, run.to_vec())
         }
-        false => (usize::MAX, run.to_vec()),
     };
     runs.map(key).collect()
 }

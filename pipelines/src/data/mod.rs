@@ -175,9 +175,10 @@ impl Catalogue {
 
     fn clip(&self, fit: &mut dyn FnMut(image::DynamicImage) -> Fitted) -> Result<Vec<Fitted>, FileError> {
         let Data { path, frames: wanted, first_frame, frame_step, .. } = &self.data;
-        let all: Box<dyn Iterator<Item = _>> = match self.pictures.is_empty() {
-            true => Box::new(picture::gif_frames(path)?),
-            false => Box::new(self.pictures.iter().map(|frame| picture::open(frame))),
+        let all: Box<dyn Iterator<Item = _>> = if self.pictures.is_empty() {
+            Box::new(picture::gif_frames(path)?)
+        } else {
+            Box::new(self.pictures.iter().map(|frame| picture::open(frame)))
         };
         let (mut frames, mut first_size) = (Vec::new(), None);
         for (index, frame) in all.enumerate() {

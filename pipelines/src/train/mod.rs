@@ -220,12 +220,7 @@ impl FineTune {
         let epochs = self.epochs.unwrap_or(if self.data.is_clip { 500 } else { 100 });
         let steps = self.steps.unwrap_or((epochs * data.len() as u64).div_ceil(per_step));
         let learning_rate =
-            self.learning_rate.unwrap_or(match gradzoo_lora::adapter_names(&pipeline.model).is_empty() {
-                false => 1e-4,
-                true if !prepared.is_whole => 5e-4,
-                true if self.data.is_clip => 3e-5,
-                true => 1e-5,
-            });
+            self.learning_rate.unwrap_or(prepared.kind(self.data.is_clip).default_learning_rate());
         let settings =
             Settings::of(self, pipeline, &Derived { learning_rate, ranks, size, data: &data, tokens });
         if let Some(checkpoint) = &checkpoint {
@@ -271,7 +266,9 @@ impl FineTune {
             (&pipeline.tokenizers[0], pipeline.positions().saturating_sub(2), Vec::new());
         for (caption, file) in &catalogue.captions {
             let ids = tokenizer.words(caption)?;
-            long.extend((ids.len() > room).then_some(file));
+            if ids.len() > room {
+                long.push(file);
+            }
             if let Some((token, _)) = &self.selection.token
                 && !ids.iter().take(room).any(|&id| id + 1 == tokenizer.size())
             {

@@ -68,6 +68,39 @@ pub(super) struct Prepared {
     pub(super) is_whole: bool,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum RunKind {
+    Lora,
+    Token,
+    Video,
+    Full,
+}
+
+impl RunKind {
+    pub(super) fn default_learning_rate(self) -> f64 {
+        match self {
+            Self::Lora => 1e-4,
+            Self::Token => 5e-4,
+            Self::Video => 3e-5,
+            Self::Full => 1e-5,
+        }
+    }
+}
+
+impl Prepared {
+    pub(super) fn kind(&self, is_clip: bool) -> RunKind {
+        if !gradzoo_lora::adapter_names(&self.pipeline.model).is_empty() {
+            RunKind::Lora
+        } else if !self.is_whole {
+            RunKind::Token
+        } else if is_clip {
+            RunKind::Video
+        } else {
+            RunKind::Full
+        }
+    }
+}
+
 impl Selection {
     pub(super) fn apply(
         &self,
@@ -137,7 +170,9 @@ impl Selection {
         let mut adapters = Vec::from_iter(self.adapters.as_deref().map(Lora::from_path).transpose()?);
         adapters.extend(components.iter().filter(|_| has_new_adapters).map(|name| self.new_adapters(name)));
         let mut expected = trained.clone();
-        expected.extend((!adapters.is_empty()).then(|| "lora_[AB]".to_owned()));
+        if !adapters.is_empty() {
+            expected.push("lora_[AB]".to_owned());
+        }
         let unreachable = pipeline.model.unreachable();
         let techniques = adapters
             .into_iter()

@@ -18,9 +18,10 @@ pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, Z
 pub(super) fn forward(model: &StableDiffusion, inputs: &Inputs) -> Result<Outputs, ZooError> {
     let (unet, timesteps) = (model.unet(), inputs.timesteps("timestep")?);
     let context = model.encode(&prompt(model, inputs)?)?;
-    let outputs = match unet.config().is_inflated() {
-        true => Outputs::new(unet.forward_video(inputs.floats("sample")?, &timesteps, context.clone())?),
-        false => Outputs::new(unet.forward(inputs.floats("sample")?, &timesteps, context.clone())?),
+    let outputs = if unet.config().is_inflated() {
+        Outputs::new(unet.forward_video(inputs.floats("sample")?, &timesteps, context.clone())?)
+    } else {
+        Outputs::new(unet.forward(inputs.floats("sample")?, &timesteps, context.clone())?)
     };
     let outputs = outputs.with("encoder_hidden_states", context.states().clone());
     let Some(text_embeds) = context.text_embeds() else {

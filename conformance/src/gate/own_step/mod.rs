@@ -78,10 +78,10 @@ pub(super) fn check<S: Subject>(
         return Ok(unchecked("your own step, for which there is too little memory"));
     }
     let (context, model) = context.widened(primed);
-    let model = params::replica(&params::without_random_layers(model), &context.plain_device());
+    let mut model = params::replica(&params::without_random_layers(model), &context.plain_device());
     let resting = tensors::resting(&model, context.scope);
-    let (trials, last) = take_steps(&context, own, model)?;
-    let mut changed = tensors::resting(&last, context.scope);
+    let trials = take_steps(&context, own, &mut model)?;
+    let mut changed = tensors::resting(&model, context.scope);
     changed.retain(|name, hash| resting.get(name) != Some(hash));
 
     let inert = judge.passing_as(Verdict::Inert);
@@ -145,22 +145,22 @@ fn closest(
     (best, mistake)
 }
 
-/// Runs the user's step, and returns each time with the reference's gradients, and the model at the end.
+/// Runs the user's step, and returns each time with the reference's gradients.
 fn take_steps<S: Subject>(
     context: &Context<'_, S>,
     own: &OwnStep<'_, S::Model, S::Batch>,
-    mut model: S::Model,
-) -> Result<(Vec<Trial<S::Model>>, S::Model), TrainError> {
+    model: &mut S::Model,
+) -> Result<Vec<Trial<S::Model>>, TrainError> {
     let (device, plan) = (context.plain_device(), Plan { first: MICRO_BATCHES, ..Plan::SINGLE });
     let (mut step, mut trials) = (own.start.start((own.optimizer)()), Vec::new());
-    let first = params::replica(&model, &device);
+    let first = params::replica(model, &device);
     for (number, share) in RATE_SHARES.into_iter().enumerate() {
         context.beat();
         let rate = share * context.checker.highest_rate.max(USUAL_LEARNING_RATE);
         let (batches, rngs): (Vec<_>, Vec<_>) =
             context.draws(number as u64, 0, &plan, &device).into_iter().unzip();
         // With the ids and the trainable set of the start, which the user's step may lose.
-        let mut values: HashMap<_, _> = params::values(&model).into_iter().collect();
+        let mut values: HashMap<_, _> = params::values(model).into_iter().collect();
         let before = params::map(params::replica(&first, &device), |name, own| {
             Some(values.remove(name)?.constant().in_place_of(own))
         });
@@ -169,15 +169,15 @@ fn take_steps<S: Subject>(
             batches.iter().zip(&rngs).map(|(batch, rng)| gradients(context, &before, batch, rng)).collect()
         };
         let gradients: Result<_, _> = context.checker.drawing(context.subject, &rngs[0], of_each);
-        model = context.checker.drawing(context.subject, &rngs[0], || step(model, &batches, rate));
+        *model = context.checker.drawing(context.subject, &rngs[0], || step(model.clone(), &batches, rate));
 
-        let after: HashMap<_, _> = params::values(&model).into_iter().collect();
+        let after: HashMap<_, _> = params::values(model).into_iter().collect();
         // So that a failure counts only if it repeats.
         let trained = context.scope.expected().filter_map(|param| after.get(&param.name));
         context.trace.with(|traces| traces.losses.push(trained.map(stats::norm).sum()));
         trials.push(Trial { before, after, rate, gradients: gradients? });
     }
-    Ok((trials, model))
+    Ok(trials)
 }
 
 fn gradients<S: Subject>(

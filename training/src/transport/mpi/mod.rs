@@ -50,11 +50,12 @@ impl MpiRank {
                 return Ok(part(own));
             }
             let mut bytes = self.job.receive(self.line, from, start, self.timeout)?;
-            match bytes.pop() == Some(call as u8) {
-                true => Ok(bytes),
-                false => Err(CollectiveError::OutOfStep(format!(
+            if bytes.pop() == Some(call as u8) {
+                Ok(bytes)
+            } else {
+                Err(CollectiveError::OutOfStep(format!(
                     "rank {own} called {call:?}, and rank {from} something else"
-                ))),
+                )))
             }
         };
         (0..self.size()).map(receive).collect()
