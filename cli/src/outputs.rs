@@ -31,7 +31,7 @@ pub(crate) fn check(outputs: &[&Path], inputs: &[&Path]) -> Result<(), FileError
             "one of this command's inputs"
         } else if holds_weights(output, &target) {
             "one with weights"
-        } else if is_config(output) {
+        } else if is_config(output) || is_config(&target) {
             "one of a model or a checkpoint"
         } else {
             targets.push(target);
@@ -66,7 +66,8 @@ fn in_real_folder(path: &Path) -> std::io::Result<PathBuf> {
 
 /// An earlier report may have such a name too.
 fn is_config(output: &Path) -> bool {
-    let has_such_a_name = CONFIGS.iter().any(|ending| output.to_string_lossy().ends_with(ending));
+    let name = output.file_name().unwrap_or_default().to_string_lossy();
+    let has_such_a_name = name.contains(".index.") || CONFIGS.iter().any(|ending| name.ends_with(ending));
     let is_report =
         || JsonFile::open_up_to(output, 1 << 30).is_ok_and(|json| json.keys().contains_key("schema"));
     has_such_a_name && output.exists() && !is_report()

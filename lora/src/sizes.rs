@@ -2,29 +2,40 @@
 
 use std::collections::HashMap;
 
-use burn::module::Module;
-use burn::tensor::DType;
+use burn::module::{Module, ModuleVisitor};
+use burn::tensor::{DType, Tensor};
 use gradzoo_ops::{AnyTensor, params, stats};
 
-use crate::adapter::is_factor;
+use crate::adapter::{DOWN, UP, is_factor};
 use crate::is_up_matrix;
+use crate::scale::Scale;
 
 /// For each adapter, by the name of its up matrix: the L2 norm of what it adds, over that of the weight that it adapts.
-///
-/// It takes the memory of a merge.
 pub fn relative_sizes<M: Module>(model: &M) -> Vec<(String, f64)> {
+    let (values, mut scales) = (HashMap::<_, _>::from_iter(params::values(model)), Scales(Vec::new()));
+    model.visit(&mut scales);
     let ups = params::layout(model).into_iter().filter(|param| is_factor(param) && is_up_matrix(&param.name));
-    let ups: HashMap<_, _> = ups.filter_map(|param| Some((param.reparameterizes?, param.name))).collect();
-    // Merged into zeros, an adapter is not rounded away.
-    let mut norms = HashMap::new();
-    let on_zeros = params::map(params::independent_copy(model, AnyTensor::constant), |name, weight| {
-        ups.contains_key(name).then(|| {
-            norms.insert(name.to_owned(), stats::norm(weight));
-            weight.zeros_like().cast(DType::F32).in_place_of(weight)
-        })
-    });
-    let added = params::values(&on_zeros.materialize()).into_iter();
-    added
-        .filter_map(|(name, added)| Some((ups.get(&name)?.clone(), stats::norm(&added) / norms[&name])))
-        .collect()
+    let mut sizes = Vec::new();
+    for (up, scale) in ups.zip(scales.0) {
+        let down = format!("{}{DOWN}", up.name.trim_end_matches(UP));
+        let product = as_matrix(&values[&up.name]).matmul(as_matrix(&values[&down]));
+        let weight = &values[&up.reparameterizes.expect("a factor belongs to a weight")];
+        sizes.push((up.name, scale.abs() * stats::norm(&product.into()) / stats::norm(weight)));
+    }
+    sizes
+}
+
+/// `[rows, …]` to `[rows, columns]`, in f32.
+fn as_matrix(factor: &AnyTensor) -> Tensor<2> {
+    let shape = factor.shape();
+    factor.without_autodiff().cast(DType::F32).reshape(&[shape[0], shape[1..].iter().product()]).into_ranked()
+}
+
+/// Of the adapters, in field order.
+struct Scales(Vec<f64>);
+
+impl ModuleVisitor for Scales {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.0.extend(Scale::entered(name, container));
+    }
 }

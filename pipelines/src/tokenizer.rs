@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use gradzoo_ops::files::{FileError, JsonFile, read_text, write_atomically, write_json};
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::{AddedToken, NormalizedString, Tokenizer};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
@@ -24,7 +24,7 @@ pub struct ClipTokenizer {
     pad: String,
     /// Tokens that are found in the text before it is split, each with the ids that it stands for.
     added: Vec<(String, Range<usize>)>,
-    /// The ids of those and of the special tokens, by their text in lower case.
+    /// The ids of those and of the special tokens, by their text as the engine normalises it.
     whole: HashMap<String, Range<usize>>,
     engine: Tokenizer,
 }
@@ -148,9 +148,12 @@ impl ClipTokenizer {
         let mut engine = Tokenizer::from_str(&description.to_string()).map_err(malformed)?;
         let special = [START, END, &pad]
             .map(|token| (token.to_owned(), vocabulary[token] as usize..vocabulary[token] as usize + 1));
-        let lower = |token: &str| String::from_iter(token.chars().flat_map(char::to_lowercase));
-        let whole: HashMap<_, _> =
-            special.iter().chain(&added).map(|(token, ids)| (lower(token), ids.clone())).collect();
+        let mut whole = HashMap::new();
+        for (token, ids) in special.iter().chain(&added) {
+            let mut text = NormalizedString::from(token.as_str());
+            text.nfc().lowercase();
+            whole.insert(text.get().to_owned(), ids.clone());
+        }
         engine.add_tokens(whole.keys().map(|token| AddedToken::from(token, false))).map_err(malformed)?;
         Ok(Self { folder: folder.to_owned(), vocabulary, merges, pad, added, whole, engine })
     }

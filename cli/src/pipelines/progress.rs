@@ -45,8 +45,9 @@ impl Progress {
     pub(super) fn step(&self, done: u64, of: u64, figures: &str) {
         let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
         let (is_first, is_last) = (last_line.is_none(), done == of);
-        self.bar.set_length(of);
         self.bar.set_position(done);
+        // This also brings the estimate of the time left up to date.
+        self.bar.set_length(of);
         let mut text = format!("step {done}/{of}{figures}");
         if is_first {
             let style = ProgressStyle::with_template("{spinner} [{bar:24}] {wide_msg}")

@@ -102,11 +102,11 @@ pub fn memory(device: &Device) -> f64 {
     if let Some(bytes) = gpu::memory(device) {
         return bytes as f64;
     }
-    if !sysinfo::IS_SUPPORTED_SYSTEM {
-        return f64::INFINITY;
-    }
     let mut system = sysinfo::System::new();
     system.refresh_memory();
+    if system.total_memory() == 0 {
+        return f64::INFINITY;
+    }
     // A container's limit, since what it counts as used includes files that are only cached.
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
     system.available_memory().min(container) as f64

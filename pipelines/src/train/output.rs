@@ -72,6 +72,10 @@ impl Output {
         Ok(folder)
     }
 
+    pub(super) fn has_checkpoint(&self, step: u64) -> bool {
+        checkpoints(&self.root).iter().any(|(own, _)| *own == step)
+    }
+
     /// Removes all but this many of the latest checkpoints.
     pub(super) fn keep_latest(&self, count: usize) -> Result<(), FileError> {
         checkpoints(&self.root).iter().rev().skip(count).try_for_each(|(_, old)| self.remove(old))

@@ -266,8 +266,9 @@ impl Rank<'_> {
         let batches: Vec<_> = (0..run.tune.accumulation)
             .map(|index| self.batch(step, index, rank))
             .collect::<Result<_, _>>()?;
-        self.trainer
-            .set_learning_rate(run.learning_rate * run.tune.share(step.min(run.steps - 1), run.steps));
+        // Trial steps may lie past the end. A warm-up goes on there, and a decay stays at its last rate.
+        let scheduled = if step < run.tune.warm_up { step } else { step.min(run.steps - 1) };
+        self.trainer.set_learning_rate(run.learning_rate * run.tune.share(scheduled, run.steps));
         Ok(monitor.step(&mut self.trainer, &Denoising, &batches)?)
     }
 

@@ -107,7 +107,14 @@ impl<'a> Saver<'a> {
         trainer: &Trainer<StableDiffusion>,
         occasion: Occasion<'_>,
     ) -> Result<Option<PathBuf>, PipelineError> {
-        if trainer.steps() <= self.saved_step || learning::broken_weight(trainer.model()).is_some() {
+        // A run that fails may have gone back behind its last checkpoint.
+        let is_failure = matches!(occasion, Occasion::Failure(_));
+        let is_saved = if is_failure {
+            self.output.has_checkpoint(trainer.steps())
+        } else {
+            trainer.steps() <= self.saved_step
+        };
+        if is_saved || trainer.steps() == 0 || learning::broken_weight(trainer.model()).is_some() {
             return Ok(None);
         }
         let folder = self.output.checkpoint(trainer.steps(), |folder| {
@@ -120,7 +127,7 @@ impl<'a> Saver<'a> {
         })?;
         (self.saved_step, self.saved_at) = (trainer.steps(), Instant::now());
         // The earlier checkpoints of a run that fails may be better than its last.
-        if matches!(occasion, Occasion::Failure(_)) {
+        if is_failure {
             return Ok(Some(folder));
         }
         if let Some(timed) = self.timed.take().filter(|timed| timed.exists()) {

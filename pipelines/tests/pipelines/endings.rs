@@ -64,6 +64,16 @@ fn a_run_that_has_learnt_nothing_saves_its_state_and_no_result(
 }
 
 #[test]
+fn the_last_good_state_is_saved_behind_a_ruined_checkpoint() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sd", "out");
+    (tune.selection.full, tune.learning_rate, tune.warm_up) = (true, Some(1000.0), 1);
+    (tune.checkpoint_every, tune.checkpoints_kept) = (1, Some(1));
+    assert!(tune.run(&|_| {}).unwrap_err().is_finding());
+    assert_eq!(files(&tune), ["checkpoint-1", "checkpoint-2"]);
+}
+
+#[test]
 fn a_run_in_which_most_weights_stand_still_has_no_result() {
     let scratch = Scratch::new();
     let mut tune = scratch.tune("sd", "out");
@@ -151,6 +161,10 @@ fn nor_does_resuming_early_in_a_warm_up() {
     (tune.steps, tune.warm_up, tune.learning_rate, tune.checkpoint_every) = (Some(20), 20_000, Some(1e-4), 2);
     finish(&tune);
     tune.resume = Resume::From("checkpoint-2".into());
+    finish(&tune);
+
+    (tune.output, tune.selection.full, tune.resume) = (scratch.path("full"), true, Resume::Latest);
+    finish(&tune);
     finish(&tune);
 }
 

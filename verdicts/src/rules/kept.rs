@@ -4,8 +4,12 @@
 use super::{Answer, Case, Failure, Need, Seen, fail};
 use crate::Verdict;
 
+const FEW_ELEMENTS: usize = 4;
+
 pub(super) fn judge(case: &Case<'_>) -> Answer {
-    if case.facts.ends_as_it_began && case.history.iter().any(Seen::has_moved) {
+    // A few values may be back at the bound that they are clamped to.
+    let is_large = case.param.shape.iter().product::<usize>() >= FEW_ELEMENTS;
+    if case.facts.ends_as_it_began && is_large && case.history.iter().any(Seen::has_moved) {
         return fail(
             Verdict::NotApplied,
             "it has moved, but ends the run with the values that it began with",
