@@ -83,12 +83,23 @@ fn shards_split_the_selection() {
     assert_eq!([ids("1/2"), ids("2/2")], [&["ckpt-off", "ckpt-block"][..], &["ckpt-ops"]]);
 }
 
+/// `/dev/full` fails only once it is written to, as a disk that fills does.
 #[test]
+#[cfg(target_os = "linux")]
 fn every_form_is_written_even_if_one_cannot_be() {
     let scratch = Scratch::new();
-    let [json, junit, html] = ["absent/r.json", "r.xml", "r.html"].map(|name| scratch.path(name));
-    let run =
-        gradzoo(&["check", "--inject", "detached-op", "--json", &json, "--junit", &junit, "--html", &html]);
+    let [junit, html] = ["r.xml", "r.html"].map(|name| scratch.path(name));
+    let run = gradzoo(&[
+        "check",
+        "--inject",
+        "detached-op",
+        "--json",
+        "/dev/full",
+        "--junit",
+        &junit,
+        "--html",
+        &html,
+    ]);
     assert!(run.code == 2 && run.stderr.contains("cannot write") && run.stdout.starts_with("FAIL"));
     assert!(std::fs::read_to_string(junit).unwrap().contains("<failure type=\"no-gradient\""));
     assert!(std::fs::read_to_string(html).unwrap().contains("all 2 under <code>stem</code>"));
