@@ -46,7 +46,8 @@ fn assert_equals_threads(cell: &str, ranks: usize) {
     let scratch = Scratch::new();
     let options = |name: &str| format!("check --cell {cell} --ranks {ranks} --json {}", scratch.path(name));
     let run = mpirun(&vec![&*options("mpi.json"); ranks]);
-    assert_eq!((run.code, run.stderr.as_str()), (0, ""), "{}", run.stdout);
+    assert_eq!((run.code, run.stderr.lines().count()), (0, 1), "{}{}", run.stdout, run.stderr);
+    assert!(run.stderr.starts_with("note: the launcher lets this process use"), "{}", run.stderr);
     assert_eq!(run.stdout.matches("transport: mpi\n").count(), 1, "{}", run.stdout);
     assert_eq!(gradzoo(&Vec::from_iter(options("threads.json").split(' '))).code, 0);
 
