@@ -44,6 +44,10 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         crate::say("saving after this step; press Ctrl-C again to stop at once");
     };
     let listen = || has_begun.call_once(|| drop(ctrlc::set_handler(handler.clone())));
+    // Only the first process is told of the steps, and a signal to any must let it save.
+    if tune.transport.process() > 0 {
+        listen();
+    }
     // Until the first step there is nothing to save, so Ctrl-C ends the process at once.
     let ending = tune.run(&|event| {
         if matches!(event, Event::Step { .. }) {

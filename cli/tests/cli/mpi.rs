@@ -7,7 +7,7 @@ use rstest::rstest;
 
 use crate::{BINARY, Run, Scratch, gradzoo, run};
 
-const OPTIONS: [&str; 10] = [
+pub(crate) const OPTIONS: [&str; 10] = [
     "--allow-run-as-root",
     "--oversubscribe",
     "--bind-to",

@@ -186,3 +186,20 @@ fn processes_train_to_the_bytes_of_threads() {
         ["broken", "straight"].map(|run| fs::read(scratch.path(&format!("{run}/{RESULT}"))).unwrap());
     assert!(processes == threads);
 }
+
+#[cfg(feature = "mpi")]
+#[test]
+fn processes_save_when_any_of_them_is_terminated() {
+    let scratch = with_data();
+    let mut command = Command::new("mpirun");
+    let options = arguments(&scratch, "broken", "--max_train_steps 100000 --checkpointing_steps 0");
+    let leaving_its_id = format!("echo $$ > {}; exec \"$@\"", scratch.path("id"));
+    command.args(crate::mpi::OPTIONS).args(["-np", "1", BINARY]).args(&options).current_dir(fixtures());
+    command.args([":", "-np", "1", "sh", "-c", &leaving_its_id, "-", BINARY]).args(&options);
+    let mut job = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    await_line(&mut job, "step");
+    let terminate = format!("kill -TERM $(cat {})", scratch.path("id"));
+    assert!(Command::new("sh").args(["-c", &terminate]).status().unwrap().success());
+    let said = String::from_utf8(job.wait_with_output().unwrap().stderr).unwrap();
+    assert!(said.contains("interrupted after step") && checkpoints(&scratch).len() == 1, "{said}");
+}
