@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use burn::module::{Module, Param, Reparameterizer};
 use burn::tensor::Tensor;
-use gradzoo_ops::params::{self, ParamInfo};
-use gradzoo_ops::{AnyTensor, Pattern, Rng};
+use gradzoo_ops::{AnyTensor, Pattern, Rng, params};
 
 use crate::LoraError;
 use crate::adapter::{Adapter, adapter_names};
+use crate::factors::{Factors, Layer};
 use crate::files::Stored;
 
 /// The adapters of one component of a model, new or from a file.
@@ -49,59 +49,6 @@ impl Matches {
     /// The number of layers that got an adapter.
     pub fn layers(&self) -> usize {
         self.layers
-    }
-}
-
-/// A linear or convolution layer.
-pub(crate) struct Layer {
-    /// The name of its weight in the whole model.
-    weight: String,
-    /// Its path within the component.
-    pub(crate) path: String,
-    /// `[out, in, kernel…]`.
-    shape: Vec<usize>,
-    transposed: bool,
-}
-
-impl Layer {
-    fn new(param: &ParamInfo, component: &str) -> Option<Self> {
-        let is_table = param.owner.ends_with("Embedding");
-        if param.reparameterizes.is_some() || is_table || !(2..=5).contains(&param.shape.len()) {
-            return None;
-        }
-        let local = match component {
-            "" => param.name.as_str(),
-            component => param.name.strip_prefix(component)?.strip_prefix('.')?,
-        };
-        let path = if local == "weight" { "" } else { local.strip_suffix(".weight")? };
-        let transposed = param.owner == "Linear" && param.shape.len() == 2;
-        let shape = if transposed { vec![param.shape[1], param.shape[0]] } else { param.shape.clone() };
-        Some(Self { weight: param.name.clone(), path: path.to_owned(), shape, transposed })
-    }
-
-    /// The shapes of the down and the up factor.
-    pub(crate) fn factor_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
-        let (mut down, mut up) = (self.shape.clone(), vec![1; self.shape.len()]);
-        (down[0], up[0], up[1]) = (rank, self.shape[0], rank);
-        [down, up]
-    }
-}
-
-/// An adapter's start, on the host's side of autodiff.
-pub(crate) struct Factors {
-    pub(crate) down: AnyTensor,
-    pub(crate) up: AnyTensor,
-    pub(crate) scale: f64,
-}
-
-impl Factors {
-    pub(crate) fn rank(&self) -> usize {
-        self.down.shape()[0]
-    }
-
-    /// Rounded to f32, so that a whole number comes back whole.
-    pub(crate) fn alpha(&self) -> f64 {
-        f64::from((self.scale * self.rank() as f64) as f32)
     }
 }
 

@@ -22,6 +22,7 @@ mod adapter;
 mod attach;
 mod detach;
 mod error;
+mod factors;
 mod files;
 mod layers;
 mod scale;

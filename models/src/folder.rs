@@ -35,12 +35,11 @@ impl ModelFolder {
             replaced: Vec::new(),
         };
         if !std::fs::metadata(root).map_err(|source| FileError::read(root, source))?.is_dir() {
-            return match root.extension().is_some_and(|ending| {
-                ["safetensors", "ckpt"].iter().any(|known| ending.eq_ignore_ascii_case(known))
-            }) {
-                true => folder.with_single_file(root),
-                false => Err(FileError::malformed(root, "a model folder", "a file")),
-            };
+            let ending = root.extension().unwrap_or_default().to_ascii_lowercase();
+            if ending != "safetensors" && ending != "ckpt" {
+                return Err(FileError::malformed(root, "a model folder", "a file"));
+            }
+            return folder.with_single_file(root);
         }
         let index = root.join("model_index.json");
         if index.exists() {
@@ -73,7 +72,7 @@ impl ModelFolder {
     /// Stable Diffusion 2 the velocity.
     pub fn states_prediction(&self) -> bool {
         self.component("scheduler").is_some()
-            || self.single_file.as_ref().is_some_and(|file| file.marked_schedule().is_some())
+            || self.single_file.as_ref().is_some_and(|file| file.has_mark("v_pred"))
     }
 
     /// The single file, if there is no config for this component beside it.

@@ -2,10 +2,11 @@
 
 use burn::tensor::Tensor;
 use gradzoo_ops::files::FileError;
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::NoiseSchedule;
-use crate::settings::flag;
+use crate::settings::Flag;
 
 /// A deterministic sampler with a fixed number of steps. It never clips or thresholds the latents.
 ///
@@ -25,17 +26,36 @@ struct Step {
     of_output: f64,
 }
 
+/// The keys of a scheduler's config that only sampling reads.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Keys {
+    #[serde(rename = "_class_name")]
+    class: String,
+    timestep_spacing: Option<Spacing>,
+    steps_offset: u32,
+    set_alpha_to_one: Option<Flag>,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Spacing {
+    Leading,
+    Trailing,
+    Linspace,
+}
+
 impl Sampler {
     /// Euler if the schedule's file names a sampler of that family, and otherwise DDIM.
     pub fn usual(schedule: &NoiseSchedule, steps: usize) -> Result<Self, FileError> {
-        let class = schedule.json.get::<String>("_class_name", "a name")?.unwrap_or_default();
+        let Keys { class, .. } = schedule.json.parse()?;
         if class.starts_with("Euler") { Self::euler(schedule, steps) } else { Self::ddim(schedule, steps) }
     }
 
     /// DDIM, with eta 0.
     pub fn ddim(schedule: &NoiseSchedule, steps: usize) -> Result<Self, FileError> {
-        let (timesteps, _) = spaced(schedule, steps, "leading")?;
-        let ends_clean = schedule.json.get("set_alpha_to_one", "true or false")?.unwrap_or(true);
+        let (timesteps, _) = spaced(schedule, steps, Spacing::Leading)?;
+        let ends_clean = schedule.json.parse::<Keys>()?.set_alpha_to_one.is_none_or(|flag| flag.0);
         let step = |timestep: f64| {
             let index = timestep.round_ties_even() as usize;
             let next = index.checked_sub(schedule.timesteps() / steps).or((!ends_clean).then_some(0));
@@ -60,13 +80,11 @@ impl Sampler {
 
     /// Euler's method, without added noise.
     pub fn euler(schedule: &NoiseSchedule, steps: usize) -> Result<Self, FileError> {
-        for key in ["use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"] {
-            if flag(&schedule.json, key)? {
-                return Err(schedule.json.refuse(key, "false for Euler; DDIM ignores it"));
-            }
-        }
-        schedule.json.only("interpolation_type", &[json!("linear")])?;
-        let (timesteps, is_leading) = spaced(schedule, steps, "linspace")?;
+        schedule.json.only_as_in(&json!({
+            "use_karras_sigmas": false, "use_exponential_sigmas": false, "use_beta_sigmas": false,
+            "interpolation_type": "linear",
+        }))?;
+        let (timesteps, is_leading) = spaced(schedule, steps, Spacing::Linspace)?;
         // The floor is diffusers', and keeps the first sigma of a schedule without signal finite.
         let at = |index: f64| (schedule.signal[index as usize].max(2f64.powi(-24)).recip() - 1.0).sqrt();
         let sigma = |&time: &f64| at(time.floor()) + time.fract() * (at(time.ceil()) - at(time.floor()));
@@ -98,15 +116,14 @@ impl Sampler {
 }
 
 /// The timesteps, the noisiest first, and whether their spacing is `leading`.
-fn spaced(schedule: &NoiseSchedule, steps: usize, usual: &str) -> Result<(Vec<f64>, bool), FileError> {
+fn spaced(schedule: &NoiseSchedule, steps: usize, usual: Spacing) -> Result<(Vec<f64>, bool), FileError> {
     let (json, all) = (&schedule.json, schedule.timesteps());
-    json.only("timestep_spacing", &[json!("leading"), json!("trailing"), json!("linspace")])?;
-    let spacing = json.get::<String>("timestep_spacing", "a name")?.unwrap_or_else(|| usual.to_owned());
-    let offset = f64::from(json.get::<u32>("steps_offset", "a whole number")?.unwrap_or(0));
-    let timestep = |index: usize| match spacing.as_str() {
-        "leading" => (index * (all / steps)) as f64 + offset,
-        "trailing" => ((index + 1) as f64 * all as f64 / steps as f64).round_ties_even() - 1.0,
-        _ => (index * (all - 1)) as f64 / (steps - 1).max(1) as f64,
+    let keys: Keys = json.parse()?;
+    let spacing = keys.timestep_spacing.unwrap_or(usual);
+    let timestep = |index: usize| match spacing {
+        Spacing::Leading => (index * (all / steps)) as f64 + f64::from(keys.steps_offset),
+        Spacing::Trailing => ((index + 1) as f64 * all as f64 / steps as f64).round_ties_even() - 1.0,
+        Spacing::Linspace => (index * (all - 1)) as f64 / (steps - 1).max(1) as f64,
     };
     if !(1..=all).contains(&steps) || timestep(steps - 1) >= all as f64 {
         return Err(FileError::value(
@@ -116,5 +133,5 @@ fn spaced(schedule: &NoiseSchedule, steps: usize, usual: &str) -> Result<(Vec<f6
             steps,
         ));
     }
-    Ok(((0..steps).rev().map(timestep).collect(), spacing == "leading"))
+    Ok(((0..steps).rev().map(timestep).collect(), spacing == Spacing::Leading))
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 use burn::tensor::{Tensor, TensorData};
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::input::check_shape;
-use crate::settings::{MAX_WIDTH, count, flag, fraction, preset};
-
+use crate::settings::{Flag, Fraction, Width, preset};
 use crate::{InputError, ModelFolder};
 
 const FILE: &str = "scheduler_config.json";
@@ -21,6 +21,46 @@ pub struct NoiseSchedule {
     /// The share of the signal's variance that is left at each timestep: `alphas_cumprod`.
     pub(crate) signal: std::sync::Arc<[f64]>,
     predicts_velocity: bool,
+}
+
+/// What all of diffusers' DDPM-like schedulers take, with their defaults.
+#[derive(Deserialize)]
+#[serde(default)]
+struct Keys {
+    num_train_timesteps: Width,
+    beta_start: Fraction,
+    beta_end: Fraction,
+    beta_schedule: Betas,
+    prediction_type: Prediction,
+    rescale_betas_zero_snr: Flag,
+}
+
+impl Default for Keys {
+    fn default() -> Self {
+        Self {
+            num_train_timesteps: Width::of::<1000>(),
+            beta_start: Fraction(0.0001),
+            beta_end: Fraction(0.02),
+            beta_schedule: Betas::Linear,
+            prediction_type: Prediction::Epsilon,
+            rescale_betas_zero_snr: Flag(false),
+        }
+    }
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Betas {
+    Linear,
+    ScaledLinear,
+}
+
+#[derive(Deserialize, PartialEq)]
+enum Prediction {
+    #[serde(rename = "epsilon")]
+    Epsilon,
+    #[serde(rename = "v_prediction")]
+    Velocity,
 }
 
 impl NoiseSchedule {
@@ -139,29 +179,30 @@ impl NoiseSchedule {
     }
 
     fn parse(json: JsonFile) -> Result<Self, FileError> {
-        json.only("beta_schedule", &[json!("linear"), json!("scaled_linear")])?;
-        json.only("prediction_type", &[json!("epsilon"), json!("v_prediction")])?;
-        json.only("trained_betas", &[])?;
-        let steps = count(&json, "num_train_timesteps", Some(1000), MAX_WIDTH)?;
+        json.only("trained_betas", &[Value::Null])?;
+        let keys: Keys = json.parse()?;
+        let steps = keys.num_train_timesteps.0;
         if steps < 2 {
             return Err(json.refuse("num_train_timesteps", "at least 2"));
         }
-        let is = |key: &str, name: &str| json.keys().get(key).is_some_and(|value| value == name);
-        let power = if is("beta_schedule", "scaled_linear") { 2.0 } else { 1.0 };
-        let first = fraction(&json, "beta_start", 0.0001)?.powf(1.0 / power);
-        let last = fraction(&json, "beta_end", 0.02)?.powf(1.0 / power);
-        let mut left = 1.0;
-        let mut signal = Vec::from_iter((0..steps).map(|step| {
+        let power = if keys.beta_schedule == Betas::ScaledLinear { 2.0 } else { 1.0 };
+        let (first, last) = (keys.beta_start.0.powf(1.0 / power), keys.beta_end.0.powf(1.0 / power));
+        let (mut signal, mut left) = (Vec::new(), 1.0);
+        for step in 0..steps {
             left *= 1.0 - (first + (last - first) * step as f64 / (steps - 1) as f64).powf(power);
-            left
-        }));
-        if flag(&json, "rescale_betas_zero_snr")? {
+            signal.push(left);
+        }
+        if keys.rescale_betas_zero_snr.0 {
             // Shifts and stretches the deviations so that the first stays and the last is zero.
             let (first, last) = (signal[0].sqrt(), signal[steps - 1].sqrt());
-            signal
-                .iter_mut()
-                .for_each(|left| *left = ((left.sqrt() - last) * first / (first - last)).powi(2));
+            for left in &mut signal {
+                *left = ((left.sqrt() - last) * first / (first - last)).powi(2);
+            }
         }
-        Ok(Self { signal: signal.into(), predicts_velocity: is("prediction_type", "v_prediction"), json })
+        Ok(Self {
+            signal: signal.into(),
+            predicts_velocity: keys.prediction_type == Prediction::Velocity,
+            json,
+        })
     }
 }

@@ -9,9 +9,9 @@ use gradzoo_ops::files::{FileError, TensorFile};
 use gradzoo_ops::params;
 
 use crate::weights::Format;
-use crate::{NoiseSchedule, StableDiffusionConfig};
 
 const UNET: &str = "model.diffusion_model.";
+const SIGNATURE: &str = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn2.to_k.weight";
 const VAE: &str = "first_stage_model.";
 /// Each text encoder's prefix, its component, and whether it has OpenCLIP's layout.
 const ENCODERS: [(&str, &str, bool); 4] = [
@@ -88,37 +88,20 @@ impl SingleFile {
         Ok(Self(file))
     }
 
-    /// The published architecture that has its width of context.
-    pub(crate) fn config(&self) -> Result<StableDiffusionConfig, FileError> {
-        let key = format!("{UNET}middle_block.1.transformer_blocks.0.attn2.to_k.weight");
-        let config = match self.0.shape(&key).as_deref() {
-            Some([1280, 768]) => StableDiffusionConfig::sd15(),
-            Some([1280, 1024]) => StableDiffusionConfig::sd21(),
-            Some([1280, 2048]) => StableDiffusionConfig::sdxl(),
-            other => {
-                let expected = "the shape of SD 1, SD 2 or SDXL, or a folder with this model's configs";
-                return Err(FileError::value(
-                    self.0.path(),
-                    &key,
-                    expected,
-                    other.map_or("no such tensor".to_owned(), |shape| format!("{shape:?}")),
-                ));
-            }
-        };
-        Ok(match self.marked_schedule() {
-            Some(schedule) => config.with_schedule(schedule),
-            None => config,
-        })
+    /// The shape of the mid block's cross-attention keys, `[channels, context]`, which tells the published UNets apart.
+    pub(crate) fn signature(&self) -> Option<Vec<usize>> {
+        self.0.shape(SIGNATURE)
     }
 
-    /// Some trainers mark a model that predicts the velocity with an empty tensor.
-    pub(crate) fn marked_schedule(&self) -> Option<NoiseSchedule> {
-        self.0.shape("v_pred")?;
-        Some(if self.0.shape("ztsnr").is_some() {
-            NoiseSchedule::zero_snr()
-        } else {
-            NoiseSchedule::velocity()
-        })
+    /// The error for a [signature](Self::signature) that is not the `expected` one.
+    pub(crate) fn refuse_signature(&self, expected: &str) -> FileError {
+        let found = self.signature().map_or("no such tensor".to_owned(), |shape| format!("{shape:?}"));
+        FileError::value(self.0.path(), SIGNATURE, expected, found)
+    }
+
+    /// Some trainers mark what a model predicts with an empty tensor, such as `v_pred`.
+    pub(crate) fn has_mark(&self, name: &str) -> bool {
+        self.0.shape(name).is_some()
     }
 
     /// Fills the lazy `module`, which is this `component`.

@@ -2,6 +2,8 @@
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchAutodiffContext, DispatchTensor, TensorMetadata};
+use burn::module::ParamId;
+use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Gradients, Shape, Tensor, TensorData};
 
 /// A float tensor of any rank, so that a module's parameters or a block's inputs fit in one list.
@@ -115,6 +117,34 @@ impl AnyTensor {
     /// This leaf's gradient, which stays in `gradients`.
     pub fn gradient(&self, gradients: &Gradients) -> Option<Self> {
         self.view().grad(gradients).map(Self::from)
+    }
+
+    /// The gradient of the parameter with this `id` and `rank`, from what Burn's optimizers take.
+    pub fn registered(gradients: &GradientsParams, id: ParamId, rank: usize) -> Option<Self> {
+        match rank {
+            1 => gradients.get::<1>(id).map(Self::from),
+            2 => gradients.get::<2>(id).map(Self::from),
+            3 => gradients.get::<3>(id).map(Self::from),
+            4 => gradients.get::<4>(id).map(Self::from),
+            5 => gradients.get::<5>(id).map(Self::from),
+            6 => gradients.get::<6>(id).map(Self::from),
+            7 => gradients.get::<7>(id).map(Self::from),
+            _ => gradients.get::<8>(id).map(Self::from),
+        }
+    }
+
+    /// Puts this in `gradients`, as that of the parameter with this `id`. Burn keeps it under its rank.
+    pub fn register(self, id: ParamId, gradients: &mut GradientsParams) {
+        match self.0.rank() {
+            1 => gradients.register::<1>(id, self.into_ranked()),
+            2 => gradients.register::<2>(id, self.into_ranked()),
+            3 => gradients.register::<3>(id, self.into_ranked()),
+            4 => gradients.register::<4>(id, self.into_ranked()),
+            5 => gradients.register::<5>(id, self.into_ranked()),
+            6 => gradients.register::<6>(id, self.into_ranked()),
+            7 => gradients.register::<7>(id, self.into_ranked()),
+            _ => gradients.register::<8>(id, self.into_ranked()),
+        }
     }
 
     /// The same elements under another shape.

@@ -50,13 +50,35 @@ fn no_corruption_of_a_header_panics() {
     assert!(refused.count() > 100);
 }
 
+#[derive(Debug, serde::Deserialize)]
+struct Outer {
+    inner: std::collections::BTreeMap<String, Inner>,
+}
+
+#[derive(Debug, serde::Deserialize)]
+struct Inner {
+    flags: Vec<bool>,
+}
+
+#[rstest]
+#[case(json!({}), "`inner`: expected a value, found no such key")]
+#[case(json!({"inner": {"a": {}}}), "`inner.a.flags`: expected a value, found no such key")]
+#[case(json!({"inner": {"a": {"flags": null}}}), "`inner.a.flags`: expected a sequence, found null")]
+#[case(json!({"inner": {"a": {"flags": [true, "expected x"]}}}), r#"`inner.a.flags`: expected a boolean, found [true,"expected x"]"#)]
+fn a_struct_that_does_not_fit_names_the_key(#[case] value: serde_json::Value, #[case] ending: &str) {
+    let parse = |value| JsonFile::from_value("config.json".as_ref(), value).unwrap().parse::<Outer>();
+    assert_eq!(parse(value).unwrap_err().to_string(), format!("config.json: {ending}"));
+    assert_eq!(parse(json!({"inner": {"a": {"flags": [true]}}})).unwrap().inner["a"].flags, [true]);
+}
+
 #[test]
 fn json_may_have_a_byte_order_mark_and_crlf() {
     let (_folder, path) = file(b"\xef\xbb\xbf{\r\n\"width\": 3,\r\n\"scale\": 1.0, \"act\": null}");
     let json = JsonFile::open(&path).unwrap();
     assert_eq!(json.require::<usize>("width", "a number").unwrap(), 3);
     json.only("scale", &[json!(1)]).unwrap();
-    json.only("act", &[json!("silu")]).unwrap();
+    json.only("act", &[json!(false)]).unwrap();
+    assert!(json.only("act", &[json!("silu")]).unwrap_err().to_string().ends_with("found null"));
     let message = json.only("width", &[json!(1), json!(2)]).unwrap_err().to_string();
     assert!(message.ends_with("`width`: expected 1 or 2 (nothing else is supported), found 3"), "{message}");
 }

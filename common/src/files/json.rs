@@ -1,4 +1,4 @@
-//! Config files, read key by key so that an error can name the key.
+//! Config files, read so that an error names the key.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use serde_path_to_error::Segment;
 
 use super::{FileError, read_text};
 
@@ -48,6 +49,25 @@ impl JsonFile {
         &self.keys
     }
 
+    /// Reads the object into a struct. An error names the key, what its type expects, and the value.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
+        serde_path_to_error::deserialize(&*self.keys).map_err(|error| {
+            let mut keys = Vec::new();
+            for segment in error.path() {
+                let Segment::Map { key } = segment else { break };
+                keys.push(key.as_str());
+            }
+            // serde's own messages are the only place that has the missing key, or what was expected.
+            let message = error.inner().to_string();
+            if let Some(missing) = message.strip_prefix("missing field `") {
+                keys.push(missing.trim_end_matches('`'));
+                return FileError::value(&self.path, &keys.join("."), "a value", "no such key");
+            }
+            let expected = message.rsplit_once("expected ").map_or(&*message, |(_, expected)| expected);
+            self.refuse_within(&keys, expected)
+        })
+    }
+
     /// The value of `key`, unless it is absent or null. `expected` describes a `T` for the error.
     pub fn get<T: DeserializeOwned>(&self, key: &str, expected: &str) -> Result<Option<T>, FileError> {
         let value = self.keys.get(key).filter(|value| !value.is_null());
@@ -59,23 +79,43 @@ impl JsonFile {
         self.get(key, expected)?.ok_or_else(|| self.refuse(key, expected))
     }
 
-    /// Refuses any value of `key` other than null and the `supported` ones.
+    /// Refuses any value of `key` other than the `supported` ones. As in Python, null does for false or an empty list.
     pub fn only(&self, key: &str, supported: &[Value]) -> Result<(), FileError> {
-        let same = |a: &Value, b: &Value| a == b || (a.is_number() && a.as_f64() == b.as_f64());
-        match self.keys.get(key) {
-            Some(found) if !found.is_null() && !supported.iter().any(|value| same(value, found)) => {
-                let names: Vec<_> = supported.iter().map(Value::to_string).collect();
-                let names = if names.is_empty() { "null".to_owned() } else { names.join(" or ") };
-                Err(self.refuse(key, format!("{names} (nothing else is supported)")))
-            }
-            _ => Ok(()),
+        let Some(found) = self.keys.get(key) else { return Ok(()) };
+        let is_found = |value: &Value| match (value, found) {
+            (Value::Number(value), Value::Number(found)) => value.as_f64() == found.as_f64(),
+            (Value::Bool(false), Value::Null) => true,
+            (Value::Array(list), Value::Null) => list.is_empty(),
+            _ => value == found,
+        };
+        if supported.iter().any(is_found) {
+            return Ok(());
         }
+        let names: Vec<_> = supported.iter().map(Value::to_string).collect();
+        Err(self.refuse(key, format!("{} (nothing else is supported)", names.join(" or "))))
+    }
+
+    /// Refuses each key of the object `fixed` that has [another](Self::only) value here.
+    pub fn only_as_in(&self, fixed: &Value) -> Result<(), FileError> {
+        for (key, value) in fixed.as_object().into_iter().flatten() {
+            self.only(key, std::slice::from_ref(value))?;
+        }
+        Ok(())
     }
 
     /// The error for a `key` whose value is not what is `expected`.
     pub fn refuse(&self, key: &str, expected: impl Display) -> FileError {
-        let found = self.keys.get(key).map_or_else(|| "no such key".to_owned(), excerpt);
-        FileError::value(&self.path, key, expected, found)
+        self.refuse_within(&[key], expected)
+    }
+
+    /// The same for a value in nested objects, to which these `keys` lead.
+    pub fn refuse_within(&self, keys: &[&str], expected: impl Display) -> FileError {
+        let mut value = keys.first().and_then(|key| self.keys.get(*key));
+        for key in keys.iter().skip(1) {
+            value = value.and_then(|outer| outer.get(key));
+        }
+        let found = value.map_or_else(|| "no such key".to_owned(), excerpt);
+        FileError::value(&self.path, &keys.join("."), expected, found)
     }
 }
 

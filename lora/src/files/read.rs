@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::keys::{self, Directory, Part};
 use super::settings::Settings;
 use super::{COMPONENTS, DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, VERSION, split_component};
-use crate::attach::{Factors, Layer};
+use crate::factors::{Factors, Layer};
 
 /// One file, or one for each component.
 #[derive(Debug)]

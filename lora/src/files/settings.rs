@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use gradzoo_ops::files::{FileError, JsonFile};
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 #[derive(Debug)]
@@ -21,11 +21,19 @@ struct ByLayer<T> {
     exceptions: Vec<(String, T)>,
 }
 
+/// The fields of PEFT's `LoraConfig` that may vary.
+#[derive(Deserialize)]
+struct Keys {
+    r: NonZeroUsize,
+    lora_alpha: f64,
+    rank_pattern: Option<BTreeMap<String, NonZeroUsize>>,
+    alpha_pattern: Option<BTreeMap<String, f64>>,
+    use_rslora: Option<bool>,
+}
+
 impl Settings {
     pub(super) fn parse(json: &JsonFile) -> Result<Self, FileError> {
-        json.only("peft_type", &[json!("LORA")])?;
-        json.only("bias", &[json!("none")])?;
-        if json.get("use_dora", "true or false")? == Some(true) {
+        if json.keys().get("use_dora") == Some(&Value::Bool(true)) {
             return Err(FileError::value(
                 json.path(),
                 "use_dora",
@@ -33,16 +41,20 @@ impl Settings {
                 "DoRA, which is not supported",
             ));
         }
-        for key in ["use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out"] {
-            json.only(key, &[json!(false)])?;
-        }
+        json.only_as_in(&json!({
+            "peft_type": "LORA", "bias": "none", "use_qalora": false, "use_bdlora": false, "lora_bias": false,
+            "fan_in_fan_out": false,
+        }))?;
         for key in ["layer_replication", "alora_invocation_tokens", "arrow_config", "modules_to_save"] {
             json.only(key, &[json!({}), json!([])])?;
         }
+        let keys: Keys = json.parse()?;
+        let refuse = |key| json.refuse(key, "names of layers, and no other regular expressions");
         Ok(Self {
-            rank: ByLayer::parse(json, ["r", "rank_pattern"], "a positive whole number")?,
-            alpha: ByLayer::parse(json, ["lora_alpha", "alpha_pattern"], "a number")?,
-            is_stabilised: json.get("use_rslora", "true or false")?.unwrap_or(false),
+            rank: ByLayer::new(keys.r, keys.rank_pattern).ok_or_else(|| refuse("rank_pattern"))?,
+            alpha: ByLayer::new(keys.lora_alpha, keys.alpha_pattern)
+                .ok_or_else(|| refuse("alpha_pattern"))?,
+            is_stabilised: keys.use_rslora == Some(true),
         })
     }
 
@@ -53,23 +65,20 @@ impl Settings {
     }
 }
 
-impl<T: Copy + DeserializeOwned> ByLayer<T> {
-    fn parse(json: &JsonFile, [usual, patterns]: [&str; 2], kind: &str) -> Result<Self, FileError> {
-        let exceptions: BTreeMap<String, T> =
-            json.get(patterns, &format!("{kind} for each name"))?.unwrap_or_default();
-        let plain =
-            |(pattern, value): (String, T)| (pattern.replace("\\.", ".").replace("text_model.", ""), value);
-        let mut exceptions = Vec::from_iter(exceptions.into_iter().map(plain));
-        let is_name = |name: &str| {
-            name.trim_start_matches('^')
-                .chars()
-                .all(|letter| letter.is_alphanumeric() || "._".contains(letter))
-        };
-        if !exceptions.iter().all(|(name, _)| is_name(name)) {
-            return Err(json.refuse(patterns, "names of layers, and no other regular expressions"));
+impl<T: Copy> ByLayer<T> {
+    /// None if a pattern is more than a name.
+    fn new(usual: T, patterns: Option<BTreeMap<String, T>>) -> Option<Self> {
+        let mut exceptions = Vec::new();
+        for (pattern, value) in patterns.unwrap_or_default() {
+            let name = pattern.replace("\\.", ".").replace("text_model.", "");
+            let mut letters = name.trim_start_matches('^').chars();
+            if !letters.all(|letter| letter.is_alphanumeric() || "._".contains(letter)) {
+                return None;
+            }
+            exceptions.push((name, value));
         }
         exceptions.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
-        Ok(Self { usual: json.require(usual, kind)?, exceptions })
+        Some(Self { usual, exceptions })
     }
 
     /// A pattern is the end of a path, or after `^` all of it. The longest wins.

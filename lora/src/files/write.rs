@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::{DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, PEFT_PREFIX, VERSION, keys, settings, split_component};
 use crate::adapter::{DOWN, UP};
-use crate::attach::Factors;
+use crate::factors::Factors;
 use crate::scale::Scale;
 
 /// Saves all adapters of `model`, in f32. Each file is replaced atomically.

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use gradzoo_ops::files::{FileError, JsonFile};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::settings::{MAX_LAYERS, MAX_WIDTH, count, fraction, preset};
+use crate::settings::{Fraction, Layers, Width, preset};
 
 const WITH_PROJECTION: &str = "CLIPTextModelWithProjection";
 
@@ -30,6 +31,42 @@ pub(crate) struct Pooling {
     pub(crate) width: usize,
     /// The id at whose first place the state is taken. Without one, it is the largest id of each prompt.
     pub(super) end_token: Option<usize>,
+}
+
+/// The arguments of transformers' `CLIPTextConfig` that may vary, with its defaults.
+#[derive(Deserialize)]
+struct Keys {
+    #[serde(default = "Width::of::<49408>")]
+    vocab_size: Width,
+    #[serde(default = "Width::of::<77>")]
+    max_position_embeddings: Width,
+    hidden_size: Width,
+    #[serde(default = "Width::of::<2048>")]
+    intermediate_size: Width,
+    #[serde(default = "Layers::of::<12>")]
+    num_hidden_layers: Layers,
+    #[serde(default = "Width::of::<8>")]
+    num_attention_heads: Width,
+    #[serde(default)]
+    hidden_act: Activation,
+    #[serde(default = "Fraction::epsilon")]
+    layer_norm_eps: Fraction,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Activation {
+    #[default]
+    QuickGelu,
+    Gelu,
+}
+
+/// Those that only an encoder with a projection uses.
+#[derive(Deserialize)]
+struct PoolingKeys {
+    #[serde(default = "Width::of::<512>")]
+    projection_dim: Width,
+    eos_token_id: Option<usize>,
 }
 
 impl ClipTextConfig {
@@ -112,27 +149,24 @@ impl ClipTextConfig {
     }
 
     fn parse(json: JsonFile) -> Result<Self, FileError> {
-        json.only("model_type", &[json!("clip_text_model")])?;
-        json.only("architectures", &[json!(["CLIPTextModel"]), json!([WITH_PROJECTION])])?;
-        json.only("hidden_act", &[json!("quick_gelu"), json!("gelu")])?;
-        json.only("attention_dropout", &[json!(0)])?;
-        let width = count(&json, "hidden_size", None, MAX_WIDTH)?;
-        let heads = count(&json, "num_attention_heads", Some(8), MAX_WIDTH)?;
+        json.only_as_in(&json!({"model_type": "clip_text_model", "attention_dropout": 0}))?;
+        json.only("architectures", &[json!(["CLIPTextModel"]), json!([WITH_PROJECTION]), Value::Null])?;
+        let keys: Keys = json.parse()?;
+        let (vocabulary, width, heads) = (keys.vocab_size.0, keys.hidden_size.0, keys.num_attention_heads.0);
         if width % heads != 0 {
             return Err(json.refuse("num_attention_heads", format!("a divisor of `hidden_size`, {width}")));
         }
-        let vocabulary = count(&json, "vocab_size", Some(49408), MAX_WIDTH)?;
         let projects = json.keys().get("architectures") == Some(&json!([WITH_PROJECTION]));
         Ok(Self {
             vocabulary,
-            pooling: projects.then(|| Pooling::parse(&json, vocabulary)).transpose()?,
-            positions: count(&json, "max_position_embeddings", Some(77), MAX_WIDTH)?,
+            pooling: if projects { Some(Pooling::parse(&json, vocabulary)?) } else { None },
+            positions: keys.max_position_embeddings.0,
             width,
-            mlp_width: count(&json, "intermediate_size", Some(2048), MAX_WIDTH)?,
-            layers: count(&json, "num_hidden_layers", Some(12), MAX_LAYERS)?,
+            mlp_width: keys.intermediate_size.0,
+            layers: keys.num_hidden_layers.0,
             heads,
-            quick_gelu: json.get::<String>("hidden_act", "a name")?.is_none_or(|name| name == "quick_gelu"),
-            epsilon: fraction(&json, "layer_norm_eps", 1e-5)?,
+            quick_gelu: keys.hidden_act == Activation::QuickGelu,
+            epsilon: keys.layer_norm_eps.0,
             json,
         })
     }
@@ -140,13 +174,13 @@ impl ClipTextConfig {
 
 impl Pooling {
     fn parse(json: &JsonFile, vocabulary: usize) -> Result<Self, FileError> {
-        let expected = format!("2, or an id below {vocabulary}");
-        let end_token = match json.get("eos_token_id", &expected)?.unwrap_or(49407) {
+        let keys: PoolingKeys = json.parse()?;
+        let end_token = match keys.eos_token_id.unwrap_or(49407) {
             // The published configs say 2, which is an ordinary token. transformers takes it to mean the largest id.
             2 => None,
             id if id < vocabulary => Some(id),
-            _ => return Err(json.refuse("eos_token_id", expected)),
+            _ => return Err(json.refuse("eos_token_id", format!("2, or an id below {vocabulary}"))),
         };
-        Ok(Self { width: count(json, "projection_dim", Some(512), MAX_WIDTH)?, end_token })
+        Ok(Self { width: keys.projection_dim.0, end_token })
     }
 }

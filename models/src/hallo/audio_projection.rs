@@ -8,12 +8,13 @@ use burn::tensor::{Device, Tensor};
 use gradzoo_checkpointing::Block;
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::{FileError, JsonFile};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::InputError;
 use crate::input::{ANY, check_shape};
 use crate::layers::{Dense, Init, LayerNorm};
-use crate::settings::{MAX_WIDTH, count, preset};
+use crate::settings::{Count, Width, preset};
 use crate::weights::{CONFIG, Format};
 
 /// The sizes of an [`AudioProjection`], under the names of the original's arguments.
@@ -51,6 +52,17 @@ pub struct AudioProjection {
     config: AudioProjectionConfig,
 }
 
+#[derive(Deserialize)]
+struct Keys {
+    /// This and `blocks` are bounded more tightly, since they are multiplied with `channels`.
+    seq_len: Count<1024>,
+    blocks: Count<1024>,
+    channels: Width,
+    intermediate_dim: Width,
+    context_tokens: Width,
+    output_dim: Width,
+}
+
 impl AudioProjectionConfig {
     /// Reads a `config.json` with `seq_len`, `blocks`, `channels`, `intermediate_dim`, `output_dim` and
     /// `context_tokens`.
@@ -85,13 +97,12 @@ impl AudioProjectionConfig {
 
     fn parse(json: JsonFile) -> Result<Self, FileError> {
         json.only("_class_name", &[json!("AudioProjModel")])?;
-        let size = |key, max| count(&json, key, None, max);
+        let keys: Keys = json.parse()?;
         Ok(Self {
-            // The first two are bounded more tightly, since all three are multiplied.
-            window: [size("seq_len", 1 << 10)?, size("blocks", 1 << 10)?, size("channels", MAX_WIDTH)?],
-            hidden_width: size("intermediate_dim", MAX_WIDTH)?,
-            tokens: size("context_tokens", MAX_WIDTH)?,
-            width: size("output_dim", MAX_WIDTH)?,
+            window: [keys.seq_len.0, keys.blocks.0, keys.channels.0],
+            hidden_width: keys.intermediate_dim.0,
+            tokens: keys.context_tokens.0,
+            width: keys.output_dim.0,
             json,
         })
     }

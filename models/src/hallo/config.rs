@@ -1,28 +1,27 @@
 //! The configs of Hallo's five components, and that they fit together.
 
-use burn::tensor::Device;
-use gradzoo_checkpointing::Block;
-use gradzoo_ops::Rng;
+use std::path::PathBuf;
+
 use gradzoo_ops::files::{FileError, JsonFile};
 use serde_json::{Value, json};
 
-use super::denoiser::HalloStage;
+use super::AudioProjectionConfig;
 use super::denoiser_config::HalloLayers;
 use super::face::{FaceLocatorConfig, ImageProjectionConfig};
-use super::files::{COMPONENTS, checkpoint_in};
-use super::{AudioProjectionConfig, Hallo};
-use crate::layers::Init;
 use crate::settings::preset;
 use crate::unet::{sd15_keys, tiny_keys};
 use crate::weights::CONFIG;
 use crate::{ModelFolder, NoiseSchedule, UnetConfig};
+
+pub(super) const COMPONENTS: [&str; 5] =
+    ["reference_unet", "denoising_unet", "face_locator", "imageproj", "audioproj"];
 
 /// The architecture of Hallo's second stage.
 #[derive(Clone, Debug)]
 pub struct HalloConfig {
     pub(super) reference: UnetConfig,
     pub(super) denoiser: UnetConfig,
-    layers: HalloLayers,
+    pub(super) layers: HalloLayers,
     pub(super) locator: FaceLocatorConfig,
     pub(super) image: ImageProjectionConfig,
     pub(super) audio: AudioProjectionConfig,
@@ -112,24 +111,6 @@ impl HalloConfig {
         self.layers.max_frames
     }
 
-    /// Builds the model with random weights, which are not allocated until they are used.
-    ///
-    /// As in the original, the zero convolutions and the last layers of the motion modules and of the face locator
-    /// start at zero.
-    pub fn init(&self, rng: &Rng, device: &Device) -> Hallo {
-        let init = &mut Init::new(rng, "face", device);
-        Hallo {
-            reference_unet: self.reference.init(&rng.fork("reference"), device),
-            denoising_unet: self
-                .denoiser
-                .init_with(rng, device, |init, stage| HalloStage::new(init, stage, &self.layers)),
-            face_locator: Block::probe(self.locator.init(init)),
-            imageproj: Block::probe(self.image.init(init)),
-            audioproj: Block::probe(self.audio.init(rng, device)),
-            config: self.clone(),
-        }
-    }
-
     fn check_fit(&self) -> Result<(), FileError> {
         let Self { denoiser, locator, image, audio, .. } = self;
         denoiser.check_same_skeleton(&self.reference)?;
@@ -168,7 +149,7 @@ impl HalloConfig {
 /// Its file does not say that it has no output layers.
 fn parse_reference(json: JsonFile) -> Result<UnetConfig, FileError> {
     json.only("_class_name", &[json!("UNet2DConditionModel")])?;
-    json.only("addition_embed_type", &[])?;
+    json.only("addition_embed_type", &[Value::Null])?;
     let mut config = UnetConfig::parse(json)?;
     config.has_output_layers = false;
     Ok(config)
@@ -205,4 +186,8 @@ fn preset_unets(changes: Value, audio_width: usize, mut motion: Value) -> Unets 
 
 fn has_components(folder: &ModelFolder) -> bool {
     COMPONENTS.iter().any(|name| folder.component(name).is_some())
+}
+
+pub(super) fn checkpoint_in(folder: &ModelFolder) -> Option<PathBuf> {
+    folder.component("net.pth")
 }

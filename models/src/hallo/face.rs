@@ -4,10 +4,11 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 use gradzoo_ops::files::{FileError, JsonFile};
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::layers::{Conv, Dense, Init, LayerNorm, repeat_rows};
-use crate::settings::{MAX_WIDTH, count};
+use crate::settings::{Width, Widths};
 
 const MAX_LOCATOR_LEVELS: usize = 6;
 
@@ -27,13 +28,21 @@ pub(super) struct ImageProjection {
     tokens: usize,
 }
 
+#[derive(Deserialize)]
+struct ImageProjectionKeys {
+    clip_embeddings_dim: Width,
+    clip_extra_context_tokens: Width,
+    cross_attention_dim: Width,
+}
+
 impl ImageProjectionConfig {
     pub(super) fn parse(json: JsonFile) -> Result<Self, FileError> {
         json.only("_class_name", &[json!("ImageProjModel")])?;
+        let keys: ImageProjectionKeys = json.parse()?;
         Ok(Self {
-            embedding_width: count(&json, "clip_embeddings_dim", None, MAX_WIDTH)?,
-            tokens: count(&json, "clip_extra_context_tokens", None, MAX_WIDTH)?,
-            width: count(&json, "cross_attention_dim", None, MAX_WIDTH)?,
+            embedding_width: keys.clip_embeddings_dim.0,
+            tokens: keys.clip_extra_context_tokens.0,
+            width: keys.cross_attention_dim.0,
             json,
         })
     }
@@ -69,19 +78,22 @@ pub(super) struct FaceLocator {
     conv_out: Conv,
 }
 
+#[derive(Deserialize)]
+struct FaceLocatorKeys {
+    #[serde(default = "Width::of::<3>")]
+    conditioning_channels: Width,
+    block_out_channels: Widths<MAX_LOCATOR_LEVELS>,
+    conditioning_embedding_channels: Width,
+}
+
 impl FaceLocatorConfig {
     pub(super) fn parse(json: JsonFile) -> Result<Self, FileError> {
         json.only("_class_name", &[json!("FaceLocator")])?;
-        let expected = format!("1 to {MAX_LOCATOR_LEVELS} widths from 1 to {MAX_WIDTH}");
-        let widths: Vec<usize> = json.require("block_out_channels", &expected)?;
-        let fits = widths.iter().all(|width| (1..=MAX_WIDTH).contains(width));
-        if !(fits && (1..=MAX_LOCATOR_LEVELS).contains(&widths.len())) {
-            return Err(json.refuse("block_out_channels", expected));
-        }
+        let keys: FaceLocatorKeys = json.parse()?;
         Ok(Self {
-            in_channels: count(&json, "conditioning_channels", Some(3), MAX_WIDTH)?,
-            widths,
-            out_channels: count(&json, "conditioning_embedding_channels", None, MAX_WIDTH)?,
+            in_channels: keys.conditioning_channels.0,
+            widths: keys.block_out_channels.0,
+            out_channels: keys.conditioning_embedding_channels.0,
             json,
         })
     }

@@ -1,27 +1,21 @@
 //! Hallo's weights: a folder for each component, or one flat `net.pth`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use burn::tensor::Device;
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::{FileError, TensorFile};
 
+use super::config::{COMPONENTS, checkpoint_in};
 use super::{Hallo, HalloConfig};
 use crate::weights::{Format, refuse_adapters};
 use crate::{ModelFolder, Precision};
-
-pub(super) const COMPONENTS: [&str; 5] =
-    ["reference_unet", "denoising_unet", "face_locator", "imageproj", "audioproj"];
 
 /// The files hold the motion modules' position encoding, which is a fixed sinusoid.
 const FORMAT: Format = Format {
     rename: |name| (!name.ends_with(".pos_encoder.pe")).then(|| name.to_owned()),
     ..Format::DIFFUSERS
 };
-
-pub(super) fn checkpoint_in(folder: &ModelFolder) -> Option<PathBuf> {
-    folder.component("net.pth")
-}
 
 impl Hallo {
     /// Loads a folder that has a subfolder for each component, or a `net.pth`. Every tensor must fit.

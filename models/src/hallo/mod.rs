@@ -12,7 +12,7 @@ mod motion;
 mod reference;
 
 use burn::module::Module;
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{Device, Tensor, TensorData};
 use gradzoo_checkpointing::Block;
 use gradzoo_ops::{Rng, cast, widened};
 
@@ -24,7 +24,7 @@ use face::{FaceLocator, ImageProjection};
 use reference::Bank;
 
 use crate::input::check_shape;
-use crate::layers::{fold, take_rows, unfold};
+use crate::layers::{Init, fold, take_rows, unfold};
 use crate::{InputError, Unet};
 
 /// The deviation of the noise that all frames and pixels of a clip's channel share.
@@ -59,6 +59,26 @@ pub struct Hallo {
     audioproj: Block<AudioProjection>,
     #[module(skip)]
     config: HalloConfig,
+}
+
+impl HalloConfig {
+    /// Builds the model with random weights, which are not allocated until they are used.
+    ///
+    /// As in the original, the zero convolutions and the last layers of the motion modules and of the face locator
+    /// start at zero.
+    pub fn init(&self, rng: &Rng, device: &Device) -> Hallo {
+        let init = &mut Init::new(rng, "face", device);
+        Hallo {
+            reference_unet: self.reference.init(&rng.fork("reference"), device),
+            denoising_unet: self
+                .denoiser
+                .init_with(rng, device, |init, stage| HalloStage::new(init, stage, &self.layers)),
+            face_locator: Block::probe(self.locator.init(init)),
+            imageproj: Block::probe(self.image.init(init)),
+            audioproj: Block::probe(self.audio.init(rng, device)),
+            config: self.clone(),
+        }
+    }
 }
 
 impl Hallo {

@@ -1,27 +1,25 @@
 //! The configs of a Stable Diffusion model, and that they fit together.
 
-use burn::tensor::Device;
-use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
 
-use super::StableDiffusion;
-use crate::weights::{CONFIG, Format};
-use crate::{ClipTextConfig, DualClip, ModelFolder, NoiseSchedule, UnetConfig, clip};
+use crate::single_file::SingleFile;
+use crate::weights::CONFIG;
+use crate::{ClipTextConfig, ModelFolder, NoiseSchedule, UnetConfig};
 
 /// The architecture of Stable Diffusion 1.5 or 2.1, of SDXL, or of Tune-A-Video.
 #[derive(Clone, Debug)]
 pub struct StableDiffusionConfig {
     /// None, one, or SDXL's two.
-    encoders: Vec<ClipTextConfig>,
-    unet: UnetConfig,
-    schedule: NoiseSchedule,
+    pub(super) encoders: Vec<ClipTextConfig>,
+    pub(super) unet: UnetConfig,
+    pub(super) schedule: NoiseSchedule,
 }
 
 impl StableDiffusionConfig {
     /// Reads the configs of a folder. It may lack its text encoders. Without a scheduler it predicts the noise.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
         if let Some(file) = folder.bare_file("unet") {
-            return file.config();
+            return Self::from_single_file(file);
         }
         let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
         let names = ["text_encoder", "text_encoder_2"];
@@ -37,11 +35,28 @@ impl StableDiffusionConfig {
         };
         let encoder = |name: &&str| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
         let encoders = names[..count].iter().map(encoder).collect::<Result<_, _>>()?;
-        let marked = folder.single_file.as_ref().and_then(|file| file.marked_schedule());
+        let marked = folder.single_file.as_ref().and_then(marked_schedule);
         let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
         let config = Self { encoders, unet, schedule };
         config.check_encoders()?;
         Ok(config)
+    }
+
+    /// The published architecture that the file's tensors are of.
+    pub(crate) fn from_single_file(file: &SingleFile) -> Result<Self, FileError> {
+        let config = match file.signature().as_deref() {
+            Some([1280, 768]) => Self::sd15(),
+            Some([1280, 1024]) => Self::sd21(),
+            Some([1280, 2048]) => Self::sdxl(),
+            _ => {
+                let expected = "the shape of SD 1, SD 2 or SDXL, or a folder with this model's configs";
+                return Err(file.refuse_signature(expected));
+            }
+        };
+        Ok(match marked_schedule(file) {
+            Some(schedule) => config.with_schedule(schedule),
+            None => config,
+        })
     }
 
     fn check_encoders(&self) -> Result<(), FileError> {
@@ -132,20 +147,6 @@ impl StableDiffusionConfig {
         &self.schedule
     }
 
-    /// Builds the model with the weights of a folder. Every tensor must fit.
-    pub fn load(&self, folder: &ModelFolder, device: &Device) -> Result<StableDiffusion, FileError> {
-        let lazy = self.init(&Rng::new(0), device);
-        let fill = |name, encoder: Option<_>| {
-            encoder.map(|encoder| folder.fill(name, &clip::FORMAT, encoder)).transpose()
-        };
-        Ok(StableDiffusion {
-            text_encoder: fill("text_encoder", lazy.text_encoder)?,
-            text_encoder_2: fill("text_encoder_2", lazy.text_encoder_2)?,
-            unet: folder.fill("unet", &Format::DIFFUSERS, lazy.unet)?,
-            ..lazy
-        })
-    }
-
     /// The UNet's architecture.
     pub fn unet(&self) -> &UnetConfig {
         &self.unet
@@ -155,15 +156,11 @@ impl StableDiffusionConfig {
     pub fn text_encoders(&self) -> &[ClipTextConfig] {
         &self.encoders
     }
+}
 
-    /// Builds the model with random weights, which are not allocated until they are used.
-    pub fn init(&self, rng: &Rng, device: &Device) -> StableDiffusion {
-        StableDiffusion {
-            text_encoder: self.encoders.first().map(|config| config.init(rng, device)),
-            text_encoder_2: self.encoders.get(1).map(|config| config.init(&rng.fork("second"), device)),
-            unet: self.unet.init(rng, device),
-            skipped_layers: DualClip::SKIPPED_LAYERS,
-            schedule: self.schedule.clone(),
-        }
+fn marked_schedule(file: &SingleFile) -> Option<NoiseSchedule> {
+    if !file.has_mark("v_pred") {
+        return None;
     }
+    Some(if file.has_mark("ztsnr") { NoiseSchedule::zero_snr() } else { NoiseSchedule::velocity() })
 }

@@ -15,7 +15,8 @@ pub use prompt::Prompt;
 use prompt::Source;
 
 use crate::input::{ANY, check_shape};
-use crate::{ClipText, Context, DualClip, InputError, ModelFolder, NoiseSchedule, Precision, Unet};
+use crate::weights::Format;
+use crate::{ClipText, Context, DualClip, InputError, ModelFolder, NoiseSchedule, Precision, Unet, clip};
 
 /// Stable Diffusion 1.5 or 2.1, SDXL, or Tune-A-Video, which is Stable Diffusion with an inflated UNet.
 ///
@@ -30,6 +31,33 @@ pub struct StableDiffusion {
     skipped_layers: usize,
     #[module(skip)]
     schedule: NoiseSchedule,
+}
+
+impl StableDiffusionConfig {
+    /// Builds the model with random weights, which are not allocated until they are used.
+    pub fn init(&self, rng: &Rng, device: &Device) -> StableDiffusion {
+        StableDiffusion {
+            text_encoder: self.encoders.first().map(|config| config.init(rng, device)),
+            text_encoder_2: self.encoders.get(1).map(|config| config.init(&rng.fork("second"), device)),
+            unet: self.unet.init(rng, device),
+            skipped_layers: DualClip::SKIPPED_LAYERS,
+            schedule: self.schedule.clone(),
+        }
+    }
+
+    /// Builds the model with the weights of a folder. Every tensor must fit.
+    pub fn load(&self, folder: &ModelFolder, device: &Device) -> Result<StableDiffusion, FileError> {
+        let lazy = self.init(&Rng::new(0), device);
+        let fill = |name, encoder: Option<_>| {
+            encoder.map(|encoder| folder.fill(name, &clip::FORMAT, encoder)).transpose()
+        };
+        Ok(StableDiffusion {
+            text_encoder: fill("text_encoder", lazy.text_encoder)?,
+            text_encoder_2: fill("text_encoder_2", lazy.text_encoder_2)?,
+            unet: folder.fill("unet", &Format::DIFFUSERS, lazy.unet)?,
+            ..lazy
+        })
+    }
 }
 
 impl StableDiffusion {

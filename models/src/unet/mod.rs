@@ -1,6 +1,7 @@
 //! The conditional UNet. One skeleton serves every family, and one with other layers brings its own [`Stage`].
 
 mod build;
+mod conditioning;
 mod config;
 mod context;
 mod parse;
@@ -19,6 +20,7 @@ use burn::tensor::Tensor;
 use gradzoo_checkpointing::Block;
 use gradzoo_ops::cast;
 
+pub(crate) use conditioning::Conditioning;
 pub(crate) use config::Level;
 use config::TIME_IDS;
 pub use config::UnetConfig;
@@ -28,7 +30,7 @@ pub(crate) use presets::{sd15_keys, tiny_keys};
 pub(crate) use resnet::Resnet;
 pub(crate) use spatial::{Spatial, SpatialInput};
 use stage::Flow;
-pub(crate) use stage::{Blueprint, Cargo, Conditioning, Place, Sampler, Stage};
+pub(crate) use stage::{Blueprint, Cargo, Place, Sampler, Stage};
 use time::{TimeEmbedding, sinusoid};
 pub(crate) use transformer::{Sizes, Transformer};
 

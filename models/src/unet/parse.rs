@@ -1,13 +1,54 @@
 //! Reading a UNet's `config.json`.
 
 use gradzoo_ops::files::{FileError, JsonFile};
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::config::{Added, Level, TIME_IDS, UnetConfig};
 use super::supported::refuse_unsupported;
-use crate::settings::{MAX_LAYERS, MAX_WIDTH, count, flag, fraction, per_level};
+use crate::settings::{Flag, Fraction, MAX_LAYERS, MAX_WIDTH, PerLevel, Width, Widths};
 
 const MAX_LEVELS: usize = 8;
+
+/// The arguments of diffusers' `UNet2DConditionModel` that may vary, with its defaults.
+#[derive(Deserialize)]
+struct Keys {
+    #[serde(default = "Width::of::<4>")]
+    in_channels: Width,
+    #[serde(default = "Width::of::<4>")]
+    out_channels: Width,
+    block_out_channels: Widths<MAX_LEVELS>,
+    down_block_types: Vec<String>,
+    up_block_types: Vec<String>,
+    #[serde(default = "PerLevel::of::<2>")]
+    layers_per_block: PerLevel<MAX_LAYERS>,
+    /// Despite its name, this is the number of heads.
+    #[serde(default = "PerLevel::of::<8>")]
+    attention_head_dim: PerLevel<MAX_WIDTH>,
+    #[serde(default = "PerLevel::of::<1>")]
+    transformer_layers_per_block: PerLevel<MAX_LAYERS>,
+    cross_attention_dim: Width,
+    #[serde(default = "Width::of::<32>")]
+    norm_num_groups: Width,
+    #[serde(default = "Fraction::epsilon")]
+    norm_eps: Fraction,
+    #[serde(default)]
+    use_linear_projection: Flag,
+    addition_embed_type: Option<Addition>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Addition {
+    TextTime,
+}
+
+/// Those that go with an `addition_embed_type`.
+#[derive(Deserialize)]
+struct AddedKeys {
+    addition_time_embed_dim: Width,
+    projection_class_embeddings_input_dim: Width,
+}
 
 impl UnetConfig {
     /// That of a UNet of plain stages, for images or inflated.
@@ -25,21 +66,20 @@ impl UnetConfig {
         let rank = if is_video { "3D" } else { "2D" };
         refuse_unsupported(&json, rank)?;
         if is_video {
-            json.only("addition_embed_type", &[])?;
+            json.only("addition_embed_type", &[Value::Null])?;
         }
-        let expected = format!("a list of 1 to {MAX_LEVELS} widths");
-        let levels = json.require::<Vec<usize>>("block_out_channels", &expected)?.len();
-        if !(1..=MAX_LEVELS).contains(&levels) {
-            return Err(json.refuse("block_out_channels", expected));
-        }
+        let keys: Keys = json.parse()?;
+        let widths = keys.block_out_channels.0;
+        let levels = widths.len();
         json.only("only_cross_attention", &[json!(false), json!(vec![false; levels])])?;
-        let widths = per_level(&json, "block_out_channels", None, MAX_WIDTH, levels)?;
-        let layers = per_level(&json, "layers_per_block", Some(2), MAX_LAYERS, levels)?;
-        // Despite its name, this key is the number of heads.
-        let heads = per_level(&json, "attention_head_dim", Some(8), MAX_WIDTH, levels)?;
-        let depths = per_level(&json, "transformer_layers_per_block", Some(1), MAX_LAYERS, levels)?;
-        let down = attending_blocks(&json, "down_block_types", &format!("DownBlock{rank}"), levels)?;
-        let up = attending_blocks(&json, "up_block_types", &format!("UpBlock{rank}"), levels)?;
+        let layers = keys.layers_per_block.spread(levels, &json, "layers_per_block")?;
+        let heads = keys.attention_head_dim.spread(levels, &json, "attention_head_dim")?;
+        let depths =
+            keys.transformer_layers_per_block.spread(levels, &json, "transformer_layers_per_block")?;
+        let down = attending_blocks(&keys.down_block_types, &format!("DownBlock{rank}"), levels)
+            .map_err(|expected| json.refuse("down_block_types", expected))?;
+        let up = attending_blocks(&keys.up_block_types, &format!("UpBlock{rank}"), levels)
+            .map_err(|expected| json.refuse("up_block_types", expected))?;
         let level = |index: usize| Level {
             width: widths[index],
             layers: layers[index],
@@ -50,14 +90,17 @@ impl UnetConfig {
         };
         let levels: Vec<_> = (0..levels).map(level).collect();
         let config = Self {
-            in_channels: count(&json, "in_channels", Some(4), MAX_WIDTH)?,
-            out_channels: count(&json, "out_channels", Some(4), MAX_WIDTH)?,
+            in_channels: keys.in_channels.0,
+            out_channels: keys.out_channels.0,
             levels,
-            context_width: count(&json, "cross_attention_dim", None, MAX_WIDTH)?,
-            groups: count(&json, "norm_num_groups", Some(32), MAX_WIDTH)?,
-            epsilon: fraction(&json, "norm_eps", 1e-5)?,
-            linear_projection: flag(&json, "use_linear_projection")?,
-            added: added_conditioning(&json)?,
+            context_width: keys.cross_attention_dim.0,
+            groups: keys.norm_num_groups.0,
+            epsilon: keys.norm_eps.0,
+            linear_projection: keys.use_linear_projection.0,
+            added: keys
+                .addition_embed_type
+                .map(|Addition::TextTime| added_conditioning(&json))
+                .transpose()?,
             is_inflated: false,
             has_output_layers: true,
             activation_factor: 1.0,
@@ -83,32 +126,23 @@ impl UnetConfig {
     }
 }
 
-fn added_conditioning(json: &JsonFile) -> Result<Option<Added>, FileError> {
-    json.only("addition_embed_type", &[json!("text_time")])?;
-    if json.get::<String>("addition_embed_type", "a name")?.is_none() {
-        return Ok(None);
-    }
-    let (key, id_width) =
-        ("projection_class_embeddings_input_dim", count(json, "addition_time_embed_dim", None, MAX_WIDTH)?);
-    match count(json, key, None, MAX_WIDTH)?.saturating_sub(TIME_IDS * id_width) {
-        0 => Err(json.refuse(key, format!("more than the {} channels of the time ids", TIME_IDS * id_width))),
-        pooled_width => Ok(Some(Added { pooled_width, id_width })),
+fn added_conditioning(json: &JsonFile) -> Result<Added, FileError> {
+    let keys: AddedKeys = json.parse()?;
+    let id_width = keys.addition_time_embed_dim.0;
+    match keys.projection_class_embeddings_input_dim.0.saturating_sub(TIME_IDS * id_width) {
+        0 => Err(json.refuse(
+            "projection_class_embeddings_input_dim",
+            format!("more than the {} channels of the time ids", TIME_IDS * id_width),
+        )),
+        pooled_width => Ok(Added { pooled_width, id_width }),
     }
 }
 
-/// For each block in the list under `key`, whether it has transformers.
-fn attending_blocks(
-    json: &JsonFile,
-    key: &str,
-    without: &str,
-    levels: usize,
-) -> Result<Vec<bool>, FileError> {
+/// For each of the `kinds` of block, whether it has transformers. The error is what was expected.
+fn attending_blocks(kinds: &[String], without: &str, levels: usize) -> Result<Vec<bool>, String> {
     let with = format!("CrossAttn{without}");
-    let expected = format!("{levels} entries, each \"{with}\" or \"{without}\"");
-    let kinds: Vec<String> = json.require(key, &expected)?;
-    if kinds.len() == levels && kinds.iter().all(|kind| *kind == with || *kind == without) {
-        Ok(kinds.iter().map(|kind| *kind == with).collect())
-    } else {
-        Err(json.refuse(key, expected))
+    if kinds.len() != levels || kinds.iter().any(|kind| *kind != with && *kind != without) {
+        return Err(format!("{levels} entries, each \"{with}\" or \"{without}\""));
     }
+    Ok(kinds.iter().map(|kind| *kind == with).collect())
 }

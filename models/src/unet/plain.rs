@@ -4,9 +4,10 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use gradzoo_checkpointing::Block;
 
+use super::conditioning::Conditioning;
 use super::resnet::Resnet;
 use super::spatial::{Spatial, SpatialInput};
-use super::stage::{Blueprint, Cargo, Conditioning, Sampler, Stage};
+use super::stage::{Blueprint, Cargo, Sampler, Stage};
 use crate::layers::Init;
 
 /// A down, mid or up block of a [`Unet`](crate::Unet) in which each layer is a resnet, then perhaps a transformer.

@@ -6,7 +6,7 @@ use burn::tensor::activation::silu;
 use gradzoo_checkpointing::Block;
 
 use super::UnetConfig;
-use super::stage::Conditioning;
+use super::conditioning::Conditioning;
 use crate::layers::{Conv, Dense, GroupNorm, Init};
 
 #[derive(Module, Debug)]

@@ -6,8 +6,8 @@ use gradzoo_checkpointing::{Block, Tensors};
 use gradzoo_ops::AnyTensor;
 
 use super::UnetConfig;
+use super::conditioning::Conditioning;
 use super::config::Level;
-use super::stage::Conditioning;
 use super::transformer::Transformer;
 use crate::layers::{Attention, FeedForward, Init, LayerNorm, TemporalAttention, regroup, take_rows};
 

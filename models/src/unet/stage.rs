@@ -8,6 +8,7 @@ use burn::tensor::Tensor;
 use gradzoo_checkpointing::{Block, Tensors};
 use gradzoo_ops::AnyTensor;
 
+use super::conditioning::Conditioning;
 use super::config::{Level, UnetConfig};
 use super::resnet::Resnet;
 use super::spatial::Spatial;
@@ -94,18 +95,6 @@ impl Blueprint<'_> {
     }
 }
 
-/// What every stage is given.
-#[derive(Clone)]
-pub(crate) struct Conditioning {
-    /// `[B * F, T]`.
-    pub(crate) time: Tensor<2>,
-    /// `[B * F, L, D]`.
-    pub(crate) context: Tensor<3>,
-    pub(crate) frames: usize,
-    /// How many frames a resnet's norms span.
-    pub(crate) norm_frames: usize,
-}
-
 /// What one stage hands the next.
 #[derive(Clone)]
 pub(super) struct Flow<C> {
@@ -162,12 +151,5 @@ impl<C: Tensors> Tensors for Flow<C> {
     fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
         let (x, skips, cargo) = (self.x, self.skips, self.cargo).map_floats(replace);
         Self { x, skips, cargo }
-    }
-}
-
-impl Tensors for Conditioning {
-    fn map_floats(self, replace: &mut dyn FnMut(AnyTensor) -> AnyTensor) -> Self {
-        let (time, context) = (self.time, self.context).map_floats(replace);
-        Self { time, context, ..self }
     }
 }

@@ -1,7 +1,7 @@
 //! The values of a UNet's config that are refused.
 
 use gradzoo_ops::files::{FileError, JsonFile};
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// Every argument of diffusers' UNet that changes what it computes and that has one supported value.
 ///
@@ -19,15 +19,5 @@ pub(super) fn refuse_unsupported(json: &JsonFile, rank: &str) -> Result<(), File
         "num_class_embeds": null, "reverse_transformer_layers_per_block": null, "time_cond_proj_dim": null,
         "time_embedding_act_fn": null, "time_embedding_dim": null, "timestep_post_act": null,
     });
-    for (key, value) in fixed.as_object().into_iter().flatten() {
-        json.only(key, std::slice::from_ref(value))?;
-    }
-    // Null is not the default here: it means no mid block, and no group norms.
-    match ["mid_block_type", "norm_num_groups"]
-        .into_iter()
-        .find(|key| json.keys().get(*key) == Some(&Value::Null))
-    {
-        Some(key) => Err(json.refuse(key, "a value (a UNet without this part is not supported)")),
-        None => Ok(()),
-    }
+    json.only_as_in(&fixed)
 }

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use gradzoo_ops::files::{FileError, JsonFile};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::ModelFolder;
-use crate::settings::{MAX_LAYERS, MAX_WIDTH, count, per_level, preset};
+use crate::settings::{Layers, Width, Widths, preset};
 use crate::weights::CONFIG;
+use crate::{ModelFolder, StableDiffusionConfig};
 
 const MAX_LEVELS: usize = 8;
 
@@ -22,6 +23,24 @@ pub struct VaeConfig {
     scaling_factor: f64,
 }
 
+/// The arguments of diffusers' `AutoencoderKL` that may vary, with its defaults.
+#[derive(Deserialize)]
+struct Keys {
+    block_out_channels: Widths<MAX_LEVELS>,
+    #[serde(default = "Layers::of::<1>")]
+    layers_per_block: Layers,
+    #[serde(default = "Width::of::<32>")]
+    norm_num_groups: Width,
+    #[serde(default = "Width::of::<4>")]
+    latent_channels: Width,
+    #[serde(default = "usual_scaling_factor")]
+    scaling_factor: f64,
+}
+
+fn usual_scaling_factor() -> f64 {
+    0.18215
+}
+
 impl VaeConfig {
     /// Reads a `config.json`. A value that is not supported is refused by its key.
     pub fn from_file(path: &Path) -> Result<Self, FileError> {
@@ -30,12 +49,11 @@ impl VaeConfig {
 
     /// That of the component `vae`, or of a single-file checkpoint.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
-        match folder.bare_file("vae") {
-            Some(file) => {
-                Ok(if file.config()?.unet().pooled_width().is_some() { Self::sdxl() } else { Self::sd() })
-            }
-            None => Self::from_file(&folder.required("vae")?.join(CONFIG)),
-        }
+        let Some(file) = folder.bare_file("vae") else {
+            return Self::from_file(&folder.required("vae")?.join(CONFIG));
+        };
+        let is_sdxl = StableDiffusionConfig::from_single_file(file)?.unet().pooled_width().is_some();
+        Ok(if is_sdxl { Self::sdxl() } else { Self::sd() })
     }
 
     /// That of Stable Diffusion 1 and 2.
@@ -78,35 +96,28 @@ impl VaeConfig {
     }
 
     fn parse(json: JsonFile) -> Result<Self, FileError> {
-        let expected = format!("a list of 1 to {MAX_LEVELS} widths");
-        let levels = json.require::<Vec<usize>>("block_out_channels", &expected)?.len();
-        if !(1..=MAX_LEVELS).contains(&levels) {
-            return Err(json.refuse("block_out_channels", expected));
-        }
-        let fixed = json!({
+        let keys: Keys = json.parse()?;
+        let (widths, groups) = (keys.block_out_channels.0, keys.norm_num_groups.0);
+        let levels = widths.len();
+        json.only_as_in(&json!({
             "_class_name": "AutoencoderKL", "act_fn": "silu", "in_channels": 3, "out_channels": 3,
             "down_block_types": vec!["DownEncoderBlock2D"; levels], "up_block_types": vec!["UpDecoderBlock2D"; levels],
             "mid_block_add_attention": true, "use_quant_conv": true, "use_post_quant_conv": true,
-            "shift_factor": 0, "latents_mean": null, "latents_std": null,
-        });
-        for (key, value) in fixed.as_object().into_iter().flatten() {
-            json.only(key, std::slice::from_ref(value))?;
-        }
-        let widths = per_level(&json, "block_out_channels", None, MAX_WIDTH, levels)?;
-        let groups = count(&json, "norm_num_groups", Some(32), MAX_WIDTH)?;
+            "latents_mean": null, "latents_std": null,
+        }))?;
+        json.only("shift_factor", &[Value::Null, json!(0)])?;
         if widths.iter().any(|width| width % groups != 0) {
             return Err(json.refuse("norm_num_groups", "a divisor of every width in `block_out_channels`"));
         }
-        let scaling_factor = json.get("scaling_factor", "a positive number")?.unwrap_or(0.18215);
-        if scaling_factor <= 0.0 {
+        if keys.scaling_factor <= 0.0 {
             return Err(json.refuse("scaling_factor", "a positive number"));
         }
         Ok(Self {
             widths,
-            layers: count(&json, "layers_per_block", Some(1), MAX_LAYERS)?,
+            layers: keys.layers_per_block.0,
             groups,
-            latent_channels: count(&json, "latent_channels", Some(4), MAX_WIDTH)?,
-            scaling_factor,
+            latent_channels: keys.latent_channels.0,
+            scaling_factor: keys.scaling_factor,
             json,
         })
     }

@@ -6,7 +6,8 @@ use burn::tensor::{Device, DeviceType};
 use burn_cubecl::CubeDevice;
 use burn_cubecl::cubecl::cuda::install::cuda_path;
 
-use super::{Refusal, gpu, refuse};
+use super::gpu;
+use super::refusal::{Refusal, refuse};
 
 pub(super) fn open(number: usize) -> Result<Device, Refusal> {
     if !unsafe { cudarc::driver::sys::is_culib_present() } {

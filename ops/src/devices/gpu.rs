@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 use burn_cubecl::CubeDevice;
 use burn_cubecl::cubecl::ir::{ElemType, FloatKind};
 
-use super::{Refusal, refuse};
+use super::refusal::{Refusal, refuse};
 
 pub(super) fn cube(device: &Device) -> Option<CubeDevice> {
     match device.clone().without_autodiff().as_dispatch() {
@@ -40,7 +40,7 @@ pub(super) fn describe(device: &Device) -> String {
     let name = match cube(device) {
         Some(CubeDevice::Cuda(card)) => format!("cuda:{}", card.index),
         #[cfg(feature = "vulkan")]
-        Some(CubeDevice::Wgpu(_)) => match super::vulkan_devices().iter().position(|other| *other == plain) {
+        Some(CubeDevice::Wgpu(_)) => match vulkan_devices().iter().position(|other| *other == plain) {
             Some(number) => format!("vulkan:{number}"),
             None => "vulkan".to_owned(),
         },
@@ -55,4 +55,9 @@ pub(super) fn uses_tf32(device: &Device) -> Option<bool> {
 
 pub(super) fn memory(device: &Device) -> Option<u64> {
     cube(device)?.client().properties().memory.max_memory()
+}
+
+#[cfg(feature = "vulkan")]
+pub(super) fn vulkan_devices() -> Vec<Device> {
+    Device::enumerate(burn::tensor::DeviceType::Vulkan).into_vec()
 }

@@ -7,10 +7,12 @@
 mod cuda;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod refusal;
 
 use burn::backend::{DispatchDevice, StreamId};
 #[doc(no_inline)]
 pub use burn::tensor::Device;
+use refusal::refuse;
 
 /// The environment variable that names the default devices.
 const VARIABLE: &str = "GRADZOO_DEVICE";
@@ -24,13 +26,6 @@ pub struct DeviceError {
     found: String,
 }
 
-/// What was expected of a device, and what was found.
-type Refusal = (String, String);
-
-fn refuse<T>(expected: impl ToString, found: impl ToString) -> Result<T, Refusal> {
-    Err((expected.to_string(), found.to_string()))
-}
-
 /// Opens the device of this name, without autodiff. A GPU has run a kernel by the time that it is returned.
 pub fn open(name: &str) -> Result<Device, DeviceError> {
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
@@ -39,7 +34,7 @@ pub fn open(name: &str) -> Result<Device, DeviceError> {
         #[cfg(feature = "cuda")]
         ("cuda", Ok(number)) => cuda::open(number),
         #[cfg(feature = "vulkan")]
-        ("vulkan", Ok(number)) => gpu::pick(vulkan_devices(), number, "Vulkan"),
+        ("vulkan", Ok(number)) => gpu::pick(gpu::vulkan_devices(), number, "Vulkan"),
         (kind, Ok(_)) if ["cuda", "vulkan"].contains(&kind) => {
             refuse(format!("a build with the cargo feature `{kind}`"), "one without")
         }
@@ -75,13 +70,13 @@ pub fn is_cpu(device: &Device) -> bool {
 
 /// Its name, and for a GPU the model: `cuda:0 (NVIDIA H100 80GB HBM3)`.
 pub fn describe(device: &Device) -> String {
-    match is_cpu(device) {
-        true => "cpu".to_owned(),
-        #[cfg(feature = "gpu")]
-        false => gpu::describe(device),
-        #[cfg(not(feature = "gpu"))]
-        false => format!("{:?}", device.clone().without_autodiff()),
+    if is_cpu(device) {
+        return "cpu".to_owned();
     }
+    #[cfg(feature = "gpu")]
+    return gpu::describe(device);
+    #[cfg(not(feature = "gpu"))]
+    return format!("{:?}", device.clone().without_autodiff());
 }
 
 /// Whether its f32 matrix products and convolutions may round their factors to TF32, which has 11 bits of 24.
@@ -116,11 +111,13 @@ pub fn memory(device: &Device) -> f64 {
 pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
     let plain = Vec::from_iter(devices.iter().map(|device| device.clone().without_autodiff()));
     for (index, device) in plain.iter().enumerate() {
-        let checked = match plain[..index].contains(device) {
-            true => refuse("a card for each of NCCL's ranks", "two ranks on this one"),
+        let checked = match device {
+            _ if plain[..index].contains(device) => {
+                refuse("a card for each of NCCL's ranks", "two ranks on this one")
+            }
             #[cfg(feature = "cuda")]
-            false if cuda::is_cuda(device) => cuda::check_nccl(),
-            false => refuse("a CUDA device, for NCCL", "another kind"),
+            card if cuda::is_cuda(card) => cuda::check_nccl(),
+            _ => refuse("a CUDA device, for NCCL", "another kind"),
         };
         checked.map_err(|(expected, found)| DeviceError { name: describe(device), expected, found })?;
     }
@@ -159,9 +156,4 @@ impl Queue {
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         self.0.executes(work)
     }
-}
-
-#[cfg(feature = "vulkan")]
-fn vulkan_devices() -> Vec<Device> {
-    Device::enumerate(burn::tensor::DeviceType::Vulkan).into_vec()
 }

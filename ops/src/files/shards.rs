@@ -1,38 +1,48 @@
-//! Weights that are spread over several files, with an index.
+//! The index of weights that are spread over several files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
-use super::{FileError, JsonFile, TensorFile};
+use serde::Deserialize;
 
-pub(super) fn open(index: &Path) -> Result<Vec<TensorFile>, FileError> {
-    let map: BTreeMap<String, String> =
-        JsonFile::open(index)?.require("weight_map", "a file name for each tensor")?;
-    let mut listed: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
-    for (tensor, file) in &map {
+use super::{FileError, JsonFile};
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// One of the files, and the tensors that the index lists for it.
+pub(super) struct Shard {
+    pub(super) path: PathBuf,
+    listed: BTreeSet<String>,
+}
+
+pub(super) fn listed_in(index: &Path) -> Result<Vec<Shard>, FileError> {
+    let Index { weight_map } = JsonFile::open(index)?.parse()?;
+    let mut by_file: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for (tensor, file) in weight_map {
         // Links are followed, since a Hugging Face cache consists of them.
-        let parts = Vec::from_iter(Path::new(file).components());
+        let parts = Vec::from_iter(Path::new(&file).components());
         if !matches!(parts[..], [Component::Normal(_)]) || file.contains('\\') || file.ends_with(".json") {
-            return Err(FileError::value(
-                index,
-                tensor,
-                "a weights file in the index's own folder",
-                format!("`{file}`"),
-            ));
+            let expected = "a weights file in the index's own folder";
+            return Err(FileError::value(index, &tensor, expected, format!("`{file}`")));
         }
-        listed.entry(file).or_default().insert(tensor);
+        by_file.entry(file).or_default().insert(tensor);
     }
-    let open = |(file, listed): (&str, BTreeSet<&str>)| {
-        let shard = TensorFile::open_any(&index.with_file_name(file))?;
-        let found = BTreeSet::from_iter(shard.names());
-        let refuse = |name, expected, found| Err(FileError::value(shard.path(), name, expected, found));
-        if let Some(name) = listed.difference(&found).next() {
+    Ok(by_file.into_iter().map(|(file, listed)| Shard { path: index.with_file_name(file), listed }).collect())
+}
+
+impl Shard {
+    /// Refuses a file whose tensors are not exactly the listed ones.
+    pub(super) fn check(&self, found: &BTreeSet<String>) -> Result<(), FileError> {
+        let refuse = |name, expected, found| Err(FileError::value(&self.path, name, expected, found));
+        if let Some(name) = self.listed.difference(found).next() {
             return refuse(name, "this tensor, as the index says", "none");
         }
-        if let Some(name) = found.difference(&listed).next() {
+        if let Some(name) = found.difference(&self.listed).next() {
             return refuse(name, "only what the index lists for this file", "this tensor too");
         }
-        Ok(shard)
-    };
-    listed.into_iter().map(open).collect()
+        Ok(())
+    }
 }

@@ -65,12 +65,19 @@ impl TensorFile {
     pub fn open_any(path: &Path) -> Result<Self, FileError> {
         match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
             Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
-            Some("json") => {
-                let tensors = shards::open(path)?.into_iter().flat_map(|shard| shard.tensors).collect();
-                Ok(Self { path: path.to_owned(), tensors, metadata: BTreeMap::new() })
-            }
+            Some("json") => Self::open_shards(path),
             _ => Self::open(path),
         }
+    }
+
+    fn open_shards(index: &Path) -> Result<Self, FileError> {
+        let mut tensors = BTreeMap::new();
+        for shard in shards::listed_in(index)? {
+            let file = Self::open_any(&shard.path)?;
+            shard.check(&file.tensors.keys().cloned().collect())?;
+            tensors.extend(file.tensors);
+        }
+        Ok(Self { path: index.to_owned(), tensors, metadata: BTreeMap::new() })
     }
 
     fn new(path: &Path, tensors: &BTreeMap<String, Stored>, contents: Option<Contents>) -> Self {

@@ -3,16 +3,13 @@
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Tensor, module};
 
-use super::plain;
+use super::plain::{self, LowRank};
 use crate::AnyTensor;
 use crate::cpu::conv::Conv;
 use crate::cpu::elements;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::product::{self, add_product, column_sums, product};
 use crate::host::{Host, Inputs};
-
-/// An adapter's down matrix `[rank, in]`, its up matrix `[out, rank]`, and its scale.
-pub type LowRank = (Tensor<2>, Tensor<2>, f64);
 
 pub(super) fn any<const D: usize>(tensor: &Tensor<D>) -> Option<AnyTensor> {
     Some(tensor.clone().into())

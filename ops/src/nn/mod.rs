@@ -13,6 +13,6 @@ pub mod plain;
 pub use adamw::FusedAdamW;
 pub use attention::attention;
 pub use attention::attention_in_bands;
-pub use layers::{LowRank, conv2d, geglu, linear, transpose};
+pub use layers::{conv2d, geglu, linear, transpose};
 pub use norm::{group_norm, layer_norm};
-pub use plain::gelu;
+pub use plain::{LowRank, gelu};

@@ -4,8 +4,10 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use burn::tensor::{Bool, Tensor, activation, module};
 
-use super::LowRank;
 use crate::{cast, devices, widened};
+
+/// An adapter's down matrix `[rank, in]`, its up matrix `[out, rank]`, and its scale.
+pub type LowRank = (Tensor<2>, Tensor<2>, f64);
 
 /// See [`linear`](super::linear).
 pub fn linear<const D: usize>(

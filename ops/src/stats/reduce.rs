@@ -20,7 +20,7 @@ fn flat(tensor: &AnyTensor) -> Tensor<1> {
 fn scaled_norm(values: Tensor<1>) -> f64 {
     let scale = values.clone().abs().max_dim(0).clamp(1e-30, 1e30);
     let squares = (values / scale.clone()).square().sum_dim(0);
-    let both = super::widen(&Tensor::cat(vec![scale, squares], 0).into_data());
+    let both: Vec<f64> = Tensor::cat(vec![scale, squares], 0).into_data().iter().collect();
     both[0] * both[1].sqrt()
 }
 

@@ -1,19 +1,19 @@
 //! CLIP's tokenizer.
 
+mod stored;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use gradzoo_ops::files::{FileError, JsonFile, read_text, write_atomically, write_json};
-use serde_json::{Value, json};
+use gradzoo_ops::files::{FileError, write_atomically, write_json};
+use serde_json::json;
+use stored::{END, START, Stored};
 use tokenizers::{AddedToken, NormalizedString, Tokenizer};
 
-const START: &str = "<|startoftext|>";
-const END: &str = "<|endoftext|>";
 const WORDS: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
-const LIMIT: u64 = 16 << 20;
 
 /// Turns prompts into the ids that transformers' `CLIPTokenizer` gives.
 #[derive(Clone, Debug)]
@@ -32,64 +32,7 @@ pub struct ClipTokenizer {
 impl ClipTokenizer {
     /// Reads `vocab.json` and `merges.txt`, or else `tokenizer.json`, and the padding and added tokens beside them.
     pub fn open(folder: &Path) -> Result<Self, FileError> {
-        let optional =
-            |name: &str| folder.join(name).exists().then(|| JsonFile::open(&folder.join(name))).transpose();
-        let whole = if folder.join("vocab.json").exists() { None } else { optional("tokenizer.json")? };
-        let (paths, vocabulary, lines) = match &whole {
-            Some(whole) => {
-                let model = JsonFile::from_value(whole.path(), whole.require("model", "a model")?)?;
-                let line = |merge: Value| {
-                    merge
-                        .as_str()
-                        .map_or_else(|| format!("{} {}", text(&merge[0]), text(&merge[1])), Into::into)
-                };
-                let lines =
-                    model.require::<Vec<Value>>("merges", "a list of pairs")?.into_iter().map(line).collect();
-                (
-                    ["tokenizer.json"; 2],
-                    JsonFile::from_value(whole.path(), model.require("vocab", "an id for each token")?)?,
-                    lines,
-                )
-            }
-            None => {
-                let (vocabulary, merges) = (
-                    JsonFile::open(&folder.join("vocab.json"))?,
-                    read_text(&folder.join("merges.txt"), "text", LIMIT)?,
-                );
-                (["vocab.json", "merges.txt"], vocabulary, Vec::from_iter(merges.lines().map(String::from)))
-            }
-        };
-        let ids = |file: &JsonFile| {
-            file.keys()
-                .keys()
-                .map(|token| Ok((token.clone(), file.require::<u32>(token, "an id")?)))
-                .collect::<Result<BTreeMap<_, _>, FileError>>()
-        };
-        let vocabulary = ids(&vocabulary)?;
-        let merges = parse_merges(&folder.join(paths[1]), &lines, &vocabulary)?;
-
-        let settings = [optional("special_tokens_map.json")?, optional("tokenizer_config.json")?];
-        let pad = settings
-            .iter()
-            .flatten()
-            .find_map(|file| file.keys().get("pad_token").filter(|token| !token.is_null()));
-        let pad = pad.map_or(END, |token| token.as_str().unwrap_or(text(&token["content"]))).to_owned();
-        if let Some(missing) = [START, END, &pad].into_iter().find(|token| !vocabulary.contains_key(*token)) {
-            return Err(FileError::value(
-                &folder.join(paths[0]),
-                missing,
-                "an id for this special token",
-                "none",
-            ));
-        }
-        let mut added = optional("added_tokens.json")?.as_ref().map(ids).transpose()?.unwrap_or_default();
-        let listed = whole.iter().filter_map(|whole| whole.keys().get("added_tokens")?.as_array()).flatten();
-        added.extend(
-            listed.filter_map(|token| {
-                Some((token["content"].as_str()?.to_owned(), token["id"].as_u64()? as u32))
-            }),
-        );
-        added.retain(|token, _| !vocabulary.contains_key(token));
+        let Stored { vocabulary, merges, pad, added } = Stored::read(folder)?;
         let added = added.into_iter().map(|(token, id)| (token, id as usize..id as usize + 1)).collect();
         Self::build(folder, vocabulary, merges, pad, added)
     }
@@ -210,47 +153,5 @@ impl ClipTokenizer {
 
     fn id(&self, special: &str) -> usize {
         self.vocabulary[special] as usize
-    }
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-/// The published vocabulary has a known number of merges, so a file of it that was cut short shows.
-fn parse_merges(
-    path: &Path,
-    lines: &[String],
-    vocabulary: &BTreeMap<String, u32>,
-) -> Result<Vec<[String; 2]>, FileError> {
-    let is_rule = |(number, line): &(usize, &String)| {
-        !(line.trim().is_empty() || (*number == 1 && line.starts_with("#version")))
-    };
-    let parse = |(number, line): (usize, &String)| {
-        let is_known = |pair: &(&str, &str)| {
-            [pair.0, pair.1, &format!("{}{}", pair.0, pair.1)]
-                .iter()
-                .all(|token| vocabulary.contains_key(*token))
-        };
-        let pair = line
-            .trim_end_matches([' ', '\r'])
-            .split_once(' ')
-            .filter(is_known)
-            .map(|(first, second)| [first, second].map(String::from));
-        pair.ok_or_else(|| {
-            FileError::value(
-                path,
-                &format!("line {number}"),
-                "two tokens that merge into one of the vocabulary",
-                format!("{:.60}", line.escape_debug().to_string()),
-            )
-        })
-    };
-    let merges: Vec<_> = (1..).zip(lines).filter(is_rule).map(parse).collect::<Result<_, _>>()?;
-    match (vocabulary.len(), merges.len()) {
-        (49_408, count) if count < 48_894 => {
-            Err(FileError::malformed(path, "the 48894 merges of CLIP's vocabulary", count))
-        }
-        _ => Ok(merges),
     }
 }
