@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use gradzoo_common::{Pattern, PatternError};
 
-use crate::report::Exempted;
+use crate::scope::Exempted;
 use crate::{Declared, Param, Role, Scope, Verdict};
 
 const EXPECTED: &str = "parameter that is expected to train";

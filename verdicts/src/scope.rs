@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 use crate::names::paths;
-use crate::report::Exempted;
 
 /// One tensor of a model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +37,14 @@ pub enum Role {
     Buffer,
     /// A bias, a gain, or a tensor of unknown use.
     Other,
+}
+
+/// An exemption, with the tensors that it selects.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Exempted {
+    pub(crate) verdict: Verdict,
+    pub(crate) reason: String,
+    pub(crate) params: BTreeSet<String>,
 }
 
 /// What is declared about one tensor.

@@ -1,23 +1,13 @@
-//! What the judge keeps from one look at a live run to the next, and how long it waits for evidence.
+//! What the judge keeps from one look at a live run to the next.
 
-use super::{Judge, Record, Ruling, Standing};
+use super::record::{Patience, Record, Standing};
+use super::{Judge, Ruling};
 use crate::observation::{Observation, Signal, Stage};
 use crate::rules::{Case, Need, Seen};
 use crate::{Declared, Verdict};
 
-/// How many times longer it waits in a model whose batches differ in what they reach.
-const ROUTED: usize = 8;
 /// How many steps are kept of a parameter that has not trained yet.
 const KEPT_STEPS: usize = 128;
-
-/// The steps after which a lack of evidence is a failure.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
-    /// For a parameter that has not been seen to train.
-    pub(crate) at_first: usize,
-    /// For one that has.
-    pub(crate) later: usize,
-}
 
 impl Judge {
     /// Takes in the step with this `number` of a live run. Only one that `counts` uses up patience.
@@ -96,7 +86,8 @@ impl Judge {
             }
             let mut needs = ruling.needs.iter().filter(|&&need| need != Need::Redraws).peekable();
             if needs.peek().is_some() {
-                let is_worth_waiting = needs.any(|&need| self.is_early(record, need, case.is_routed));
+                let is_worth_waiting =
+                    needs.any(|&need| record.is_early(self.patience, need, case.is_routed));
                 unsettled.push((case.param, is_worth_waiting));
             }
         }
@@ -130,21 +121,5 @@ impl Judge {
         let may_wait =
             |param: &Declared| param.is_exempt(Verdict::Staged) || param.is_exempt(Verdict::Conditional);
         self.rulings().any(|(case, ruling)| ruling.is_unjudged && !may_wait(case.param))
-    }
-
-    /// Whether it is too early to hold the lack of this evidence against a tensor.
-    pub(super) fn is_early(&self, record: &Record, need: Need, is_routed: bool) -> bool {
-        let Some(Patience { at_first, later }) = self.patience else {
-            return false;
-        };
-        let (steps, patience) = match record.standing {
-            Standing::Trained(_) => (&record.recent, later),
-            _ => (&record.history, at_first),
-        };
-        let longest = if is_routed { patience.saturating_mul(ROUTED) } else { patience };
-        let has_had_its_chances = need == Need::Steps
-            && record.waited >= patience
-            && steps.iter().filter(|seen| seen.is_real()).count() >= patience;
-        record.waited < longest && !has_had_its_chances
     }
 }

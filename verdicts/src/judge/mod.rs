@@ -1,10 +1,12 @@
 //! Keeps what was observed, puts it to the rules, and draws up the report.
 
 mod looks;
+mod record;
 
 use std::collections::{BTreeMap, HashSet};
 
-pub(crate) use looks::Patience;
+pub(crate) use record::Patience;
+use record::{Record, Standing};
 
 use crate::facts::{Facts, RunFacts};
 use crate::names::grouped;
@@ -31,27 +33,6 @@ pub struct Judge {
     patience: Option<Patience>,
     causes: Vec<(Verdict, Cause)>,
     unchecked: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default)]
-struct Record {
-    history: Vec<Seen>,
-    facts: Facts,
-    standing: Standing,
-    /// The steps of the latest look, once it has trained.
-    recent: Vec<Seen>,
-    /// The steps of a live run in which evidence could have come.
-    waited: usize,
-}
-
-/// What earlier looks at a live run have settled.
-#[derive(Clone, Debug, Default)]
-enum Standing {
-    #[default]
-    Open,
-    /// With what was not checked then.
-    Trained(Vec<&'static str>),
-    Failed(Failure),
 }
 
 /// What the rules make of one tensor together.
@@ -307,7 +288,7 @@ impl Judge {
                 Answer::Suspect(need, failure) => {
                     ruling.needs.push(need);
                     let is_warming_up = self.is_warming_up && failure.may_be_warming_up;
-                    if !is_warming_up && !self.is_early(record, need, case.is_routed) {
+                    if !is_warming_up && !record.is_early(self.patience, need, case.is_routed) {
                         ruling.failure.get_or_insert(failure);
                         continue;
                     }

@@ -1,12 +1,14 @@
 //! The results of one cell.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeadSlices, Finding, LeftOut, Status};
+use super::{Cause, DeadSlices, Finding};
 use crate::Verdict;
 use crate::observation::Observation;
+use crate::rules::advice;
+use crate::scope::Exempted;
 
 /// The results of one cell. It displays as the [coverage](super::Report::coverage) of this cell alone, which suits a
 /// snapshot.
@@ -39,11 +41,26 @@ pub struct CellReport {
     pub(super) params: Vec<ParamReport>,
 }
 
+/// How a cell, or a whole report, came out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// It showed that something trains, and has no findings.
+    Pass,
+    /// It has findings.
+    Fail,
+    /// It has no findings, but did not show that anything trains. This is no pass.
+    Inconclusive,
+    /// It does not apply to this model or these devices. This never counts as a pass.
+    Skipped,
+}
+
+/// Tensors of a live run that should train and have not been seen to, with why that is no finding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Exempted {
-    pub(crate) verdict: Verdict,
+pub(crate) struct LeftOut {
     pub(crate) reason: String,
-    pub(crate) params: BTreeSet<String>,
+    pub(crate) params: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +111,18 @@ fn finite(value: f64) -> Option<f32> {
     Some(value as f32).filter(|value| value.is_finite())
 }
 
+/// Gives what has no cause of its own the usual one of its verdict.
+fn add_usual_cause(finding: &mut Finding) {
+    let Some(advice) = advice(finding.kind) else { return };
+    let explained: HashSet<_> = finding.causes.iter().flat_map(|cause| &cause.params).collect();
+    let rest = finding.params.iter().filter(|name| !explained.contains(name));
+    let rest: Vec<_> = rest.map(String::as_str).collect();
+    if finding.causes.is_empty() || !rest.is_empty() {
+        let usual = Cause::new(format!("most often, {}", advice.cause), advice.fix, &rest);
+        finding.causes.push(usual);
+    }
+}
+
 impl CellReport {
     pub(crate) fn new(
         id: impl ToString,
@@ -101,7 +130,7 @@ impl CellReport {
         params: Vec<ParamReport>,
         mut findings: Vec<Finding>,
     ) -> Self {
-        findings.iter_mut().for_each(Finding::add_usual_cause);
+        findings.iter_mut().for_each(add_usual_cause);
         let updated = params.iter().filter(|param| param.verdict.has_trained()).count();
         let status = match (findings.is_empty(), updated) {
             (false, _) => Status::Fail,

@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
 use super::fold::fold;
-use super::{CellReport, Status};
+use super::{CellReport, Report, Status};
 use crate::names::grouped;
 use crate::{Verdict, line_of_text};
 
 /// Displays cells, with one block for all that agree.
-pub(super) struct Coverage<'a>(pub(super) &'a [CellReport]);
+struct Coverage<'a>(&'a [CellReport]);
 
 /// All that a snapshot says about a cell, but for its id.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -28,6 +28,17 @@ struct Outcome<'a> {
     verdict: Verdict,
     step: Option<usize>,
     terms: Option<&'a [String]>,
+}
+
+impl Report {
+    /// Every tensor's verdict, for a snapshot. It has no measured number, and is the same on every machine.
+    ///
+    /// Cells that agree share a block. Names are folded without loss, as in `blocks.{0..3}.attn.{q,k,v}.weight`, where
+    /// the range includes both ends. A block with the same tensors as an earlier one lists only those that differ.
+    /// The named terms of the loss that reach a tensor follow its verdict in brackets.
+    pub fn coverage(&self) -> String {
+        Coverage(&self.cells).to_string()
+    }
 }
 
 impl fmt::Display for CellReport {

@@ -1,11 +1,8 @@
 //! A failure, with its causes.
 
-use std::collections::HashSet;
-
 use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
-use crate::rules::advice;
 
 /// One kind of failure in a cell, with all the parameters that have it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,17 +37,6 @@ impl Finding {
             only_with: Vec::new(),
             causes: Vec::new(),
             exemption: None,
-        }
-    }
-
-    /// Gives what has no cause of its own the usual one of its verdict.
-    pub(super) fn add_usual_cause(&mut self) {
-        let explained: HashSet<_> = self.causes.iter().flat_map(|cause| &cause.params).collect();
-        let rest: Vec<_> =
-            self.params.iter().filter(|name| !explained.contains(name)).map(String::as_str).collect();
-        if let Some(advice) = advice(self.kind).filter(|_| self.causes.is_empty() || !rest.is_empty()) {
-            let usual = Cause::new(format!("most often, {}", advice.cause), advice.fix, &rest);
-            self.causes.push(usual);
         }
     }
 

@@ -1,5 +1,8 @@
 //! The report as JUnit XML: a suite for each family, and a test case for each cell.
 
+use std::path::Path;
+
+use gradzoo_common::files::{FileError, write_atomically};
 use maud::{Markup, PreEscaped, html};
 
 use super::axes::axes;
@@ -7,7 +10,14 @@ use super::text::write_findings;
 use super::{CellReport, Finding, Report, Status};
 use crate::names::{grouped, printable};
 
-pub(super) fn render(report: &Report) -> String {
+impl Report {
+    /// Writes JUnit XML with a test case for each cell, atomically.
+    pub fn save_junit(&self, path: &Path) -> Result<(), FileError> {
+        write_atomically(path, render(self).as_bytes())
+    }
+}
+
+fn render(report: &Report) -> String {
     let count = |cells: &[&CellReport], status| cells.iter().filter(|cell| cell.status == status).count();
     let families =
         grouped(&report.cells, |cell| printable(axes(&cell.id).map_or(&cell.id, |[family, ..]| family)));

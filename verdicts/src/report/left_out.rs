@@ -1,16 +1,7 @@
 //! The tensors of a live run that should train, have not been seen to, and do not fail.
 
-use serde::{Deserialize, Serialize};
-
-use super::Report;
+use super::{LeftOut, Report};
 use crate::names::describe;
-
-/// Some of them, with why that is no finding.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct LeftOut {
-    pub(crate) reason: String,
-    pub(crate) params: Vec<String>,
-}
 
 impl Report {
     /// Lines that name the tensors which a monitor neither counts as updated nor fails, and say why.

@@ -1,6 +1,7 @@
 //! Does the gradient move it? A weight that changes proves nothing, since weight decay and old momentum do that alone.
 
-use super::{Advice, Answer, Case, Failure, Need, Seen, fail};
+use super::answer::{Advice, Answer, Failure, Need, fail};
+use super::case::{Case, Seen};
 use crate::Verdict;
 use crate::observation::{Effect, Stage};
 

@@ -4,7 +4,8 @@
 //! On a steady gradient, SGD, Adam and Lion score 1 and Muon over 0.9. Wrong elements score the share that is right
 //! by chance: a half for a transposed 2×2 matrix, and less for larger ones.
 
-use super::{Advice, Answer, Case, Failure, Need, Seen, fail};
+use super::answer::{Advice, Answer, Failure, Need, fail};
+use super::case::{Case, Seen};
 use crate::Verdict;
 use crate::observation::{Agreement, Update};
 

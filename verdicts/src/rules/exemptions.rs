@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Advice, Answer, Case, Failure, Need, fail};
+use super::answer::{Advice, Answer, Failure, Need, fail};
+use super::case::Case;
 use crate::facts::{Facts, Fit, Reach};
 use crate::observation::{Signal, Stage};
 use crate::{Scope, Verdict, names};

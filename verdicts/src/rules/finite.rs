@@ -1,6 +1,7 @@
 //! Is it finite? A NaN in a row that no batch has read yet ends the run when one does.
 
-use super::{Advice, Answer, Case, fail};
+use super::answer::{Advice, Answer, fail};
+use super::case::Case;
 use crate::Verdict;
 use crate::observation::Signal;
 

@@ -1,7 +1,8 @@
 //! If it is frozen, does it stay so? What changes and is not saved with the adapters makes the saved model another
 //! one. That holds for the running statistics of a frozen norm too.
 
-use super::{Advice, Answer, Case, Failure, fail};
+use super::answer::{Advice, Answer, Failure, fail};
+use super::case::Case;
 use crate::{Role, Verdict};
 
 pub(super) const ADVICE: &[Advice] = &[Advice {

@@ -1,7 +1,7 @@
 //! Does an output depend only on what it may? A model that sees other samples or later positions has a falling loss
 //! in training, and fails when it runs alone.
 
-use super::Advice;
+use super::answer::Advice;
 use crate::facts::{Leak, RunFacts};
 use crate::{Finding, Verdict};
 

@@ -1,7 +1,8 @@
 //! Is its update kept? Burn's optimizers return a new model. A loop that drops it takes one good step after another,
 //! each from the same weights.
 
-use super::{Answer, Case, Failure, Need, Seen, fail};
+use super::answer::{Answer, Failure, Need, fail};
+use super::case::{Case, Seen};
 use crate::Verdict;
 
 const FEW_ELEMENTS: usize = 4;

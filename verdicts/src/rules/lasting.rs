@@ -4,7 +4,9 @@
 //! passes an expert over. None of that fails. What does is a parameter that the loss or the optimizer has dropped, and
 //! a rate that is zero for long.
 
-use super::{Advice, Answer, Case, Failure, Need, Seen, applied, downhill};
+use super::answer::{Advice, Answer, Failure, Need};
+use super::case::{Case, Seen};
+use super::{applied, downhill};
 use crate::Verdict;
 use crate::facts::Standstill;
 use crate::observation::{Effect, Signal};

@@ -1,7 +1,7 @@
 //! Does the module list every leaf of the loss? One that it does not is never trained or saved, and ranks that share
 //! it deadlock.
 
-use super::Advice;
+use super::answer::Advice;
 use crate::facts::RunFacts;
 use crate::{Finding, Verdict};
 

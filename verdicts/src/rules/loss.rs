@@ -1,6 +1,6 @@
 //! Is the loss finite, and that of the reference? If not, the forward pass depends on how it is run.
 
-use super::Advice;
+use super::answer::Advice;
 use crate::facts::RunFacts;
 use crate::observation::StepObservation;
 use crate::{Finding, Verdict};

@@ -1,7 +1,8 @@
 //! Does the user's own step do what its optimizer would do with the gradients of all micro-batches? A loop can lose
 //! them, keep old ones or forget the optimizer's state, and every weight still moves downhill.
 
-use super::{Advice, Answer, Case, fail};
+use super::answer::{Advice, Answer, fail};
+use super::case::Case;
 use crate::Verdict;
 use crate::facts::Departure;
 

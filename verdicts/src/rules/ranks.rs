@@ -1,7 +1,8 @@
 //! Do the ranks stay one model, and see other data? Adam's first step is the gradient's sign, so their weights can
 //! agree although their gradients do not. Both are compared, bit for bit.
 
-use super::{Advice, Answer, Case, fail};
+use super::answer::{Advice, Answer, fail};
+use super::case::Case;
 use crate::facts::RunFacts;
 use crate::observation::StepObservation;
 use crate::{Finding, Verdict};

@@ -1,7 +1,8 @@
 //! Does the loss reach it? One batch may miss an expert or a dropped layer, so a lack fails at once only if the
 //! reference has a gradient for the same batches. Ranks are judged before reduction, since one can hide another's loss.
 
-use super::{Advice, Answer, Case, Failure, Need, Seen};
+use super::answer::{Advice, Answer, Failure, Need};
+use super::case::{Case, Seen};
 use crate::Verdict;
 use crate::observation::{Signal, Stage};
 

@@ -1,7 +1,7 @@
 //! Were the blocks recomputed? Equal gradients prove nothing: a checkpoint that does nothing has them too, and the
 //! run then needs the memory that it was meant to save.
 
-use super::Advice;
+use super::answer::Advice;
 use crate::facts::{BlockRuns, RunFacts};
 use crate::observation::StepObservation;
 use crate::{Cause, Finding, Verdict};

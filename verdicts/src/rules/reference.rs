@@ -3,7 +3,9 @@
 //! Saturated attention and half precision magnify rounding, so what a tensor is allowed is measured: the reference
 //! runs again with its loss scaled, which changes every rounding of the backward pass and nothing else.
 
-use super::{Advice, Answer, Case, Failure, Seen, fail, signal};
+use super::answer::{Advice, Answer, Failure, fail};
+use super::case::{Case, Seen};
+use super::signal;
 use crate::Verdict;
 use crate::observation::{Comparison, Signal};
 

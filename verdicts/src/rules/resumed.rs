@@ -1,7 +1,7 @@
 //! Does a run that is saved, reloaded and resumed equal one that goes straight on? If not, the result that is kept is
 //! not the one that was trained.
 
-use super::Advice;
+use super::answer::Advice;
 use crate::facts::{Resumption, RunFacts};
 use crate::{Finding, Verdict};
 

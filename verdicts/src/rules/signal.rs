@@ -3,7 +3,8 @@
 //!
 //! A bias that cancels is common and harmless, and is `inert`. A whole matrix that does is a fault in the model.
 
-use super::{Advice, Answer, Case, Failure, Need, Seen};
+use super::answer::{Advice, Answer, Failure, Need};
+use super::case::{Case, Seen};
 use crate::Verdict;
 use crate::observation::{Signal, Stage};
 

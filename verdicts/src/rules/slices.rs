@@ -7,7 +7,8 @@
 //!   indices too long to be chance.
 //! - Indices that stay dead whatever the weights are, as no dead ReLU does.
 
-use super::{Advice, Answer, Case, Failure, Need};
+use super::answer::{Advice, Answer, Failure, Need};
+use super::case::Case;
 use crate::facts::Reach;
 use crate::observation::Signal;
 use crate::{DeadSlices, Role, Verdict};

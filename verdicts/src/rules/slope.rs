@@ -1,7 +1,8 @@
 //! Is the gradient the slope of the loss? The reference uses the model's own backward pass, so a detached path or a
 //! wrong hand-written gradient is wrong on both sides. Finite differences use only the forward pass.
 
-use super::{Answer, Case, Failure};
+use super::answer::{Answer, Failure};
+use super::case::Case;
 use crate::Verdict;
 use crate::facts::Slope;
 

@@ -1,7 +1,9 @@
 //! Is it its turn? With gradual unfreezing a layer stands still for a part of the run, and only a declaration tells
 //! that from a layer that was forgotten. It must have trained by the end.
 
-use super::{Answer, Case, Seen, finite};
+use super::answer::Answer;
+use super::case::{Case, Seen};
+use super::finite;
 use crate::Verdict;
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {

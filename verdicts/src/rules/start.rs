@@ -1,7 +1,9 @@
 //! Does it train from the model as initialised? Priming fills the zero tensors, and so hides two of them that hold
 //! each other still. As initialised, a parameter may wait some steps but must move in the end.
 
-use super::{Answer, Case, Failure, Need, Seen, applied, signal};
+use super::answer::{Answer, Failure, Need};
+use super::case::{Case, Seen};
+use super::{applied, signal};
 use crate::observation::{Signal, Stage};
 
 /// In a routed model, how often batches should have reached a parameter before its standing still counts.

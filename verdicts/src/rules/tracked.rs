@@ -1,6 +1,7 @@
 //! Is it tracked, once? An optimizer passes over what autodiff does not track, and over all but the first of an id.
 
-use super::{Advice, Answer, Case, Failure, fail};
+use super::answer::{Advice, Answer, Failure, fail};
+use super::case::Case;
 use crate::Verdict;
 
 pub(super) const ADVICE: &[Advice] = &[

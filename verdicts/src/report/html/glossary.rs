@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use maud::{Markup, html};
 
-use super::prose;
+use super::prose::prose;
 use super::tree::VERDICTS_IN_KEY;
 use crate::{Report, Verdict};
 

@@ -1,10 +1,15 @@
 //! The report as one page: the matrix as a grid, the findings, a module tree for each cell, and a glossary.
 
 mod glossary;
+mod prose;
 mod slices;
 mod tree;
 
+use std::path::Path;
+
+use gradzoo_common::files::{FileError, write_atomically};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use prose::prose;
 
 use super::axes::axes;
 use super::{CellReport, Finding, Report, Status};
@@ -15,7 +20,14 @@ const MAX_TENSORS: usize = 10_000;
 /// In such a page the trees go this deep where nothing failed.
 const SOUND_DEPTH: usize = 3;
 
-pub(super) fn render(report: &Report) -> String {
+impl Report {
+    /// Writes one HTML page that needs no other file and runs no script, atomically.
+    pub fn save_html(&self, path: &Path) -> Result<(), FileError> {
+        write_atomically(path, render(self).as_bytes())
+    }
+}
+
+fn render(report: &Report) -> String {
     let place =
         |cell: &CellReport| report.cells.iter().position(|other| std::ptr::eq(other, cell)).unwrap_or(0);
     let failures = report.failed_alike();
@@ -145,13 +157,4 @@ fn finding(cell: &CellReport, finding: &Finding) -> Markup {
 
 fn rerun(cell: &CellReport) -> Markup {
     html! { @if let Some(command) = &cell.rerun { p { b { "Rerun " } code { (printable(command)) } } } }
-}
-
-/// Text in which backquotes mark code.
-fn prose(text: &str) -> Markup {
-    html! {
-        @for (index, part) in printable(text).split('`').enumerate() {
-            @if index % 2 == 1 { code { (part) } } @else { (part) }
-        }
-    }
 }
