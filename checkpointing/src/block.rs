@@ -1,7 +1,6 @@
 //! The wrapper by which a model marks its blocks.
 
 use std::fmt;
-use std::sync::Arc;
 
 use burn::module::{
     Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
@@ -9,8 +8,9 @@ use burn::module::{
 use burn::tensor::Device;
 use gradzoo_ops::{AnyTensor, params, reseeded};
 
-use crate::call::{Checkpoint, Invocation};
-use crate::switch;
+use crate::call::through;
+use crate::invocation::Invocation;
+use crate::switch::{self, Hooks, Kind};
 use crate::tensors::{Tensors, floats};
 
 /// Marks a part of a model, so that it can be recomputed or observed from outside.
@@ -22,22 +22,6 @@ pub struct Block<M> {
     inner: M,
     kind: Kind,
     hooks: Hooks,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Random,
-    Deterministic,
-    Probe,
-}
-
-pub(crate) type Observer = Arc<dyn Fn(&[AnyTensor]) + Send + Sync>;
-
-/// What has been switched on from outside.
-#[derive(Clone, Default)]
-pub(crate) struct Hooks {
-    pub(crate) checkpoint: Option<Arc<dyn Checkpoint>>,
-    pub(crate) observer: Option<Observer>,
 }
 
 impl<M: Module + 'static> Block<M> {
@@ -88,7 +72,7 @@ impl<M: Module + 'static> Block<M> {
             let observer = self.hooks.observer.clone();
             let invocation = Invocation { module: &self.inner, input, forward, observer, seed };
             match &self.hooks.checkpoint {
-                Some(checkpoint) => invocation.through(checkpoint.as_ref()),
+                Some(checkpoint) => through(checkpoint.as_ref(), invocation),
                 None => invocation.run(),
             }
         };

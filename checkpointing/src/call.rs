@@ -5,10 +5,8 @@ use std::any::Any;
 use burn::module::Module;
 use gradzoo_ops::AnyTensor;
 
-use crate::block::Observer;
+use crate::invocation::Invocation;
 use crate::recompute::recompute;
-use crate::sightings;
-use crate::snapshot::with_constants;
 use crate::tensors::{Tensors, floats};
 
 /// Decides how the calls of a block are run. [`Recompute`] is the sound one; tests plug in others.
@@ -55,47 +53,20 @@ impl Call<'_> {
     }
 }
 
+pub(crate) fn through<M: Module + 'static, I: Tensors, O: Tensors>(
+    checkpoint: &dyn Checkpoint,
+    invocation: Invocation<'_, M, I, O>,
+) -> O {
+    let Output(output) = checkpoint.run(Call(Box::new(invocation)));
+    *output.downcast().expect("a checkpoint returns the output of the call that it was given")
+}
+
 /// An [`Invocation`] without its types.
 trait Pending {
     fn inputs(&self) -> Vec<AnyTensor>;
     fn recompute(self: Box<Self>) -> Output;
     fn run(self: Box<Self>) -> Output;
     fn run_detached(self: Box<Self>) -> Output;
-}
-
-pub(crate) struct Invocation<'a, M, I, O> {
-    pub(crate) module: &'a M,
-    pub(crate) input: I,
-    pub(crate) forward: fn(&M, I) -> O,
-    pub(crate) observer: Option<Observer>,
-    /// The seed of the region that the call runs in, if the block may draw from Burn's generator.
-    pub(crate) seed: Option<u64>,
-}
-
-impl<M: Module + 'static, I: Tensors, O: Tensors> Invocation<'_, M, I, O> {
-    pub(crate) fn through(self, checkpoint: &dyn Checkpoint) -> O {
-        let Output(output) = checkpoint.run(Call(Box::new(self)));
-        *output.downcast().expect("a checkpoint returns the output of the call that it was given")
-    }
-
-    pub(crate) fn run(self) -> O {
-        let output = (self.forward)(self.module, self.input);
-        if let Some(observer) = &self.observer {
-            sightings::report(observer, floats(&output));
-        }
-        output
-    }
-
-    fn run_detached(&self) -> O {
-        self.run_on_constants(self.input.clone().map_floats(&mut |tensor| tensor.constant()))
-    }
-
-    /// Runs on `input` with constants for parameters. The running statistics are the real ones and are updated.
-    pub(crate) fn run_on_constants(&self, input: I) -> O {
-        let module = with_constants(self.module);
-        let observer = self.observer.clone();
-        Invocation { module: &module, input, forward: self.forward, observer, seed: self.seed }.run()
-    }
 }
 
 impl<M: Module + 'static, I: Tensors, O: Tensors> Pending for Invocation<'_, M, I, O> {

@@ -5,7 +5,7 @@ use burn::tensor::Device;
 use gradzoo_ops::ancestry::Trace;
 use gradzoo_ops::{AnyTensor, Draws, watched};
 
-use crate::call::Invocation;
+use crate::invocation::Invocation;
 use crate::provisional;
 use crate::tensors::{Tensors, floats};
 

@@ -30,6 +30,7 @@
 mod block;
 mod call;
 mod first_pass;
+mod invocation;
 mod provisional;
 mod recompute;
 mod replay;

@@ -9,8 +9,8 @@ use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_ops::{AnyTensor, custom_backward, params, seeded};
 
-use crate::call::Invocation;
 use crate::first_pass::{FirstPass, has_history};
+use crate::invocation::Invocation;
 use crate::replay::Replay;
 use crate::snapshot::Snapshot;
 use crate::tensors::{Tensors, floats};

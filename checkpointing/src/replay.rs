@@ -8,8 +8,8 @@ use burn::tensor::Device;
 use gradzoo_ops::ancestry::Trace;
 use gradzoo_ops::{AnyTensor, Backflow, Draws, params, seeded, watched};
 
-use crate::block::Observer;
-use crate::call::Invocation;
+use crate::invocation::Invocation;
+use crate::sightings::Observer;
 use crate::snapshot::Snapshot;
 use crate::tensors::{Tensors, floats};
 use crate::witness::Witness;

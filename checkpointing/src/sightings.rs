@@ -1,11 +1,13 @@
 //! The way from a block to its observer, on which the runs that are thrown away are held back.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use gradzoo_ops::AnyTensor;
 
-use crate::block::Observer;
 use crate::provisional;
+
+pub(crate) type Observer = Arc<dyn Fn(&[AnyTensor]) + Send + Sync>;
 
 /// The calls of observers that a run would have made, its inner blocks' included.
 #[derive(Default)]

@@ -11,8 +11,22 @@ use burn::module::{Module, ModuleMapper};
 use gradzoo_ops::params::ModulePath;
 use gradzoo_ops::{AnyTensor, Pattern, PatternError, supports_custom_vjp};
 
-use crate::block::{Hooks, Kind};
 use crate::call::{Checkpoint, Recompute};
+use crate::sightings::Observer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Random,
+    Deterministic,
+    Probe,
+}
+
+/// What has been switched on from outside.
+#[derive(Clone, Default)]
+pub(crate) struct Hooks {
+    pub(crate) checkpoint: Option<Arc<dyn Checkpoint>>,
+    pub(crate) observer: Option<Observer>,
+}
 
 /// Why checkpointing could not be switched on.
 #[derive(Debug, thiserror::Error)]

@@ -1,13 +1,13 @@
 //! The command line.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use gradzoo_benches::StepBenchmark;
-use gradzoo_conformance::{Precision, TrainError, Transport};
+use gradzoo_conformance::Precision;
 use gradzoo_zoo::Suite;
 
+use crate::link::Link;
 use crate::pipelines::{Demo, Sample, Train};
 
 /// Proves that every trainable parameter really trains under checkpointing, LoRA and DDP.
@@ -64,13 +64,6 @@ impl Cli {
         let matches = Self::command().mut_subcommands(|command| command.mut_args(with_twins)).get_matches();
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Engine {
-    Threads,
-    Mpi,
-    Nccl,
 }
 
 #[derive(Args)]
@@ -154,28 +147,6 @@ fn shard(text: &str) -> Result<(usize, usize), &'static str> {
     let numbers =
         text.split_once('/').and_then(|(number, count)| number.parse().ok().zip(count.parse().ok()));
     numbers.ok_or("expected two whole numbers, such as 1/4")
-}
-
-#[derive(Args)]
-pub(crate) struct Link {
-    /// How the ranks reach each other [default: mpi under mpirun, and otherwise threads]
-    #[arg(long, value_name = "NAME")]
-    transport: Option<Engine>,
-    /// How long a rank waits for another
-    #[arg(long, value_name = "SECONDS", default_value_t = Transport::TIMEOUT.as_secs(), value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
-    timeout: u64,
-}
-
-impl Link {
-    pub(crate) fn transport(&self) -> Result<Transport, TrainError> {
-        let timeout = Duration::from_secs(self.timeout);
-        match self.transport {
-            None => Transport::from_env(timeout),
-            Some(Engine::Threads) => Ok(Transport::threads(timeout)),
-            Some(Engine::Mpi) => Transport::mpi(timeout),
-            Some(Engine::Nccl) => Ok(Transport::nccl(timeout)),
-        }
-    }
 }
 
 impl Check {

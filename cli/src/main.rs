@@ -1,24 +1,21 @@
 //! The `gradzoo` binary: arguments in, text out.
 
 mod args;
+mod link;
 mod outputs;
 mod pipelines;
+mod terminal;
 
 use std::error::Error;
-use std::fmt::Display;
-use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use gradzoo_conformance::{Report, Status, Transport, audit, devices};
 use gradzoo_ops::allocator;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressStyle;
 
 use args::{Audit, Check, Cli, Command};
-
-/// Whether all was well, or why the command could not say.
-type Outcome = Result<bool, Box<dyn Error>>;
+use terminal::{Outcome, print, print_report, say, spinner};
 
 #[global_allocator]
 static ALLOCATOR: allocator::Allocator = allocator::Allocator;
@@ -40,13 +37,6 @@ fn main() -> ExitCode {
             ExitCode::from(status)
         }
     }
-}
-
-/// Writes a line to stderr in one piece, so that those of an MPI job's processes do not mix.
-///
-/// A log that cannot be written, as on a full disk, does not end the run.
-fn say(line: impl Display) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }
 
 fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outcome {
@@ -148,23 +138,4 @@ fn run_audit(options: &Audit) -> Outcome {
     print_report(&audit, options.verbose)?;
     options.json.iter().try_for_each(|path| audit.save(path))?;
     Ok(audit.passed())
-}
-
-/// It draws on stderr, and only if that is a terminal.
-fn spinner(message: &'static str) -> ProgressBar {
-    let bar = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
-    bar.enable_steady_tick(Duration::from_millis(200));
-    bar
-}
-
-fn print_report(report: impl Display, verbose: bool) -> std::io::Result<()> {
-    if verbose { print(format_args!("{report:#}")) } else { print(report) }
-}
-
-/// A reader that has seen enough, such as `head`, does not change the exit status.
-fn print(text: impl Display) -> std::io::Result<()> {
-    match write!(std::io::stdout().lock(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => other,
-    }
 }

@@ -33,6 +33,7 @@ mod cell;
 mod gate;
 mod monitor;
 mod movement;
+mod own_step;
 mod recipe;
 mod request;
 mod roles;
@@ -41,7 +42,7 @@ mod tensors;
 mod tolerances;
 
 pub use cell::{Adapters, Cell, Checkpointing};
-pub use gate::{Checker, Gate, OwnStep};
+pub use gate::{Checker, Gate};
 // What a test of one's own model needs from the other crates.
 #[doc(no_inline)]
 pub use gradzoo_checkpointing::Block;
@@ -55,6 +56,7 @@ pub use gradzoo_verdicts::{Cause, CellReport, DeadSlices, Finding, Report, Statu
 pub use monitor::Monitor;
 #[cfg(feature = "learner")]
 pub use monitor::{Monitored, NotTraining};
+pub use own_step::OwnStep;
 pub use recipe::Recipe;
 pub use request::BatchRequest;
 pub use subject::Subject;

@@ -145,11 +145,20 @@ pub(crate) fn some_values(tensor: &AnyTensor) -> Vec<f64> {
         return values(tensor);
     }
     // One from each stretch, and not at one place in all, which would be the same few columns.
-    let place = |stretch: usize| (stretch * elements / COUNT + stretch * 7919 % (elements / COUNT)) as i64;
+    let place = |stretch: usize| stretch * elements / COUNT + stretch * 7919 % (elements / COUNT);
+    pick(tensor, &Vec::from_iter((0..COUNT).map(place)))
+}
+
+/// The values at these row-major places. Of a large tensor, only those leave its device.
+pub(crate) fn pick(tensor: &AnyTensor, places: &[usize]) -> Vec<f64> {
+    if tensor.shape().iter().product::<usize>() <= FEW {
+        let all = values(tensor);
+        return places.iter().map(|&at| all[at]).collect();
+    }
     let flat = tensor.without_autodiff().flatten();
-    let places = TensorData::new((0..COUNT).map(place).collect(), [COUNT]);
-    let places = Tensor::<1, Int>::from_data(places, &flat.device());
-    values(&flat.select(0, places).into())
+    let indices = TensorData::new(places.iter().map(|&at| at as i64).collect(), [places.len()]);
+    let indices = Tensor::<1, Int>::from_data(indices, &flat.device());
+    values(&flat.select(0, indices).into())
 }
 
 /// A constant of these `values` in the shape, float type and place of `other`, without autodiff.

@@ -6,7 +6,10 @@ use gradzoo_ops::PatternError;
 use gradzoo_ops::devices::DeviceError;
 use gradzoo_ops::files::FileError;
 
-use crate::{CollectiveError, LossError};
+use crate::CollectiveError;
+
+/// Why an objective refused its batch.
+pub type LossError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a model could not be prepared, or a step was not taken. A step that fails changes no parameter.
 #[derive(Debug, thiserror::Error)]

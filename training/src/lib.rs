@@ -51,11 +51,11 @@ mod transport;
 
 pub use collective::{Collective, CollectiveError};
 pub use config::StepConfig;
-pub use error::TrainError;
+pub use error::{LossError, TrainError};
 pub use gradients::Gradients;
 #[doc(no_inline)]
 pub use gradzoo_ops::Precision;
-pub use objective::{LossError, Objective, StepObserver, evaluate};
+pub use objective::{Objective, StepObserver, evaluate};
 pub use optimizer::{AdamW, Optimizer};
 pub use state::Snapshot;
 pub use techniques::Techniques;

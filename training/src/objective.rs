@@ -4,10 +4,7 @@ use burn::tensor::{Device, Tensor};
 use gradzoo_ops::{Rng, seeded};
 
 use crate::error::require;
-use crate::{Gradients, TrainError};
-
-/// Why an objective refused its batch.
-pub type LossError = Box<dyn std::error::Error + Send + Sync>;
+use crate::{Gradients, LossError, TrainError};
 
 /// The loss of a model `M` on a micro-batch.
 pub trait Objective<M> {

@@ -12,7 +12,8 @@ use gradzoo_conformance::Transport;
 use gradzoo_conformance::devices::Device;
 use gradzoo_pipelines::{Ending, Event, Frames, Method, Pipeline, Sampling, Size};
 
-use crate::{Outcome, outputs, print};
+use crate::outputs;
+use crate::terminal::{Outcome, print, say};
 use model::Model;
 use progress::Progress;
 pub(crate) use train::Train;
@@ -41,7 +42,7 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         if interrupt.swap(true, Ordering::Relaxed) {
             std::process::exit(INTERRUPTED.into());
         }
-        crate::say("saving after this step; press Ctrl-C again to stop at once");
+        say("saving after this step; press Ctrl-C again to stop at once");
     };
     let listen = || has_begun.call_once(|| drop(ctrlc::set_handler(handler.clone())));
     // Only the first process is told of the steps, and a signal to any must let it save.

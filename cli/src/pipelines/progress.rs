@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use gradzoo_pipelines::Event;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
+use crate::terminal::{say, spinner};
+
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) struct Progress {
@@ -16,7 +18,7 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new() -> Self {
-        Self { bar: crate::spinner("loading"), last_line: Mutex::new(None) }
+        Self { bar: spinner("loading"), last_line: Mutex::new(None) }
     }
 
     pub(super) fn show(&self, event: Event<'_>) {
@@ -67,6 +69,6 @@ impl Progress {
     }
 
     pub(super) fn say(&self, line: &str) {
-        self.bar.suspend(|| crate::say(line));
+        self.bar.suspend(|| say(line));
     }
 }

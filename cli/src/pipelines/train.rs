@@ -8,7 +8,7 @@ use gradzoo_conformance::{AdamW, Precision};
 use gradzoo_pipelines::{Data, Decay, Dialect, FineTune, Resume, Selection, Size};
 
 use super::model::Model;
-use crate::args::Link;
+use crate::link::Link;
 
 #[derive(Args)]
 #[command(rename_all = "snake_case")]

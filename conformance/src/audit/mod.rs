@@ -17,6 +17,7 @@ use std::path::Path;
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{Pattern, PatternError};
 
+use report::is_up_matrix;
 pub use report::{Audit, State};
 use weights::Weights;
 
@@ -148,13 +149,4 @@ fn broken_buffers(weights: &Weights) -> Result<Vec<(String, State)>, FileError> 
         );
     }
     Ok(broken)
-}
-
-/// The factor that starts at zero: PEFT's `lora_B`, kohya's `lora_up`, or older diffusers' `up` below a `lora`.
-fn is_up_matrix(name: &str) -> bool {
-    let segments: Vec<_> = name.split('.').collect();
-    name.ends_with(".weight")
-        && segments.windows(2).any(|pair| {
-            matches!(pair[1], "lora_B" | "lora_up") || (pair[1] == "up" && pair[0].contains("lora"))
-        })
 }

@@ -7,7 +7,6 @@ use std::path::Path;
 use gradzoo_ops::files::{FileError, write_atomically};
 use serde::Serialize;
 
-use super::is_up_matrix;
 use gradzoo_verdicts::line_of_text;
 use gradzoo_verdicts::names::{describe, grouped, paths};
 
@@ -175,4 +174,13 @@ impl fmt::Display for Audit {
         writeln!(f, "not checked: {unchecked}")?;
         writeln!(f, "{}  tensors: {}", if self.passed() { "pass" } else { "FAIL" }, totals.join(", "))
     }
+}
+
+/// The factor that starts at zero: PEFT's `lora_B`, kohya's `lora_up`, or older diffusers' `up` below a `lora`.
+pub(super) fn is_up_matrix(name: &str) -> bool {
+    let segments: Vec<_> = name.split('.').collect();
+    name.ends_with(".weight")
+        && segments.windows(2).any(|pair| {
+            matches!(pair[1], "lora_B" | "lora_up") || (pair[1] == "up" && pair[0].contains("lora"))
+        })
 }

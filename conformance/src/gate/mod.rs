@@ -38,7 +38,6 @@ pub use checker::Checker;
 pub use closures::Gate;
 use context::{Context, Trace};
 use link::Link;
-pub use own_step::OwnStep;
 use stop::Stop;
 use watchdog::Watchdog;
 

@@ -8,23 +8,23 @@ use std::collections::BTreeSet;
 
 use burn::module::Module;
 use gradzoo_lora::{adapter_names, is_up_matrix};
-use gradzoo_ops::{Rng, params, stats};
+use gradzoo_ops::params;
 use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::observation::{Signal, Stage};
 use gradzoo_verdicts::{Judge, Need, Role, Verdict};
 
 use super::checker::{Extent, USUAL_LEARNING_RATE};
-use super::context::{Context, Plan, constant, noise_like, set_aside};
+use super::context::{Context, Plan, constant, set_aside};
 use super::reference::{Inert, Reference};
 use super::run::Run;
 use super::shared::Results;
+use super::weights::fill_zeros;
 use super::{
     Stop, diagnosis, differences, independence, own_step, recomputation, rehearsal, resume, search, terms,
     unlisted,
 };
 use crate::{Checkpointing, PATIENCE, Subject};
 
-const NOISE: f64 = 0.02;
 /// The steps as initialised in a model whose batches differ in what they reach.
 const ROUTED_PATIENCE: usize = 64;
 
@@ -150,13 +150,6 @@ fn inert_in_f32<S: Subject>(context: Context<'_, S>, primed: &S::Model) -> Resul
     let reference = Reference::compute(wide, model, vec![draws], Inert::AtLeast(&BTreeSet::new()), None)?;
     let names = expected.map(|param| param.name.clone());
     Ok(names.filter(|name| reference.signal(name) == Signal::Noise).collect())
-}
-
-pub(super) fn fill_zeros<M: Module>(model: M, rng: &Rng, selected: impl Fn(&str) -> bool) -> M {
-    params::map(model, |name, value| {
-        let is_filled = selected(name) && stats::norm(value) == 0.0;
-        is_filled.then(|| noise_like(value, NOISE, rng.fork(name)).in_place_of(value))
-    })
 }
 
 /// Adapters that train must also change what the model returns.

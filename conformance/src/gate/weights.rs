@@ -1,10 +1,21 @@
 //! Other weights for the same model, to tell what its code does from what its start happens to do.
 
+use burn::module::Module;
 use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use gradzoo_verdicts::Role;
 
 use super::context::{Context, noise_like};
 use crate::{Subject, tensors};
+
+const NOISE: f64 = 0.02;
+
+/// `model` with noise in those of the `selected` tensors that are all zero.
+pub(super) fn fill_zeros<M: Module>(model: M, rng: &Rng, selected: impl Fn(&str) -> bool) -> M {
+    params::map(model, |name, value| {
+        let is_filled = selected(name) && stats::norm(value) == 0.0;
+        is_filled.then(|| noise_like(value, NOISE, rng.fork(name)).in_place_of(value))
+    })
+}
 
 /// `model` with `change` done to each finite parameter. Frozen zeros stay, as they do in training.
 pub(super) fn changed<S: Subject>(

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, ParamId};
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::optim::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::tensor::Device;
@@ -97,7 +97,7 @@ impl<M: Module> Monitored<M> {
         });
         monitor.see(&self.model, &|name, weight| {
             let (id, device) = (*ids.get(name)?, weight.device().without_autodiff());
-            let own = parts.iter().filter_map(|part| gradient(part, id, weight.shape().len()));
+            let own = parts.iter().filter_map(|part| AnyTensor::registered(part, id, weight.shape().len()));
             own.map(|own| own.constant_on(&device)).reduce(|sum, own| sum + own)
         });
     }
@@ -127,20 +127,6 @@ fn learning_rate<M: Module>(rates: &ModuleLearningRate, model: &M) -> f64 {
         .iter()
         .map(|param| rates.lr_from_param(param.id, Some(&param.name)))
         .fold(0.0, f64::max)
-}
-
-/// Burn keeps a gradient under the rank of its tensor.
-fn gradient(gradients: &GradientsParams, id: ParamId, rank: usize) -> Option<AnyTensor> {
-    match rank {
-        1 => gradients.get::<1>(id).map(Into::into),
-        2 => gradients.get::<2>(id).map(Into::into),
-        3 => gradients.get::<3>(id).map(Into::into),
-        4 => gradients.get::<4>(id).map(Into::into),
-        5 => gradients.get::<5>(id).map(Into::into),
-        6 => gradients.get::<6>(id).map(Into::into),
-        7 => gradients.get::<7>(id).map(Into::into),
-        _ => gradients.get::<8>(id).map(Into::into),
-    }
 }
 
 impl<M: LearnerModel> TrainStep for Monitored<M> {

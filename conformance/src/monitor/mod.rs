@@ -16,11 +16,9 @@ use gradzoo_training::{Collective, Gradients, Objective, Step, StepObserver, Tra
 #[cfg(feature = "learner")]
 pub use learner::{Monitored, NotTraining};
 use replicas::Replicas;
-use watching::Watching;
+use watching::{ID, Settings, Watching};
 
 use crate::{CellReport, Finding, PATIENCE, Recipe, Report, Verdict};
-
-const ID: &str = "monitor";
 
 /// Reports which parameters of your own loop are not training and why, within its first steps and until its end.
 ///
@@ -57,15 +55,6 @@ pub struct Monitor {
     settings: Settings,
     replicas: Option<Replicas>,
     state: State,
-}
-
-struct Settings {
-    recipe: Recipe,
-    patience: usize,
-    compares_ranks: bool,
-    /// Of a run that is resumed, so far.
-    steps: usize,
-    highest_rate: f64,
 }
 
 enum State {

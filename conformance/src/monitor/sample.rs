@@ -1,11 +1,11 @@
 //! A few elements of a weight and of its gradients, which show what a step did to it.
 
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 use gradzoo_ops::AnyTensor;
 use gradzoo_verdicts::observation::{Agreement, Effect};
 
 use crate::movement::spacing;
-use crate::tensors::{self, FEW};
+use crate::tensors::{self, FEW, pick};
 
 /// How many elements are kept.
 const SAMPLES: usize = 256;
@@ -161,18 +161,6 @@ fn largest_of_stretches(gradient: &AnyTensor) -> (Vec<usize>, Vec<f64>) {
         places.iter().copied().zip(pick(gradient, &places)).collect()
     };
     found.into_iter().filter(|&(_, value)| value != 0.0).unzip()
-}
-
-/// The values at these row-major places. Of a large tensor, only those leave its device.
-pub(super) fn pick(tensor: &AnyTensor, places: &[usize]) -> Vec<f64> {
-    if tensor.shape().iter().product::<usize>() <= FEW {
-        let values = tensors::values(tensor);
-        return places.iter().map(|&at| values[at]).collect();
-    }
-    let flat = tensor.without_autodiff().flatten();
-    let indices = TensorData::new(places.iter().map(|&at| at as i64).collect(), [places.len()]);
-    let indices = Tensor::<1, Int>::from_data(indices, &flat.device());
-    tensors::values(&flat.select(0, indices).into())
 }
 
 fn largest(values: &[f64]) -> f64 {

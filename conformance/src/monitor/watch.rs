@@ -3,8 +3,9 @@
 use gradzoo_ops::{AnyTensor, stats};
 use gradzoo_verdicts::observation::{Effect, Observation, Signal, Update};
 
-use super::sample::{Pace, Rates, Sample, pick};
+use super::sample::{Pace, Rates, Sample};
 use crate::movement::spacing;
+use crate::tensors::pick;
 
 /// The share of one update that optimizers usually carry over into the next.
 const MOMENTUM: f64 = 0.9;

@@ -13,13 +13,24 @@ use super::resting::Resting;
 use super::sample::Rates;
 use super::skips::Skips;
 use super::watch::Watch;
-use super::{ID, Settings};
-use crate::roles;
 use crate::tensors::{self, Leaves};
 use crate::tolerances::Tolerances;
+use crate::{Recipe, roles};
 
 /// A global norm below this is itself noise: that of a loss near 1 is about 1e-8.
 const LEAST_GLOBAL_NORM: f64 = 3e-7;
+
+/// That of the one cell in a monitor's report.
+pub(super) const ID: &str = "monitor";
+
+pub(super) struct Settings {
+    pub(super) recipe: Recipe,
+    pub(super) patience: usize,
+    pub(super) compares_ranks: bool,
+    /// Of a run that is resumed, so far.
+    pub(super) steps: usize,
+    pub(super) highest_rate: f64,
+}
 
 pub(super) struct Watching {
     pub(super) live: LiveJudge,

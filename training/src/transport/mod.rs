@@ -5,6 +5,7 @@ mod launcher;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod nccl;
+mod place;
 mod threads;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ use gradzoo_ops::devices;
 
 use launcher::Launcher;
 use nccl::NcclRank;
+use place::Place;
 pub use threads::ThreadRank;
 
 use crate::error::require;
@@ -56,7 +58,7 @@ enum Engine {
 
 impl Transport {
     /// The usual time for which one call waits for a rank that is still alive.
-    pub const TIMEOUT: Duration = Duration::from_secs(600);
+    pub const TIMEOUT: Duration = threads::TIMEOUT;
 
     /// Ranks as threads of this process, on any devices.
     pub fn threads(timeout: Duration) -> Self {
@@ -172,12 +174,4 @@ impl Transport {
             _ => None,
         }
     }
-}
-
-/// Where a process is in its job.
-#[derive(Clone, Copy, Debug)]
-struct Place {
-    rank: usize,
-    size: usize,
-    rank_on_host: usize,
 }

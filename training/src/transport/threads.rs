@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use gradzoo_ops::{AnyTensor, devices};
 
-use super::{Transport, buckets};
+use super::buckets;
 use crate::{Collective, CollectiveError};
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A rank that is a thread. Ranks on one device exchange handles, so a broadcast copies nothing. Between
 /// devices, sums travel in buckets.
@@ -31,8 +33,7 @@ struct Message {
 impl ThreadRank {
     /// Connects `size` ranks, one for each thread. Each waits up to ten minutes for the others.
     pub fn group(size: usize) -> Vec<Self> {
-        let new =
-            |rank| Self { rank, outboxes: Vec::new(), inboxes: Vec::new(), timeout: Transport::TIMEOUT };
+        let new = |rank| Self { rank, outboxes: Vec::new(), inboxes: Vec::new(), timeout: TIMEOUT };
         let mut ranks: Vec<_> = (0..size).map(new).collect();
         for from in 0..size {
             for to in 0..size {

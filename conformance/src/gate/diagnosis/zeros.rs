@@ -10,7 +10,7 @@ use gradzoo_verdicts::{Cause, Role};
 use crate::Subject;
 use crate::gate::context::Context;
 use crate::gate::reference::look;
-use crate::gate::starts::fill_zeros;
+use crate::gate::weights::fill_zeros;
 
 /// The passes that may go into telling which zero layers are to blame.
 const PASSES: usize = 96;

@@ -7,64 +7,22 @@
 mod replay;
 
 use std::collections::HashMap;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
-use burn::module::Module;
-use burn::optim::{GradientsParams, ModuleOptimizer};
 use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::Departure;
 use gradzoo_verdicts::{Cause, Judge, Verdict};
-use replay::{Mistake, Scaling, Trial, Way};
+use replay::{MICRO_BATCHES, Mistake, Scaling, Trial, Way};
 
 use super::Stop;
 use super::checker::USUAL_LEARNING_RATE;
 use super::context::{Context, Plan};
 use super::shared::{Evidence, unchecked};
-use crate::{Subject, tensors};
+use crate::{OwnStep, Subject, tensors};
 
 /// Each has another share of the learning rate, which shows a step that ignores its schedule.
 const RATE_SHARES: [f64; 3] = [1.0, 0.5, 0.75];
-/// A power of two, so that dividing the loss by it rounds nothing.
-const MICRO_BATCHES: usize = 4;
-
-type Started<'a, M, B> = Box<dyn FnMut(M, &[B], f64) -> M + 'a>;
-
-/// The user's `start`, without the type of the step that it returns.
-trait Start<M, B>: Sync {
-    fn start(&self, optimizer: ModuleOptimizer) -> Started<'_, M, B>;
-}
-
-struct Starter<S, F>(S, PhantomData<fn() -> F>);
-
-impl<M, B, S: Fn(ModuleOptimizer) -> F + Sync, F: FnMut(M, &[B], f64) -> M> Start<M, B> for Starter<S, F> {
-    fn start(&self, optimizer: ModuleOptimizer) -> Started<'_, M, B> {
-        Box::new(self.0(optimizer))
-    }
-}
-
-/// A step that is made of Burn's own parts. [`Gate::step`](crate::Gate::step) says what it is checked for.
-pub struct OwnStep<'a, M, B> {
-    optimizer: Box<dyn Fn() -> ModuleOptimizer + Sync + 'a>,
-    start: Box<dyn Start<M, B> + 'a>,
-}
-
-impl<'a, M, B> OwnStep<'a, M, B> {
-    /// `start` gets a new `optimizer`, and returns the step: from the model, micro-batches and the rate to the model.
-    pub fn new<F: FnMut(M, &[B], f64) -> M + 'a>(
-        optimizer: impl Fn() -> ModuleOptimizer + Sync + 'a,
-        start: impl Fn(ModuleOptimizer) -> F + Sync + 'a,
-    ) -> Self {
-        Self { optimizer: Box::new(optimizer), start: Box::new(Starter(start, PhantomData)) }
-    }
-}
-
-impl<M, B> std::fmt::Debug for OwnStep<'_, M, B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OwnStep").finish_non_exhaustive()
-    }
-}
 
 pub(super) fn check<S: Subject>(
     context: Context<'_, S>,
@@ -152,7 +110,7 @@ fn take_steps<S: Subject>(
     model: &mut S::Model,
 ) -> Result<Vec<Trial<S::Model>>, TrainError> {
     let (device, plan) = (context.plain_device(), Plan { first: MICRO_BATCHES, ..Plan::SINGLE });
-    let (mut step, mut trials) = (own.start.start((own.optimizer)()), Vec::new());
+    let (mut step, mut trials) = (own.start(), Vec::new());
     let first = params::replica(model, &device);
     for (number, share) in RATE_SHARES.into_iter().enumerate() {
         context.beat();
@@ -193,23 +151,4 @@ fn gradients<S: Subject>(
     let (all, leaves) =
         (loss.backward(), params::values(model).into_iter().filter(|(_, own)| own.is_trainable()));
     Ok(leaves.filter_map(|(name, value)| Some((name, value.gradient(&all)?))).collect())
-}
-
-/// `gradients` as Burn's optimizers take them.
-fn for_burn<M: Module>(model: &M, gradients: &HashMap<String, AnyTensor>) -> GradientsParams {
-    let mut all = GradientsParams::new();
-    for param in params::layout(model) {
-        let Some(gradient) = gradients.get(&param.name).cloned() else { continue };
-        match gradient.shape().len() {
-            1 => all.register::<1>(param.id, gradient.into_ranked()),
-            2 => all.register::<2>(param.id, gradient.into_ranked()),
-            3 => all.register::<3>(param.id, gradient.into_ranked()),
-            4 => all.register::<4>(param.id, gradient.into_ranked()),
-            5 => all.register::<5>(param.id, gradient.into_ranked()),
-            6 => all.register::<6>(param.id, gradient.into_ranked()),
-            7 => all.register::<7>(param.id, gradient.into_ranked()),
-            _ => all.register::<8>(param.id, gradient.into_ranked()),
-        }
-    }
-    all
 }

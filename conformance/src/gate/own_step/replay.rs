@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 
 use burn::module::Module;
-use burn::optim::ModuleOptimizer;
+use burn::optim::{GradientsParams, ModuleOptimizer};
 use gradzoo_ops::{AnyTensor, params, stats};
 use gradzoo_verdicts::Cause;
 use gradzoo_verdicts::facts::Departure;
 
-use super::{MICRO_BATCHES, for_burn};
 use crate::movement::spacing;
 use crate::tensors;
+
+/// A power of two, so that dividing the loss by it rounds nothing.
+pub(super) const MICRO_BATCHES: usize = 4;
 
 type Named = HashMap<String, AnyTensor>;
 
@@ -166,4 +168,15 @@ fn error(before: &AnyTensor, due: &AnyTensor, found: &AnyTensor, gradient: &AnyT
         size += (weight * (due[at] - before[at])).powi(2);
     }
     if distance == 0.0 { 0.0 } else { (distance / size).sqrt() }
+}
+
+/// `gradients` as Burn's optimizers take them.
+fn for_burn<M: Module>(model: &M, gradients: &Named) -> GradientsParams {
+    let mut all = GradientsParams::new();
+    for param in params::layout(model) {
+        if let Some(gradient) = gradients.get(&param.name) {
+            gradient.clone().register(param.id, &mut all);
+        }
+    }
+    all
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::post::{self, Letter};
-use crate::transport::Place;
+use crate::transport::place::Place;
 use crate::{CollectiveError, TrainError};
 
 /// After this long a rank says whom it is waiting for, so that it is not blamed for that one.

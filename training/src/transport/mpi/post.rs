@@ -7,7 +7,7 @@ use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, MatchedReceiveVec, Source};
 
-use crate::transport::Place;
+use crate::transport::place::Place;
 
 /// What one process sends another.
 pub(super) enum Letter {
