@@ -1,36 +1,9 @@
-//! The axes of the matrix.
+//! The cells of the matrix.
 
 use std::fmt;
 
 use gradzoo_ops::{Pattern, Precision};
-
-/// How activations are recomputed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Checkpointing {
-    /// Not at all.
-    Off,
-    /// By Burn's own strategy, for cheap operations.
-    Ops,
-    /// By ours, for the model's marked blocks.
-    Block,
-}
-
-/// Which parts of the model get LoRA adapters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Adapters {
-    /// None: the model's own trainable set trains.
-    Off,
-    /// The denoiser.
-    Unet,
-    /// The text encoders.
-    Text,
-    /// The denoiser and the text encoders.
-    Both,
-    /// Wherever a model that is not of the zoo has them.
-    On,
-}
+use gradzoo_verdicts::{Adapters, Axes, Checkpointing};
 
 /// One combination of techniques on one family of models. It displays as its id, `FAMILY/ckpt-C/lora-L/ddp-N`,
 /// with `/bf16` or `/f16` after it in mixed precision.
@@ -85,6 +58,18 @@ impl Cell {
         self.precision
     }
 
+    /// Its place in the matrix, as a report has it.
+    pub fn axes(&self) -> Axes {
+        let Self { checkpointing, adapters, ranks, .. } = *self;
+        Axes {
+            family: self.family.clone(),
+            checkpointing,
+            adapters,
+            ranks,
+            precision: self.precision.to_string(),
+        }
+    }
+
     /// Every kind of checkpointing, with each of `adapters`, on one rank and on two.
     pub fn matrix(family: &str, adapters: &[Adapters]) -> Vec<Self> {
         Self::matrix_on(family, adapters, &[1, 2])
@@ -133,19 +118,6 @@ impl Cell {
 
 impl fmt::Display for Cell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let checkpointing = match self.checkpointing {
-            Checkpointing::Off => "off",
-            Checkpointing::Ops => "ops",
-            Checkpointing::Block => "block",
-        };
-        let adapters = match self.adapters {
-            Adapters::Off => "off",
-            Adapters::Unet => "unet",
-            Adapters::Text => "text",
-            Adapters::Both => "both",
-            Adapters::On => "on",
-        };
-        write!(f, "{}/ckpt-{checkpointing}/lora-{adapters}/ddp-{}", self.family, self.ranks)?;
-        if self.precision == Precision::F32 { Ok(()) } else { write!(f, "/{}", self.precision) }
+        self.axes().fmt(f)
     }
 }

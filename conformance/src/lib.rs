@@ -41,7 +41,7 @@ mod subject;
 mod tensors;
 mod tolerances;
 
-pub use cell::{Adapters, Cell, Checkpointing};
+pub use cell::Cell;
 pub use gate::{Checker, Gate};
 // What a test of one's own model needs from the other crates.
 #[doc(no_inline)]
@@ -52,7 +52,9 @@ pub use gradzoo_lora::Lora;
 pub use gradzoo_ops::devices;
 #[doc(no_inline)]
 pub use gradzoo_training::{AdamW, Optimizer, Precision, Techniques, TrainError, Transport};
-pub use gradzoo_verdicts::{Cause, CellReport, DeadSlices, Finding, Report, Status, Verdict};
+pub use gradzoo_verdicts::{
+    Adapters, Axes, Cause, CellReport, Checkpointing, DeadSlices, Exemption, Finding, Report, Status, Verdict,
+};
 pub use monitor::Monitor;
 #[cfg(feature = "learner")]
 pub use monitor::{Monitored, NotTraining};

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use burn::module::Module;
 use gradzoo_ops::params::{self, ParamInfo};
 use gradzoo_verdicts::names::{grouped, layer_of};
-use gradzoo_verdicts::{Param, Role};
+use gradzoo_verdicts::{Factor, Param, Role};
 
 /// A bare parameter with one of these words in its name holds rows that are looked up.
 const TABLES: [&str; 16] = [
@@ -28,6 +28,9 @@ const TABLES: [&str; 16] = [
 ];
 /// Unless it also has one of these.
 const LAYERS: [&str; 5] = ["expert", "experts", "mixer", "proj", "projection"];
+/// How the name of an adapter's factor ends: ours, which is `[rank, in]`, and Burn's.
+const DOWN: [&str; 2] = ["lora_A.weight", "lora.a"];
+const UP: [&str; 2] = ["lora_B.weight", "lora.b"];
 
 /// Every float tensor of `model`, in field order.
 pub(crate) fn inventory<M: Module>(model: &M) -> Vec<Param> {
@@ -40,16 +43,38 @@ pub(crate) fn inventory<M: Module>(model: &M) -> Vec<Param> {
     }
     let with_role = |param: &ParamInfo| {
         let base = param.reparameterizes.as_ref().and_then(|weight| roles.get(weight.as_str()));
+        let factor = factor_of(&param.name);
         let role = match base {
             _ if buffers.contains(&param.name) => Role::Buffer,
             Some(Role::Table) => Role::Table,
-            Some(_) if param.name.ends_with("lora_A.weight") => Role::Layer { input_axis: 1 },
+            Some(_) if param.name.ends_with(DOWN[0]) => Role::Layer { input_axis: 1 },
             Some(_) => Role::Other,
             None => roles[param.name.as_str()],
         };
-        Param { name: param.name.clone(), shape: param.shape.clone(), role }
+        Param { name: param.name.clone(), shape: param.shape.clone(), role, factor }
     };
     layout.iter().map(with_role).collect()
+}
+
+fn factor_of(name: &str) -> Option<Factor> {
+    let ends_in = |endings: [&str; 2]| endings.iter().any(|ending| name.ends_with(ending));
+    if ends_in(DOWN) {
+        Some(Factor::Down)
+    } else if ends_in(UP) {
+        Some(Factor::Up)
+    } else {
+        None
+    }
+}
+
+/// Whether it belongs to one of the experts of a mixture, which a batch may pass over.
+pub(crate) fn is_expert(name: &str) -> bool {
+    name.contains("expert")
+}
+
+/// The parameters of one *kind* differ only in the numbers in their names, as the weights of all experts do.
+pub(crate) fn kind_of(name: &str) -> String {
+    name.replace(|letter: char| letter.is_ascii_digit(), "")
 }
 
 fn owner_path(name: &str) -> &str {

@@ -83,16 +83,14 @@ impl Declaration {
         let mut rows = HashMap::new();
         for (pattern, own) in &self.rows {
             for name in self.select_expected(std::slice::from_ref(pattern), &weights, &expected)? {
-                // The rows of a table are not those of an adapter on it.
-                if !(self.is_adapted && name.contains(".lora_")) {
-                    rows.insert(name, BTreeSet::from_iter(own.iter().copied()));
-                }
+                rows.insert(name, BTreeSet::from_iter(own.iter().copied()));
             }
         }
 
         let mut declared = Vec::new();
-        for Param { name, shape, role } in params {
-            let rows = rows.remove(&name);
+        for Param { name, shape, role, factor } in params {
+            // The rows of a table are not those of an adapter on it.
+            let rows = rows.remove(&name).filter(|_| !(self.is_adapted && factor.is_some()));
             if let Some(&row) =
                 rows.iter().flatten().find(|&&row| shape.first().is_none_or(|&size| row >= size))
             {
@@ -101,7 +99,7 @@ impl Declaration {
             let own = exemptions.iter().filter(|exemption| exemption.params.contains(&name));
             let exemptions = own.map(|exemption| (exemption.verdict, exemption.reason.clone())).collect();
             let is_expected = expected.contains(&name);
-            declared.push(Declared { name, shape, role, is_expected, rows, exemptions });
+            declared.push(Declared { name, shape, role, factor, is_expected, rows, exemptions });
         }
         Ok(Scope::new(declared, exemptions, self.is_adapted))
     }

@@ -8,7 +8,7 @@
 //! use gradzoo_verdicts::observation::{Observation, Signal, Stage, StepObservation};
 //! use gradzoo_verdicts::{Declaration, Judge, Need, Param, Role, Verdict};
 //!
-//! let params = vec![Param { name: "head.weight".to_owned(), shape: vec![4, 4], role: Role::Other }];
+//! let params = vec![Param::new("head.weight", &[4, 4], Role::Other)];
 //! let mut judge = Judge::new(Declaration::expecting(["*"]).resolve(params)?);
 //!
 //! let mut step = StepObservation::new(Stage::Live);
@@ -21,6 +21,7 @@
 //! # Ok::<(), gradzoo_verdicts::DeclarationError>(())
 //! ```
 
+mod axes;
 mod declaration;
 pub mod facts;
 mod judge;
@@ -32,10 +33,11 @@ mod rules;
 mod scope;
 mod verdict;
 
+pub use axes::{Adapters, Axes, Checkpointing};
 pub use declaration::{Declaration, DeclarationError, Exemption};
 pub use judge::Judge;
 pub use live::LiveJudge;
 pub use report::{Cause, CellReport, DeadSlices, Finding, Report, Status};
 pub use rules::{Failure, Need};
-pub use scope::{Declared, Param, Role, Scope};
+pub use scope::{Declared, Factor, Param, Role, Scope};
 pub use verdict::Verdict;

@@ -16,6 +16,24 @@ pub struct Param {
     pub shape: Vec<usize>,
     /// What it is for.
     pub role: Role,
+    /// Which part of a low-rank adapter it is, if it is one.
+    pub factor: Option<Factor>,
+}
+
+impl Param {
+    /// One that is no part of an adapter.
+    pub fn new(name: &str, shape: &[usize], role: Role) -> Self {
+        Self { name: name.to_owned(), shape: shape.to_vec(), role, factor: None }
+    }
+}
+
+/// One of the two matrices of a low-rank adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Factor {
+    /// It meets the input, and has no gradient as long as the other is zero.
+    Down,
+    /// It gives the output, and usually starts at zero.
+    Up,
 }
 
 /// What a tensor is for, which decides what it means when the gradient misses a part of it.
@@ -56,6 +74,8 @@ pub struct Declared {
     pub shape: Vec<usize>,
     /// What it is for.
     pub role: Role,
+    /// Which part of a low-rank adapter it is, if it is one.
+    pub factor: Option<Factor>,
     /// Whether it should train.
     pub is_expected: bool,
     /// The only rows that may move, if not all may.

@@ -59,12 +59,15 @@ impl Checker {
             catch_unwind(AssertUnwindSafe(|| checker.observe(subject, cell, link.as_ref(), watchdog)))
         });
         let outcome = outcome.unwrap_or_else(|payload| Err(Stop::from_panic(payload)));
-        let report = |outcome| match outcome {
-            Ok(report) => Ok(checker.with_engine(report, cell)),
-            Err(Stop::Skip(reason)) => Ok(CellReport::skipped(cell, reason)),
-            Err(Stop::GiveUp(reason)) => Ok(CellReport::inconclusive(cell, reason)),
-            Err(Stop::Fail(finding)) => Ok(checker.with_engine(CellReport::stopped(cell, finding), cell)),
-            Err(Stop::Error(error)) => Err(error),
+        let report = |outcome| {
+            let report = match outcome {
+                Ok(report) => checker.with_engine(report, cell),
+                Err(Stop::Skip(reason)) => CellReport::skipped(cell, reason),
+                Err(Stop::GiveUp(reason)) => CellReport::inconclusive(cell, reason),
+                Err(Stop::Fail(finding)) => checker.with_engine(CellReport::stopped(cell, finding), cell),
+                Err(Stop::Error(error)) => return Err(error),
+            };
+            Ok(report.with_axes(cell.axes()))
         };
         match link {
             Some(link) => link.conclude(outcome, report),

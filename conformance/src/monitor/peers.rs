@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use gradzoo_verdicts::Judge;
 use gradzoo_verdicts::names::layer_of;
 
-/// The parameters of a *kind* differ only in the numbers in their names, as the weights of all experts do.
+use crate::roles::{self, kind_of};
+
 #[derive(Default)]
 pub(super) struct Peers {
     /// Those that a batch has missed while it reached another of their kind.
@@ -37,7 +38,7 @@ impl Peers {
             if !kinds.contains(&kind) {
                 continue;
             }
-            let is_expert = name.contains("expert");
+            let is_expert = roles::is_expert(name);
             judge.run_facts().has_missed_an_expert |= is_expert;
             judge.learn(name, |facts| facts.is_passed_over |= is_expert || self.routed_kinds.contains(&kind));
             // Before its first gradient it may only wait behind a zero tensor.
@@ -46,8 +47,4 @@ impl Peers {
             }
         }
     }
-}
-
-fn kind_of(name: &str) -> String {
-    name.replace(|letter: char| letter.is_ascii_digit(), "")
 }

@@ -6,7 +6,7 @@ use burn::module::Module;
 use gradzoo_ops::{AnyTensor, params, stats};
 use gradzoo_verdicts::facts::Reach;
 use gradzoo_verdicts::observation::{Observation, Signal};
-use gradzoo_verdicts::{CellReport, DeclarationError, Judge, LiveJudge, Role, Verdict};
+use gradzoo_verdicts::{CellReport, DeclarationError, Factor, Judge, LiveJudge, Role, Verdict};
 
 use super::peers::Peers;
 use super::resting::Resting;
@@ -62,16 +62,16 @@ impl Watching {
             judge.leave_unchecked("other ranks");
         }
         // A resumed run has not shown that an adapter's down matrix waits behind an up matrix that began at zero.
-        let new_watch = |name: &str| {
-            let is_down_matrix = name.ends_with("lora_A.weight") || name.ends_with("lora.a");
-            if is_down_matrix && settings.steps > 0 { Watch::behind_a_zero() } else { Watch::default() }
-        };
+        let mut watches = HashMap::new();
+        for param in judge.scope().expected() {
+            let has_waited = param.factor == Some(Factor::Down) && settings.steps > 0;
+            watches.insert(
+                param.name.clone(),
+                if has_waited { Watch::behind_a_zero() } else { Watch::default() },
+            );
+        }
         Ok(Self {
-            watches: judge
-                .scope()
-                .expected()
-                .map(|param| (param.name.clone(), new_watch(&param.name)))
-                .collect(),
+            watches,
             resting: Resting::of(model, first, judge.scope()),
             live: LiveJudge::new(judge, ID, settings.patience)
                 .resuming(settings.steps, settings.highest_rate),

@@ -5,16 +5,19 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, DeadSlices, Finding};
-use crate::Verdict;
 use crate::observation::Observation;
 use crate::rules::advice;
 use crate::scope::Exempted;
+use crate::{Axes, Verdict};
 
 /// The results of one cell. It displays as the [coverage](super::Report::coverage) of this cell alone, which suits a
 /// snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CellReport {
     pub(super) id: String,
+    /// A monitor's run is in no matrix.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) axes: Option<Axes>,
     pub(super) status: Status,
     pub(super) trainable: usize,
     pub(super) updated: usize,
@@ -140,6 +143,7 @@ impl CellReport {
         let reason = (status == Status::Inconclusive).then(|| "nothing was shown to train".to_owned());
         Self {
             id: id.to_string(),
+            axes: None,
             status,
             trainable,
             updated,
@@ -181,9 +185,9 @@ impl CellReport {
         Self { skipped_steps, ..self }
     }
 
-    /// The same under another id, as when a monitor's report stands for a cell of a matrix.
-    pub fn with_id(self, id: impl ToString) -> Self {
-        Self { id: id.to_string(), ..self }
+    /// The same at this place in a matrix, which gives it its id.
+    pub fn with_axes(self, axes: Axes) -> Self {
+        Self { id: axes.to_string(), axes: Some(axes), ..self }
     }
 
     /// The same with the `command` that runs this cell alone. The report shows it if the cell fails.
@@ -212,6 +216,11 @@ impl CellReport {
     /// The cell's id.
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// Its place in the matrix, if it is in one.
+    pub fn axes(&self) -> Option<&Axes> {
+        self.axes.as_ref()
     }
 
     /// How it came out.

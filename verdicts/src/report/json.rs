@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use gradzoo_common::files::{FileError, JsonFile, write_atomically};
+use serde_json::json;
 
 use super::matrix::{Report, SCHEMA};
+use crate::Axes;
 
 impl Report {
     /// Writes the JSON form, atomically.
@@ -22,7 +24,25 @@ impl Report {
         if json.require::<u32>("schema", &expected)? != SCHEMA {
             return Err(json.refuse("schema", expected));
         }
-        let unchecked = json.get("unchecked", "a list of texts")?.unwrap_or_default();
-        Ok(Self { schema: SCHEMA, unchecked, cells: json.require("cells", "a list of cells")? })
+        let mut report: Self = json.parse()?;
+        for cell in report.cells.iter_mut().filter(|cell| cell.axes.is_none()) {
+            cell.axes = axes_in(&cell.id);
+        }
+        Ok(report)
     }
+}
+
+/// A stored report may have a cell's axes only in its id.
+fn axes_in(id: &str) -> Option<Axes> {
+    let (id, precision) =
+        id.rsplit_once('/').filter(|(_, last)| ["bf16", "f16"].contains(last)).unwrap_or((id, "f32"));
+    let [ranks, adapters, checkpointing, family] = Vec::from_iter(id.rsplitn(4, '/')).try_into().ok()?;
+    let axes = json!({
+        "family": family,
+        "checkpointing": checkpointing.strip_prefix("ckpt-")?,
+        "adapters": adapters.strip_prefix("lora-")?,
+        "ranks": ranks.strip_prefix("ddp-")?.parse::<usize>().ok()?,
+        "precision": precision,
+    });
+    serde_json::from_value(axes).ok()
 }

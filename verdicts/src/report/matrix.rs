@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CellReport, Status, axes};
+use super::{CellReport, Status, attribution};
 use crate::names::grouped;
 
 /// The version of the JSON form.
@@ -14,6 +14,7 @@ pub(super) const SCHEMA: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub(super) schema: u32,
+    #[serde(default)]
     pub(super) unchecked: Vec<String>,
     pub(super) cells: Vec<CellReport>,
 }
@@ -21,7 +22,7 @@ pub struct Report {
 impl Report {
     /// Collects cells, and compares them to find the axes that bring their failures on.
     pub fn new(mut cells: Vec<CellReport>) -> Self {
-        axes::attribute(&mut cells);
+        attribution::attribute(&mut cells);
         Self { schema: SCHEMA, unchecked: Vec::new(), cells }
     }
 

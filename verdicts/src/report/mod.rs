@@ -1,6 +1,6 @@
 //! The results of cells. The JSON form holds everything; the text forms are drawn from it.
 
-mod axes;
+mod attribution;
 mod cell;
 mod coverage;
 mod finding;

@@ -1,13 +1,13 @@
 //! Declarations that do not fit their model.
 
-use gradzoo_verdicts::{Declaration, DeclarationError, Role, Scope, Verdict};
+use gradzoo_verdicts::{Declaration, DeclarationError, Factor, Param, Role, Scope, Verdict};
 
 use crate::table::{exemption, param};
 
 fn resolve(declaration: &Declaration) -> Result<Scope, DeclarationError> {
     declaration.resolve(vec![
         param("embed.weight", &[10, 4], Role::Table),
-        param("embed.lora_A.weight", &[2, 4], Role::Other),
+        Param { factor: Some(Factor::Down), ..param("embed.lora_A.weight", &[2, 4], Role::Other) },
         param("norm.running_mean", &[4], Role::Buffer),
         param("head.weight", &[4, 4], Role::Other),
     ])

@@ -11,7 +11,7 @@ pub(crate) const PARTNER: &str = "partner.weight";
 pub(crate) const CONDITION: &str = "the audio is dropped";
 
 pub(crate) fn param(name: &str, shape: &[usize], role: Role) -> Param {
-    Param { name: name.to_owned(), shape: shape.to_vec(), role }
+    Param::new(name, shape, role)
 }
 
 pub(crate) fn exemption(verdict: Verdict, pattern: &str) -> Exemption {

@@ -85,7 +85,7 @@ impl Toy {
     pub(crate) fn check(&self, checker: &Checker, precision: Precision) -> Result<CellReport, TrainError> {
         let checker = (self.checker)(checker.clone());
         match self.collect {
-            Some(collect) => Ok(self.watch(collect, &checker.first_device()?).with_id(&self.cell)),
+            Some(collect) => Ok(self.watch(collect, &checker.first_device()?).with_axes(self.cell.axes())),
             None if checker.cast_dtype().is_some() => checker.check(self, &self.cell),
             None => checker.check(self, &self.cell.clone().in_precision(precision)),
         }

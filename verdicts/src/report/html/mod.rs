@@ -11,8 +11,8 @@ use gradzoo_common::files::{FileError, write_atomically};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use prose::prose;
 
-use super::axes::axes;
 use super::{CellReport, Finding, Report, Status};
+use crate::Axes;
 use crate::names::{grouped, printable};
 
 /// With more trainable tensors than this, a row for each would make a page of tens of megabytes.
@@ -105,29 +105,52 @@ fn class(status: Status) -> &'static str {
     }
 }
 
-/// A table for each family, with checkpointing and precision down the side, and adapters and ranks along the top.
+/// A cell of a matrix, and its number in the report.
+struct Placed<'a> {
+    axes: &'a Axes,
+    index: usize,
+    cell: &'a CellReport,
+}
+
+/// A table for each family.
 fn grids(report: &Report) -> Markup {
-    let cells =
-        report.cells.iter().enumerate().filter_map(|(index, cell)| Some((axes(&cell.id)?, index, cell)));
+    let mut cells = Vec::new();
+    for (index, cell) in report.cells.iter().enumerate() {
+        if let Some(axes) = &cell.axes {
+            cells.push(Placed { axes, index, cell });
+        }
+    }
     html! {
-        @for (family, cells) in grouped(cells, |(axes, ..)| axes[0]) {
-            @let columns = grouped(&cells, |([.., lora, ddp, _], ..)| [*lora, *ddp]);
-            table {
+        @for (family, cells) in grouped(cells, |placed| placed.axes.family.as_str()) { (grid(family, &cells)) }
+    }
+}
+
+/// Checkpointing and precision go down the side, and adapters and ranks along the top.
+fn grid(family: &str, cells: &[Placed<'_>]) -> Markup {
+    let row_of = |Placed { axes, .. }: &Placed<'_>| {
+        if axes.is_mixed() {
+            format!("{} {}", axes.checkpointing, axes.precision)
+        } else {
+            axes.checkpointing.to_string()
+        }
+    };
+    let columns = grouped(cells, |placed| (placed.axes.adapters, placed.axes.ranks));
+    html! {
+        table {
+            tr {
+                th.family { (printable(family)) }
+                @for ((adapters, ranks), _) in &columns { th { (adapters) br; "ddp-" (ranks) } }
+            }
+            @for (row, _) in grouped(cells, |placed| row_of(placed)) {
                 tr {
-                    th.family { (printable(family)) }
-                    @for ([lora, ddp], _) in &columns { th { (printable(lora)) br; (printable(ddp)) } }
-                }
-                @for (row, _) in grouped(&cells, |(axes, ..)| [axes[1], axes[4]]) {
-                    tr {
-                        th { (printable(row[0])) @if row[1] != "f32" { " " (row[1]) } }
-                        @for (_, column) in &columns {
-                            @if let Some((_, index, cell)) = column.iter().find(|(axes, ..)| [axes[1], axes[4]] == row) {
-                                td.(class(cell.status)) { a href={ "#cell-" (index) } {
-                                    b { (class(cell.status)) }
-                                    @if cell.trainable > 0 { " " (cell.updated) "/" (cell.trainable) }
-                                } }
-                            } @else { td {} }
-                        }
+                    th { (printable(&row)) }
+                    @for (_, column) in &columns {
+                        @if let Some(Placed { index, cell, .. }) = column.iter().find(|placed| row_of(placed) == row) {
+                            td.(class(cell.status)) { a href={ "#cell-" (index) } {
+                                b { (class(cell.status)) }
+                                @if cell.trainable > 0 { " " (cell.updated) "/" (cell.trainable) }
+                            } }
+                        } @else { td {} }
                     }
                 }
             }

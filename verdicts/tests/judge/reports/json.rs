@@ -41,6 +41,9 @@ fn what_the_loss_reaches_has_stable_keys() {
     assert_eq!(params[0]["unseen_rows"], 90);
     assert_eq!(params[1]["dead"], json!([{"axis": 1, "size": 48, "ranges": [[16, 32]]}]));
     assert_eq!(params[3]["terms"], json!(["balance"]));
+    let axes =
+        json!({"family": "moe", "checkpointing": "ops", "adapters": "off", "ranks": 1, "precision": "f32"});
+    assert_eq!(json["cells"][1]["axes"], axes);
     assert_eq!(json["cells"][3]["status"], "inconclusive");
 }
 
@@ -51,6 +54,7 @@ fn a_released_report_of_schema_1_loads_whole() {
     let old: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     assert_holds(&serde_json::to_value(&report).unwrap(), &old);
     assert_eq!(report.status(), Status::Fail);
+    assert!(report.cells().iter().all(|cell| cell.axes().unwrap().to_string() == cell.id()));
     assert!(report.coverage().contains("\ngated until step 2: body.weight\n"));
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gradzoo_common::files::FileError;
 use gradzoo_verdicts::observation::{Observation, Stage, StepObservation};
-use gradzoo_verdicts::{CellReport, Declaration, Judge, Report, Role};
+use gradzoo_verdicts::{Adapters, Axes, CellReport, Checkpointing, Declaration, Judge, Report, Role};
 use serde_json::Value;
 
 use crate::table::{all_but, moved, param};
@@ -38,11 +38,19 @@ pub(super) fn mixture(id: &str, dead: std::ops::Range<usize>) -> CellReport {
 
 /// A cell of each status.
 pub(super) fn every_status() -> Report {
+    let at = |checkpointing, ranks| Axes {
+        family: "moe".to_owned(),
+        checkpointing,
+        adapters: Adapters::Off,
+        ranks,
+        precision: "f32".to_owned(),
+    };
     Report::new(vec![
-        mixture("moe/ckpt-off/lora-off/ddp-1", 0..0),
-        mixture("moe/ckpt-ops/lora-off/ddp-1", 16..32),
-        CellReport::skipped("moe/ckpt-block/lora-off/ddp-1", "the model marks no block".to_owned()),
-        CellReport::inconclusive("moe/ckpt-off/lora-off/ddp-2", "it needs 9 GB of memory".to_owned()),
+        mixture("", 0..0).with_axes(at(Checkpointing::Off, 1)),
+        mixture("", 16..32).with_axes(at(Checkpointing::Ops, 1)),
+        CellReport::skipped("", "the model marks no block".to_owned()).with_axes(at(Checkpointing::Block, 1)),
+        CellReport::inconclusive("", "it needs 9 GB of memory".to_owned())
+            .with_axes(at(Checkpointing::Off, 2)),
     ])
 }
 
