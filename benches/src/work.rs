@@ -1,68 +1,111 @@
-//! Each family's model, inputs and loss.
+//! The steps that are timed.
 
-use burn::tensor::{Device, Tensor};
-use gradzoo_models::{
-    Context, Hallo, HalloConditions, HalloConfig, InputError, StableDiffusion, StableDiffusionConfig, Unet,
-};
-use gradzoo_ops::{Rng, widened};
-use gradzoo_training::{LossError, Objective, TrainError};
+use std::time::Instant;
+
+use burn::tensor::{DType, Device};
+use gradzoo_conformance::{Adapters, BatchRequest, Lora};
+use gradzoo_families::{AnyFamily, BatchShape, Family, Preset, Targets, Trainable};
+use gradzoo_ops::{AnyTensor, Rng, params};
+use gradzoo_training::threads::{joined, on_threads};
+use gradzoo_training::{StepConfig, TrainError, Trainer};
 
 use crate::{StepBenchmark, Timing};
 
+/// The first step has no optimizer state to read, so on a GPU the second still compiles kernels.
+const WARM_UP: u64 = 2;
 const CONTEXT_TOKENS: usize = 77;
 
-pub(crate) fn time(benchmark: &StepBenchmark, device: &Device) -> Result<Timing, TrainError> {
-    let presets: [fn() -> StableDiffusionConfig; 2] = match benchmark.family.as_str() {
-        "sd15" => [StableDiffusionConfig::sd15, StableDiffusionConfig::sd15_tiny],
-        "sd21" => [StableDiffusionConfig::sd21, StableDiffusionConfig::sd21_tiny],
-        "sdxl" => [StableDiffusionConfig::sdxl, StableDiffusionConfig::sdxl_tiny],
-        "tune-a-video" => [StableDiffusionConfig::tune_a_video, StableDiffusionConfig::tune_a_video_tiny],
-        "hallo" => return time_hallo(benchmark, device),
-        other => {
-            return Err(TrainError::setting("family", "one of sd15, sd21, sdxl, tune-a-video, hallo", other));
+impl StepBenchmark {
+    /// Builds the model on `device` and steps it.
+    pub fn run(&self, device: &Device) -> Result<Timing, TrainError> {
+        for (setting, value, most, expected) in [
+            ("latent", self.latent, 256, "1 to 256"),
+            ("frames", self.frames, 256, "1 to 256"),
+            ("steps", self.steps, usize::MAX, "at least 1"),
+        ] {
+            if !(1..=most).contains(&value) {
+                return Err(TrainError::setting(setting, expected, value));
+            }
         }
-    };
-    let (config, mut rng) = (presets[usize::from(benchmark.is_tiny)]().unet().clone(), Rng::new(0));
-    let (frames, trained) = if config.is_inflated() {
-        (benchmark.frames, &StableDiffusion::TUNE_A_VIDEO_TRAINABLE[..])
-    } else {
-        (1, &["*"][..])
-    };
-    let mut normal = |shape: &[usize]| rng.normal(shape, 1.0, device);
-    let shape = [1, config.in_channels(), frames, benchmark.latent, benchmark.latent];
-    let [noisy, noise] = [(); 2].map(|()| normal(&shape).into_ranked::<5>());
-    let mut context = Context::from(normal(&[1, CONTEXT_TOKENS, config.context_width()]).into_ranked::<3>());
-    if let Some(width) = config.pooled_width() {
-        context = context
-            .with_added(normal(&[1, width]).into_ranked(), &[[1024.0, 1024.0, 0.0, 0.0, 1024.0, 1024.0]]);
-    }
-    let loss = Loss(|unet: &Unet, _: &mut Rng| {
-        let prediction = unet.forward_video(noisy.clone(), &[500.0], context.clone())?;
-        Ok((widened(prediction) - noise.clone()).square().mean())
-    });
-    benchmark.time(config.init(&Rng::new(0), device), ("", trained), &loss, device)
-}
-
-fn time_hallo(benchmark: &StepBenchmark, device: &Device) -> Result<Timing, TrainError> {
-    let (config, mut rng) =
-        (if benchmark.is_tiny { HalloConfig::tiny() } else { HalloConfig::stage2() }, Rng::new(0));
-    let shape = [1, config.denoiser().in_channels(), benchmark.frames, benchmark.latent, benchmark.latent];
-    let latents = rng.normal(&shape, 1.0, device).into_ranked::<5>();
-    let conditions = HalloConditions::random(&config, shape, |shape| rng.normal(shape, 1.0, device));
-    let loss = Loss(|model: &Hallo, rng: &mut Rng| model.loss(latents.clone(), &conditions, rng));
-    benchmark.time(config.init(&Rng::new(0), device), ("denoising_unet", &Hallo::TRAINABLE), &loss, device)
-}
-
-struct Loss<F>(F);
-
-impl<M, F: Fn(&M, &mut Rng) -> Result<Tensor<1>, InputError>> Objective<M> for Loss<F> {
-    type Batch = ();
-
-    fn loss(&self, model: &M, _: &(), rng: &mut Rng) -> Result<Tensor<1>, LossError> {
-        Ok(self.0(model, rng)?)
+        let Some(family) = AnyFamily::named(&self.family) else {
+            return Err(TrainError::setting(
+                "family",
+                format!("one of {}", AnyFamily::names()),
+                &self.family,
+            ));
+        };
+        let device = device.clone().without_autodiff().autodiff();
+        let device = match self.checkpointing.as_str() {
+            "off" | "block" => device,
+            "ops" => device.gradient_checkpointing(),
+            other => return Err(TrainError::setting("ckpt", "off, ops or block", other)),
+        };
+        let time = |device| match family {
+            AnyFamily::Diffusion(family) => self.time(family, device),
+            AnyFamily::Hallo(family) => self.time(family, device),
+        };
+        joined(on_threads("steps", [&device], time).remove(0))
     }
 
-    fn draws_from_burn(&self) -> bool {
-        false
+    fn time<F: Family>(&self, family: &F, device: &Device) -> Result<Timing, TrainError> {
+        let config = family.without_text_encoders(family.preset(if self.is_tiny {
+            Preset::Tiny
+        } else {
+            Preset::Real
+        }));
+        let frames = if family.most_frames(&config) == 1 { 1 } else { self.frames };
+        let latents = [1, family.denoiser(&config).in_channels(), frames, self.latent, self.latent];
+        let model = family.init(&config, &Rng::new(0), device);
+        let mut request = BatchRequest::new(Rng::new(0), device.clone(), DType::F32);
+        let batch = [family.random_batch(
+            &model,
+            BatchShape { latents, context_tokens: CONTEXT_TOKENS },
+            &mut request,
+        )];
+        let mut trainer = self.trainer(family, model, device)?;
+
+        let (began, mut warm_up, mut times) = (Instant::now(), 0.0, Vec::new());
+        loop {
+            let start = Instant::now();
+            let step = trainer.step(family, &batch)?;
+            device.sync().map_err(|error| TrainError::Loss(error.into()))?;
+            if trainer.steps() <= WARM_UP {
+                warm_up = began.elapsed().as_secs_f64();
+            } else if !step.is_skipped() {
+                times.push(start.elapsed().as_secs_f64());
+            }
+            if times.len() == self.steps {
+                let size = |(_, value): (String, AnyTensor)| {
+                    value.shape().iter().product::<usize>() * value.dtype().size()
+                };
+                let weight_bytes = params::values(trainer.model()).into_iter().map(size).sum();
+                return Ok(Timing::new(self, device, warm_up, weight_bytes, times, step.loss()));
+            }
+        }
+    }
+
+    /// It trains what the family's cell of the same options trains.
+    fn trainer<F: Family>(
+        &self,
+        family: &F,
+        model: F::Model,
+        device: &Device,
+    ) -> Result<Trainer<F::Model>, TrainError> {
+        let setting = match self.lora.as_str() {
+            "off" => Adapters::Off,
+            "unet" => Adapters::Unet,
+            other => return Err(TrainError::setting("lora", "off or unet", other)),
+        };
+        let lora = |targets: &Targets| {
+            Lora::new(4, 4.0).within(targets.component).targets(targets.layers.iter().copied())
+        };
+        let trainable = Trainable::of_cell(family, &model, setting, lora)
+            .map_err(|reason| TrainError::setting("lora", "a setting that the family has", reason))?;
+        let mut techniques = trainable.recipe(&model, family.exemptions(&model))?.preparation();
+        if self.checkpointing == "block" {
+            techniques = techniques.checkpoint(["*"]);
+        }
+        let config = StepConfig::new().learning_rate(1e-4).precision(self.precision);
+        Trainer::new(&techniques.apply(model, &Rng::new(0))?, device, config)
     }
 }

@@ -114,8 +114,21 @@ impl Recipe {
         self
     }
 
-    fn exempt(mut self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
-        self.declaration.exemptions.push(Exemption { verdict, patterns, reason: reason.to_owned() });
+    /// Adds exemptions that are given as data. Each is as the method for its verdict describes.
+    pub fn exempting(mut self, exemptions: impl IntoIterator<Item = Exemption>) -> Self {
+        self.declaration.exemptions.extend(exemptions);
         self
+    }
+
+    /// Its [techniques](Self::techniques), which also freeze what is [unreachable](Self::unreachable). The gate prepares
+    /// a model with these, and so can a run under a [monitor](crate::Monitor).
+    pub fn preparation(&self) -> Techniques {
+        let exemptions = self.declaration.exemptions.iter();
+        let unreachable = exemptions.filter(|exemption| exemption.verdict == Verdict::Frozen);
+        self.techniques.clone().freeze(unreachable.flat_map(|exemption| &exemption.patterns))
+    }
+
+    fn exempt(self, verdict: Verdict, patterns: Vec<String>, reason: &str) -> Self {
+        self.exempting([Exemption::new(verdict, patterns, reason)])
     }
 }

@@ -47,7 +47,8 @@ impl Part {
 }
 
 impl BatchRequest {
-    pub(crate) fn new(rng: Rng, device: Device, dtype: DType) -> Self {
+    /// A request for an ordinary batch, to draw one outside a gate.
+    pub fn new(rng: Rng, device: Device, dtype: DType) -> Self {
         Self { rng, device, dtype, condition: None, redraw: None, first_rows: None }
     }
 

@@ -51,6 +51,11 @@ impl ModelFolder {
         Ok(folder)
     }
 
+    /// The path that it was opened at.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     /// Takes the component `name` from another folder. A relative path starts at this one.
     pub fn with_component(mut self, name: &str, folder: impl AsRef<Path>) -> Self {
         self.named.insert(name.to_owned(), self.root.join(folder));

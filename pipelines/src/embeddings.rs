@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use burn::tensor::{DType, Tensor};
-use gradzoo_models::{StableDiffusion, Tokens};
+use gradzoo_models::StableDiffusion;
 use gradzoo_ops::files::{FileError, TensorFile, TensorWriter};
 use gradzoo_ops::{AnyTensor, stats};
 
@@ -21,8 +21,11 @@ impl Pipeline {
         let path = if path.is_dir() { path.join(FILES[0]) } else { path.to_owned() };
         let file = TensorFile::open_any(&path)?;
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let (token, places) = match (&Vec::from_iter(file.names())[..], self.tokenizers.len()) {
+        let (token, places) = match (&Vec::from_iter(file.names())[..], self.prompter.tokenizers.len()) {
             (["clip_g", "clip_l"], 2) => (stem, vec![(file.clone(), "clip_l"), (file.clone(), "clip_g")]),
+            (["clip_g", "clip_l"], 1) if self.model.text_encoder().is_none() => {
+                (stem, vec![(file.clone(), "clip_g")])
+            }
             (&[key @ ("emb_params" | "string_to_param.*")], 1) => (stem, vec![(file.clone(), key)]),
             (&[key], 1) => (key.to_owned(), vec![(file.clone(), key)]),
             (&[key], _) => {
@@ -65,16 +68,13 @@ impl Pipeline {
         words: &str,
         vectors: usize,
     ) -> Result<Self, PipelineError> {
-        for index in 0..self.tokenizers.len() {
-            let ids = self.tokenizers[index].words(words)?;
-            if !(1..=self.positions()).contains(&ids.len()) {
+        for index in 0..self.prompter.tokenizers.len() {
+            let ids = self.prompter.tokenizers[index].words(words)?;
+            if !(1..=self.prompter.positions).contains(&ids.len()) {
                 return refuse("initializer_token", "a word or a few", format!("{} tokens", ids.len()));
             }
-            let row = self.model.text_encoders()[index]
-                .embed(&Tokens::new([ids])?)?
-                .mean_dim(1)
-                .squeeze_dim::<2>(0);
-            self = self.with_rows(index, token, row.repeat_dim(0, vectors))?;
+            let rows = self.model.text_encoders()[index].token_like(&ids, vectors)?;
+            self = self.with_rows(index, token, rows)?;
         }
         Ok(self)
     }
@@ -82,8 +82,8 @@ impl Pipeline {
     fn with_rows(mut self, index: usize, token: &str, rows: Tensor<2>) -> Result<Self, PipelineError> {
         let encoder = self.model.text_encoders()[index];
         let first = encoder.config().vocabulary() + encoder.added_tokens().map_or(0, |added| added.dims()[0]);
-        self.tokenizers[index] =
-            self.tokenizers[index].clone().with_token(token, first..first + rows.dims()[0])?;
+        self.prompter.tokenizers[index] =
+            self.prompter.tokenizers[index].clone().with_token(token, first..first + rows.dims()[0])?;
         self.model = self.model.add_tokens(index, rows)?;
         Ok(self)
     }

@@ -26,6 +26,7 @@ mod event;
 mod hub;
 mod picture;
 mod pipeline;
+mod prompter;
 mod sampling;
 mod source;
 mod tokenizer;

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use burn::tensor::{Device, Tensor, TensorData};
+use gradzoo_families::Framing;
 use gradzoo_ops::files::{FileError, write_atomically, write_tensors};
 use image::codecs::gif::{GifDecoder, GifEncoder, Repeat};
 use image::imageops::{self, FilterType};
@@ -208,8 +209,7 @@ pub(crate) fn gif_frames(
 #[derive(Clone)]
 pub(crate) struct Fitted {
     pixels: Rgb32FImage,
-    /// As SDXL is told: the original height and width, the top and left of the crop, and the height and width.
-    pub(crate) time_ids: [f32; 6],
+    pub(crate) framing: Framing,
 }
 
 impl Fitted {
@@ -230,8 +230,9 @@ impl Fitted {
             Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))
         });
         let pixels = imageops::resize(&opaque, size.width as u32, size.height as u32, FilterType::Triangle);
-        let time_ids = [own, start.map(|start| (start * scale).round()), wanted].concat();
-        Self { pixels, time_ids: std::array::from_fn(|index| time_ids[index] as f32) }
+        let [original, crop, target] = [own, start.map(|start| (start * scale).round()), wanted]
+            .map(|pair| pair.map(|value| value as f32));
+        Self { pixels, framing: Framing { original, crop, target } }
     }
 
     pub(crate) fn mirrored(self) -> Self {

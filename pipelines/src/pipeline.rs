@@ -4,28 +4,33 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use gradzoo_families::{AnyFamily, Family};
 use gradzoo_lora::Lora;
-use gradzoo_models::{Prompt, StableDiffusion, StableDiffusionConfig, Tokens, Vae, VaeConfig};
+use gradzoo_models::{StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
 use gradzoo_ops::{Precision, Rng, devices, params};
 use serde_json::json;
 
 use crate::error::{refuse, within};
-use crate::source::TOKENIZERS;
-use crate::{ClipTokenizer, ModelSource, PipelineError, Size};
+use crate::prompter::Prompter;
+use crate::source::tokenizer_of;
+use crate::{ModelSource, PipelineError, Size};
 
 /// The most parameters that configs may ask for. SDXL has 3.5 billion.
 const MOST_PARAMETERS: f64 = 2e10;
 
-/// Stable Diffusion, SDXL or Tune-A-Video, with its VAE and tokenizers.
+/// The key of `model_index.json` that says whether guidance starts from zeros.
+const ZERO_NEGATIVE: &str = "force_zeros_for_empty_prompt";
+
+/// Stable Diffusion or one of its kin, with its VAE and tokenizers.
 #[derive(Clone, Debug)]
 pub struct Pipeline {
     pub(crate) model: StableDiffusion,
     pub(crate) vae: Vae,
-    pub(crate) tokenizers: Vec<ClipTokenizer>,
+    pub(crate) prompter: Prompter,
     pub(crate) device: Device,
-    /// Whether SDXL's guidance starts from zeros and not from an empty prompt.
-    pub(crate) has_zero_negative: bool,
+    /// Whether guidance starts from zeros and not from an empty prompt, in a family that has the choice.
+    pub(crate) has_zero_negative: Option<bool>,
     pub(crate) notes: Vec<String>,
 }
 
@@ -33,64 +38,45 @@ impl Pipeline {
     /// Reads and checks all configs and tokenizers, and then the weights.
     pub fn load(source: &ModelSource, device: &Device) -> Result<Self, PipelineError> {
         let (folder, root) = source.open()?;
-        let (mut config, vae_config) =
-            (StableDiffusionConfig::from_folder(&folder)?, VaeConfig::from_folder(&folder)?);
-        let (unet, channels) = (config.unet(), vae_config.latent_channels());
-        if config.text_encoders().is_empty() {
-            return Err(FileError::malformed(&root, "a model with a `text_encoder`", "none").into());
-        }
-        if [unet.in_channels(), unet.out_channels()] != [channels; 2] {
-            let found = format!(
-                "{} in and {} out; inpainting models are not supported",
-                unet.in_channels(),
-                unet.out_channels()
-            );
-            return Err(FileError::malformed(
-                &root,
-                format!("a UNet with the VAE's {channels} channels"),
-                found,
-            )
-            .into());
-        }
+        let AnyFamily::Diffusion(family) = AnyFamily::of_folder(&folder)?[0] else {
+            return Err(FileError::malformed(&root, "a model that takes a prompt", "Hallo").into());
+        };
+        let (mut config, vae_config) = (family.config(&folder)?, VaeConfig::from_folder(&folder)?);
+        check_components(&root, &config, &vae_config)?;
         let mut notes = Vec::new();
-        match source.predicts_velocity {
-            Some(velocity) => config = config.clone().with_schedule(config.schedule().predicting_velocity(velocity)),
-            None if folder.states_prediction() => {}
-            None => notes.push(format!(
+        if let Some(velocity) = source.predicts_velocity {
+            let schedule = config.schedule().predicting_velocity(velocity);
+            config = config.with_schedule(schedule);
+        } else if !folder.states_prediction() {
+            notes.push(format!(
                 "the model's files do not say what it predicts; assuming {}, which --prediction_type overrides",
                 if config.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" }
-            )),
+            ));
+        }
+        if family.timestep_share() < 1.0 {
+            notes.push(format!(
+                "{} is made for the last {:.0}% of the denoising, so it trains on those timesteps and draws poorly from pure noise",
+                family.name(),
+                100.0 * family.timestep_share()
+            ));
         }
         let (rng, plain) = (Rng::new(0), device.clone().without_autodiff());
         let (mut model, mut vae) = (config.init(&rng, device), vae_config.init(&rng, &plain));
-        let (count, free) = (parameters(&model) + parameters(&vae), devices::memory(device));
-        if count > MOST_PARAMETERS || 4.0 * count > free {
-            let expected = format!(
-                "configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory",
-                free / 1e9
-            );
-            return Err(
-                FileError::malformed(&root, expected, format!("{count}, or {:.1} GB", 4e-9 * count)).into()
-            );
-        }
+        check_memory(&root, parameters(&model) + parameters(&vae), device)?;
+
         let tokenizers = source.tokenizers(&folder, &config)?;
-        for (tokenizer, encoder) in tokenizers.iter().zip(config.text_encoders()) {
-            if tokenizer.size() > encoder.vocabulary() {
-                let expected = format!("ids below the text encoder's `vocab_size`, {}", encoder.vocabulary());
-                return Err(FileError::malformed(tokenizer.folder(), expected, tokenizer.size() - 1).into());
-            }
-        }
+        let positions = config.text_encoders().iter().map(|encoder| encoder.positions()).min().unwrap_or(0);
+        let mut has_zero_negative = family.model_index()[ZERO_NEGATIVE].as_bool();
         let index = root.join("model_index.json");
-        let index = index.exists().then(|| JsonFile::open(&index)).transpose()?;
-        let has_zero_negative = index
-            .map(|index| index.get("force_zeros_for_empty_prompt", "true or false"))
-            .transpose()?
-            .flatten();
+        if has_zero_negative.is_some() && index.exists() {
+            has_zero_negative =
+                JsonFile::open(&index)?.get(ZERO_NEGATIVE, "true or false")?.or(has_zero_negative);
+        }
         if !source.random_weights {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
         }
-        let has_zero_negative = tokenizers.len() == 2 && has_zero_negative.unwrap_or(true);
-        Ok(Self { model, vae, tokenizers, device: device.clone(), has_zero_negative, notes })
+        let prompter = Prompter { family, tokenizers, positions };
+        Ok(Self { model, vae, prompter, device: device.clone(), has_zero_negative, notes })
     }
 
     /// What had to be assumed about the model. Show it to the user.
@@ -115,33 +101,23 @@ impl Pipeline {
         self.vae.save(&folder.join("vae"), Precision::F32)?;
         let scheduler = JsonFile::open(&folder.join("scheduler/scheduler_config.json"))?
             .get::<String>("_class_name", "a name")?;
-        let is_video = self.model.unet().config().is_inflated();
-        let mut index = json!({
-            "_class_name": if is_video { "TuneAVideoPipeline" } else { "StableDiffusionPipeline" },
-            "unet": if is_video { ["models", "UNet3DConditionModel"] } else { ["diffusers", "UNet2DConditionModel"] },
-            "vae": ["diffusers", "AutoencoderKL"], "text_encoder": ["transformers", "CLIPTextModel"],
-            "scheduler": ["diffusers", scheduler.as_deref().unwrap_or("DDIMScheduler")], "gradzoo_version": 1,
-        });
-        for (name, tokenizer) in TOKENIZERS.iter().zip(&self.tokenizers) {
-            tokenizer.save(&folder.join(name), self.positions())?;
-            index[name] = json!(["transformers", "CLIPTokenizer"]);
+        let mut index = self.prompter.family.model_index();
+        index["gradzoo_version"] = json!(1);
+        index["vae"] = json!(["diffusers", "AutoencoderKL"]);
+        index["scheduler"] = json!(["diffusers", scheduler.as_deref().unwrap_or("DDIMScheduler")]);
+        if let Some(has_zero_negative) = self.has_zero_negative {
+            index[ZERO_NEGATIVE] = json!(has_zero_negative);
         }
-        if self.tokenizers.len() == 2 {
-            index["_class_name"] = json!("StableDiffusionXLPipeline");
-            index["text_encoder_2"] = json!(["transformers", "CLIPTextModelWithProjection"]);
-            index["force_zeros_for_empty_prompt"] = json!(self.has_zero_negative);
-        } else {
-            for absent in ["safety_checker", "feature_extractor"] {
-                index[absent] = json!([null, null]);
-            }
-            index["requires_safety_checker"] = json!(false);
+        for component in ["text_encoder", "tokenizer"] {
+            index[component] = json!([null, null]);
+        }
+        for (encoder, tokenizer) in self.model.text_encoders().iter().zip(&self.prompter.tokenizers) {
+            let (config, name) = (encoder.config(), tokenizer_of(encoder.config()));
+            tokenizer.save(&folder.join(&name), self.prompter.positions)?;
+            index[name] = json!(["transformers", "CLIPTokenizer"]);
+            index[config.component()] = json!(["transformers", config.class()]);
         }
         write_json(&folder.join("model_index.json"), &index)
-    }
-
-    /// The length of a tokenized prompt.
-    pub(crate) fn positions(&self) -> usize {
-        self.model.text_encoders().iter().map(|encoder| encoder.config().positions()).min().unwrap_or(0)
     }
 
     /// The `size`, or the one that the model was made for, if its latents are whole and about fit in memory.
@@ -166,22 +142,29 @@ impl Pipeline {
     }
 }
 
-/// A batch of `texts`, each with SDXL's time ids.
-pub(crate) fn prompt(
-    tokenizers: &[ClipTokenizer],
-    length: usize,
-    texts: &[&str],
-    time_ids: &[[f32; 6]],
-) -> Result<Prompt, PipelineError> {
-    let tokens = |tokenizer: &ClipTokenizer| {
-        let rows: Vec<_> =
-            texts.iter().map(|text| tokenizer.encode(text, length)).collect::<Result<_, _>>()?;
-        Ok::<_, PipelineError>(Tokens::new(rows)?)
-    };
-    Ok(match tokenizers.get(1) {
-        Some(second) => Prompt::sdxl(tokens(&tokenizers[0])?, tokens(second)?, time_ids),
-        None => tokens(&tokenizers[0])?.into(),
-    })
+fn check_components(root: &Path, config: &StableDiffusionConfig, vae: &VaeConfig) -> Result<(), FileError> {
+    if config.text_encoders().is_empty() {
+        return Err(FileError::malformed(root, "a model with a `text_encoder`", "none"));
+    }
+    let (inputs, outputs, channels) =
+        (config.unet().in_channels(), config.unet().out_channels(), vae.latent_channels());
+    if inputs != channels || outputs != channels {
+        let found = format!("{inputs} in and {outputs} out; inpainting models are not supported");
+        return Err(FileError::malformed(root, format!("a UNet with the VAE's {channels} channels"), found));
+    }
+    Ok(())
+}
+
+fn check_memory(root: &Path, parameters: f64, device: &Device) -> Result<(), FileError> {
+    let free = devices::memory(device);
+    if parameters <= MOST_PARAMETERS && 4.0 * parameters <= free {
+        return Ok(());
+    }
+    let expected = format!(
+        "configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory",
+        free / 1e9
+    );
+    Err(FileError::malformed(root, expected, format!("{parameters}, or {:.1} GB", 4e-9 * parameters)))
 }
 
 fn parameters(module: &impl Module) -> f64 {

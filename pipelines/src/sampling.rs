@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use burn::tensor::Tensor;
+use gradzoo_families::{Framing, Guidance};
 use gradzoo_models::{Context, Sampler};
 use gradzoo_ops::files::{FileError, TensorFile};
 use gradzoo_ops::{Rng, stats, widened};
 
 use crate::error::{refuse, within};
-use crate::pipeline::prompt;
 use crate::{Frames, Pipeline, PipelineError, Size};
 
 /// A sampler.
@@ -78,23 +78,15 @@ impl Pipeline {
         }?;
         let noise = self.noise(sampling)?;
         let [.., height, width] = noise.dims().map(|side| (side * self.vae.config().reduction()) as f32);
-        let time_ids = [[height, width, 0.0, 0.0, height, width]];
-        let encode = |text: &str| {
-            Ok::<_, PipelineError>(self.model.encode(&prompt(
-                &self.tokenizers,
-                self.positions(),
-                &[text],
-                &time_ids,
-            )?)?)
+        let framing = Framing { original: [height, width], crop: [0.0; 2], target: [height, width] };
+        let wanted = self.encode(&sampling.prompt, framing, Guidance::Toward)?;
+        let unwanted = match (&sampling.negative_prompt, wanted.text_embeds()) {
+            (None, Some(pooled)) if self.has_zero_negative == Some(true) => {
+                let time_ids = [self.prompter.family.time_ids(&framing, Guidance::Away)];
+                Context::from(wanted.states().zeros_like()).with_added(pooled.zeros_like(), &time_ids)
+            }
+            (text, _) => self.encode(text.as_deref().unwrap_or(""), framing, Guidance::Away)?,
         };
-        let wanted = encode(&sampling.prompt)?;
-        let unwanted =
-            match (&sampling.negative_prompt, wanted.text_embeds().filter(|_| self.has_zero_negative)) {
-                (None, Some(pooled)) => {
-                    Context::from(wanted.states().zeros_like()).with_added(pooled.zeros_like(), &time_ids)
-                }
-                (text, _) => encode(text.as_deref().unwrap_or(""))?,
-            };
 
         let predict = |input: Tensor<5>, timestep: f32, context: &Context| {
             let output = unet.forward_video(input, &[timestep], context.clone())?;
@@ -126,9 +118,13 @@ impl Pipeline {
         Ok(Frames::from_tensor(pixels))
     }
 
+    fn encode(&self, text: &str, framing: Framing, guidance: Guidance) -> Result<Context, PipelineError> {
+        Ok(self.model.encode(&self.prompter.prompt(&[text], &[framing], guidance)?)?)
+    }
+
     /// `[1, C, F, H, W]`.
     fn noise(&self, sampling: &Sampling) -> Result<Tensor<5>, PipelineError> {
-        let (vae, is_video) = (self.vae.config(), self.model.unet().config().is_inflated());
+        let (vae, is_video) = (self.vae.config(), self.prompter.family.is_video());
         let (channels, reduction) = (vae.latent_channels(), vae.reduction());
         let (mut frames, mut size, mut given) =
             (sampling.frames.unwrap_or(if is_video { 8 } else { 1 }), sampling.size, None);

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gradzoo_models::{ModelFolder, StableDiffusionConfig};
+use gradzoo_models::{ClipTextConfig, ModelFolder, StableDiffusionConfig};
 use gradzoo_ops::files::FileError;
 
 use crate::error::refuse;
@@ -11,7 +11,6 @@ use crate::{ClipTokenizer, PipelineError};
 
 /// Whose tokenizer a single file gets, as in diffusers. All published models have the same vocabulary.
 const USUAL_TOKENIZER: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
-pub(crate) const TOKENIZERS: [&str; 2] = ["tokenizer", "tokenizer_2"];
 
 /// A model to load. Each path may also be a Hugging Face name.
 #[derive(Clone, Debug, Default)]
@@ -81,36 +80,54 @@ impl ModelSource {
         folder: &ModelFolder,
         config: &StableDiffusionConfig,
     ) -> Result<Vec<ClipTokenizer>, PipelineError> {
-        let open = |(index, name): (usize, &&str)| {
-            let root = match (&self.tokenizer, folder.component(name)) {
-                (Some(other), _) => locate(other, None, false)?,
-                (None, Some(own)) => return Ok(ClipTokenizer::open(&own)?),
-                (None, None) => match self
-                    .model
-                    .is_file()
-                    .then(|| locate(USUAL_TOKENIZER.as_ref(), None, false).ok())
-                    .flatten()
-                {
-                    Some(usual) => usual,
-                    None => {
-                        return refuse(
-                            "tokenizer_name",
-                            "a folder with CLIP's `vocab.json` and `merges.txt`",
-                            format!("none, and {} has no `{name}`", self.model.display()),
-                        );
-                    }
-                },
-            };
-            // A borrowed tokenizer has the right words, but OpenCLIP's encoders were trained with other padding.
-            let is_open_clip = index == 1 || config.unet().context_width() == 1024;
-            let (is_own, tokenizer) = (
-                index == 1 && root.join(name).exists(),
-                ClipTokenizer::open(&inside(inside(root, name), TOKENIZERS[0]))?,
-            );
-            Ok(if is_open_clip && !is_own { tokenizer.padding_with_zero()? } else { tokenizer })
-        };
-        TOKENIZERS[..config.text_encoders().len()].iter().enumerate().map(open).collect()
+        let mut tokenizers = Vec::new();
+        for encoder in config.text_encoders() {
+            let tokenizer = self.tokenizer_for(folder, encoder)?;
+            if tokenizer.size() > encoder.vocabulary() {
+                let expected = format!("ids below the text encoder's `vocab_size`, {}", encoder.vocabulary());
+                return Err(FileError::malformed(tokenizer.folder(), expected, tokenizer.size() - 1).into());
+            }
+            tokenizers.push(tokenizer);
+        }
+        Ok(tokenizers)
     }
+
+    fn tokenizer_for(
+        &self,
+        folder: &ModelFolder,
+        encoder: &ClipTextConfig,
+    ) -> Result<ClipTokenizer, PipelineError> {
+        let name = tokenizer_of(encoder);
+        let root = match (&self.tokenizer, folder.component(&name)) {
+            (Some(other), _) => locate(other, None, false)?,
+            (None, Some(own)) => return Ok(ClipTokenizer::open(&own)?),
+            (None, None) => self.usual_tokenizer(&name)?,
+        };
+        let is_second = name != "tokenizer";
+        if is_second && root.join(&name).is_dir() {
+            return Ok(ClipTokenizer::open(&root.join(&name))?);
+        }
+        // A borrowed tokenizer has the right words, but OpenCLIP's encoders were trained with other padding.
+        let is_open_clip = is_second || encoder.width() == 1024;
+        let tokenizer = ClipTokenizer::open(&inside(root, "tokenizer"))?;
+        Ok(if is_open_clip { tokenizer.padding_with_zero()? } else { tokenizer })
+    }
+
+    /// The folder of the tokenizer that a single file gets.
+    fn usual_tokenizer(&self, name: &str) -> Result<PathBuf, PipelineError> {
+        if self.model.is_file()
+            && let Ok(usual) = locate(USUAL_TOKENIZER.as_ref(), None, false)
+        {
+            return Ok(usual);
+        }
+        let found = format!("none, and {} has no `{name}`", self.model.display());
+        refuse("tokenizer_name", "a folder with CLIP's `vocab.json` and `merges.txt`", found)
+    }
+}
+
+/// The component that tokenizes for this encoder.
+pub(crate) fn tokenizer_of(encoder: &ClipTextConfig) -> String {
+    encoder.component().replace("text_encoder", "tokenizer")
 }
 
 fn inside(folder: PathBuf, component: &str) -> PathBuf {

@@ -43,7 +43,7 @@ pub enum TrainError {
     /// A setting makes no sense.
     #[error("{setting}: expected {expected}, found {found}")]
     #[non_exhaustive]
-    Setting { setting: &'static str, expected: &'static str, found: String },
+    Setting { setting: &'static str, expected: String, found: String },
     /// No parameter is a trainable leaf.
     #[error("no parameter is trainable; build the model on an autodiff device, and move it with `fork`")]
     NothingTrainable,
@@ -67,8 +67,8 @@ pub enum TrainError {
 
 impl TrainError {
     /// A [`TrainError::Setting`].
-    pub fn setting(setting: &'static str, expected: &'static str, found: impl ToString) -> Self {
-        Self::Setting { setting, expected, found: found.to_string() }
+    pub fn setting(setting: &'static str, expected: impl ToString, found: impl ToString) -> Self {
+        Self::Setting { setting, expected: expected.to_string(), found: found.to_string() }
     }
 }
 

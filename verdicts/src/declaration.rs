@@ -34,6 +34,17 @@ pub struct Exemption {
     pub reason: String,
 }
 
+impl Exemption {
+    /// The one that gives the parameters of these `patterns` this `verdict`.
+    pub fn new(
+        verdict: Verdict,
+        patterns: impl IntoIterator<Item = impl Into<String>>,
+        reason: &str,
+    ) -> Self {
+        Self { verdict, patterns: patterns.into_iter().map(Into::into).collect(), reason: reason.to_owned() }
+    }
+}
+
 /// Why a declaration does not fit a model.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

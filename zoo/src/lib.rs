@@ -12,20 +12,19 @@
 mod case;
 mod engine;
 mod error;
-mod family;
 mod faults;
-mod hallo;
+mod matrix;
+mod member;
 mod memory;
 mod parity;
 mod plan;
-mod recipes;
 mod source;
-mod stable_diffusion;
+mod subject;
 mod suite;
 
 pub use error::ZooError;
-pub use family::cells;
 pub use faults::{Fault, faults};
+pub use matrix::cells;
 pub use parity::{Parity, parity, parity_on};
 pub use plan::Plan;
 pub use suite::Suite;

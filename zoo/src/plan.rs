@@ -7,8 +7,8 @@ use gradzoo_conformance::{Cell, CellReport, Checker, Report};
 use gradzoo_training::threads::{joined, on_threads};
 
 use crate::ZooError;
-use crate::family::{Family, Member};
 use crate::faults::Setup;
+use crate::member::Member;
 use crate::memory::shortage;
 use crate::source::Source;
 
@@ -38,9 +38,9 @@ impl Plan {
         command: String,
     ) -> Result<Self, ZooError> {
         let mut members = HashMap::new();
-        for family in Family::ALL.into_iter().chain([Family::Toy]) {
-            if cells.iter().any(|cell| cell.family() == family.name()) {
-                members.insert(family.name().to_owned(), family.member(source, setup)?);
+        for cell in &cells {
+            if !members.contains_key(cell.family()) {
+                members.insert(cell.family().to_owned(), Member::new(cell.family(), source, setup)?);
             }
         }
         let Source { memory, random_weights: has_random_weights, .. } = *source;

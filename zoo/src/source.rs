@@ -6,22 +6,16 @@ use std::path::Path;
 use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_lora::Lora;
-use gradzoo_models::{HalloConfig, ModelFolder, StableDiffusionConfig, UnetConfig};
+use gradzoo_models::{ModelFolder, UnetConfig};
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{Pattern, devices, params};
 
 use crate::ZooError;
 use crate::case::{CASE_FILE, Case};
-use crate::family::Family;
 use crate::memory::{self, Footprint};
-use crate::recipes::Adapted;
 
 /// From this many parameters on, a model counts as real-size.
 const REAL_SIZE: f64 = 5e7;
-/// The frames of a clip. With fewer, sparse-causal attention would see only the first.
-pub(crate) const FRAMES: usize = 3;
-/// The rank and alpha of new adapters. They differ so that a lost scale would show.
-const NEW_ADAPTERS: (usize, f64) = (4, 8.0);
 
 pub(crate) struct Source {
     /// Without a folder, the family's tiny preset.
@@ -36,7 +30,8 @@ pub(crate) struct Source {
     pub(crate) device: Device,
     /// The bytes of its memory that were free at the start.
     pub(crate) memory: f64,
-    adapters: BTreeMap<String, Lora>,
+    /// A parity case's own, by component.
+    pub(crate) adapters: BTreeMap<String, Lora>,
 }
 
 /// The size of a micro-batch.
@@ -79,22 +74,6 @@ impl Source {
         })
     }
 
-    /// The family that the folder's configs describe, then any that can be made of it. Without a folder, none.
-    pub(crate) fn families(&self) -> Result<&'static [Family], ZooError> {
-        let Some(folder) = &self.folder else {
-            return Ok(&[]);
-        };
-        if folder.component("unet").is_none() && HalloConfig::describes(folder) {
-            return Ok(&[Family::Hallo]);
-        }
-        Ok(match StableDiffusionConfig::from_folder(folder)?.unet() {
-            unet if unet.is_inflated() => &[Family::TuneAVideo],
-            unet if unet.pooled_width().is_some() => &[Family::Sdxl],
-            unet if unet.uses_linear_projection() => &[Family::Sd21, Family::TuneAVideo],
-            _ => &[Family::Sd15, Family::TuneAVideo],
-        })
-    }
-
     /// Gives the `lazy` model the weights that `load` reads, except where they are to be random or fresh.
     pub(crate) fn fill<M: Module>(
         &self,
@@ -113,13 +92,6 @@ impl Source {
         let mut values: HashMap<_, _> = params::values(&load(folder)?).into_iter().collect();
         values.retain(|name, _| !self.fresh.iter().any(|pattern| pattern.matches(name)));
         Ok(params::load(lazy, |name| values.remove(name)))
-    }
-
-    /// The adapters of a component: the case's own if it has some, and otherwise new ones on `targets`.
-    pub(crate) fn adapters(&self, component: &'static str, targets: &[&str]) -> Adapted {
-        let new =
-            || Lora::new(NEW_ADAPTERS.0, NEW_ADAPTERS.1).within(component).targets(targets.iter().copied());
-        (component, self.adapters.get(component).cloned().unwrap_or_else(new))
     }
 
     /// Chooses the batch and the latent's side for a `lazy` model, in which the patterns `trained` train.

@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 
 use gradzoo_conformance::Cell;
+use gradzoo_families::AnyFamily;
 use gradzoo_ops::{Pattern, Precision, devices};
 use gradzoo_training::Transport;
 
 use crate::engine::Engine;
-use crate::family::Family;
+use crate::faults::TOY;
+use crate::matrix::cells_of;
+use crate::member::family_named;
 use crate::source::Source;
 use crate::{Fault, Plan, ZooError};
 
@@ -134,12 +137,15 @@ impl Suite {
         let source = Source::open(model, self.random_weights, &self.fresh, self.latent, self.seed, &device)?;
         let mut cells = Vec::new();
         for family in self.choose_families(&source, fault)? {
-            cells.extend(fault.map_or_else(|| family.cells(&ranks), |fault| vec![fault.cell(family)]));
+            match fault {
+                Some(fault) => cells.push(fault.cell(family)),
+                None => cells.extend(cells_of(family_named(family)?, &ranks)),
+            }
         }
         let all = match (fault, &self.model) {
             (Some(_), _) => 1,
             (None, Some(_)) => cells.len(),
-            (None, None) => Family::ALL.iter().map(|family| family.cells(&ranks).len()).sum(),
+            (None, None) => AnyFamily::ALL.iter().map(|&family| cells_of(family, &ranks).len()).sum(),
         };
         let setup = fault.map(|fault| fault.setup(self.is_repaired)).transpose()?;
         let (cells, precisions) = self.filter(&cells)?;
@@ -149,41 +155,42 @@ impl Suite {
             .one_at_a_time(takes_turns))
     }
 
-    fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<Family>, ZooError> {
-        let asked: Vec<_> = self.families.iter().map(|name| Family::named(name)).collect::<Result<_, _>>()?;
-        let names =
-            |families: &[Family]| Vec::from_iter(families.iter().map(|family| family.name())).join(" or ");
-        let (found, wanted) = (source.families()?, fault.map_or(&Family::ALL[..], Fault::families));
-        let chosen = match (found, asked.is_empty()) {
+    /// The names of the families whose cells are on offer.
+    fn choose_families(&self, source: &Source, fault: Option<&Fault>) -> Result<Vec<&'static str>, ZooError> {
+        let names = |families: &[AnyFamily]| Vec::from_iter(families.iter().map(|family| family.name()));
+        let asked =
+            names(&self.families.iter().map(|name| family_named(name)).collect::<Result<Vec<_>, _>>()?);
+        let wanted = fault.map_or(names(AnyFamily::ALL), |fault| fault.families().to_vec());
+        let offered = match &source.folder {
+            Some(folder) => names(&AnyFamily::of_folder(folder)?),
+            None => names(AnyFamily::ALL),
+        };
+        let chosen = if !asked.is_empty() {
+            offered.iter().copied().filter(|name| asked.contains(name)).collect()
+        } else if source.folder.is_some() {
+            vec![*offered.iter().find(|name| wanted.contains(name)).unwrap_or(&offered[0])]
+        } else if fault.is_some() && self.cells.is_empty() {
             // A fault runs on one family, unless a filter is there to choose among them.
-            ([], true) if fault.is_some() && self.cells.is_empty() => wanted[..1].to_vec(),
-            ([], true) => wanted.to_vec(),
-            ([], false) => Family::ALL.into_iter().filter(|family| asked.contains(family)).collect(),
-            ([own, ..], true) => vec![*found.iter().find(|family| wanted.contains(family)).unwrap_or(own)],
-            (_, false) => found.iter().copied().filter(|family| asked.contains(family)).collect(),
+            wanted[..1].to_vec()
+        } else {
+            wanted.clone()
         };
         if chosen.is_empty() {
             return Err(ZooError::option(
                 "family",
-                format!("{} for this model", names(found)),
-                names(&asked),
+                format!("{} for this model", offered.join(" or ")),
+                asked.join(" or "),
             ));
         }
-        if wanted == [Family::Toy] && chosen != wanted {
-            return Err(ZooError::option(
-                "inject",
-                "no --model or --family, as this fault has its own network",
-                names(&chosen),
-            ));
+        if chosen.iter().all(|name| wanted.contains(name)) {
+            return Ok(chosen);
         }
-        match fault.filter(|fault| !chosen.iter().all(|family| fault.families().contains(family))) {
-            Some(fault) => Err(ZooError::option(
-                "inject",
-                format!("a model of the family {}", names(fault.families())),
-                names(&chosen),
-            )),
-            None => Ok(chosen),
-        }
+        let expected = if wanted == [TOY] {
+            "no --model or --family, as this fault has its own network".to_owned()
+        } else {
+            format!("a model of the family {}", wanted.join(" or "))
+        };
+        Err(ZooError::option("inject", expected, chosen.join(" or ")))
     }
 
     /// It also returns how many precisions were on offer.
@@ -206,24 +213,33 @@ impl Suite {
     fn command(&self) -> String {
         // No path or argument can hold the one character that cannot be quoted.
         let quote = |text: String| shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into_owned();
-        let options = [
-            self.model.as_ref().map(|folder| format!(" --model {}", quote(folder.display().to_string()))),
-            (self.random_weights && self.model.is_some()).then(|| " --random-weights".to_owned()),
-            self.model.as_ref().map(|_| self.families.iter().flat_map(|name| [" --family ", name]).collect()),
-            Some(
-                self.fresh
-                    .iter()
-                    .flat_map(|pattern| [" --fresh ".to_owned(), quote(pattern.clone())])
-                    .collect(),
-            ),
-            self.latent.map(|side| format!(" --latent {side}")),
-            self.fault.as_ref().map(|fault| format!(" --inject {fault}")),
-            (self.is_repaired && self.fault.is_some()).then(|| " --repaired".to_owned()),
-            (self.seed != 0).then(|| format!(" --seed {}", self.seed)),
-            Some(self.engine.options()),
-        ];
-        let launcher =
+        let mut command =
             self.engine.processes().map(|count| format!("mpirun -np {count} ")).unwrap_or_default();
-        options.into_iter().flatten().fold(launcher + "gradzoo check", |command, option| command + &option)
+        command += "gradzoo check";
+        if let Some(folder) = &self.model {
+            command += &format!(" --model {}", quote(folder.display().to_string()));
+            if self.random_weights {
+                command += " --random-weights";
+            }
+            for name in &self.families {
+                command += &format!(" --family {name}");
+            }
+        }
+        for pattern in &self.fresh {
+            command += &format!(" --fresh {}", quote(pattern.clone()));
+        }
+        if let Some(side) = self.latent {
+            command += &format!(" --latent {side}");
+        }
+        if let Some(fault) = &self.fault {
+            command += &format!(" --inject {fault}");
+            if self.is_repaired {
+                command += " --repaired";
+            }
+        }
+        if self.seed != 0 {
+            command += &format!(" --seed {}", self.seed);
+        }
+        command + &self.engine.options()
     }
 }

@@ -8,7 +8,7 @@ use burn::tensor::{DType, Device, Tensor};
 use gradzoo_checkpointing::{block_paths, disable};
 use gradzoo_ops::{AnyTensor, Precision, Rng, custom_vjp, devices, params, seeded, stats};
 use gradzoo_training::{StepConfig, TrainError, evaluate};
-use gradzoo_verdicts::{Scope, Verdict};
+use gradzoo_verdicts::Scope;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
@@ -259,10 +259,7 @@ impl Checker {
         if let Some(dtype) = self.dtype {
             model = cast(&model, dtype);
         }
-        let exemptions = recipe.declaration.exemptions.iter();
-        let unreachable = exemptions.filter(|exemption| exemption.verdict == Verdict::Frozen);
-        let mut techniques =
-            recipe.techniques.clone().freeze(unreachable.flat_map(|exemption| &exemption.patterns));
+        let mut techniques = recipe.preparation();
         if cell.checkpointing == Checkpointing::Block {
             if block_paths(&model).is_empty() {
                 return Err(Stop::Skip("the model marks no block".to_owned()));

@@ -18,7 +18,7 @@ pub struct ClipTextConfig {
     pub(super) positions: usize,
     pub(super) width: usize,
     pub(super) mlp_width: usize,
-    pub(super) layers: usize,
+    pub(crate) layers: usize,
     pub(super) heads: usize,
     pub(super) quick_gelu: bool,
     pub(super) epsilon: f64,
@@ -122,6 +122,16 @@ impl ClipTextConfig {
     /// The width of a token.
     pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// Its place in a pipeline: `text_encoder_2` if it has a projection, and otherwise `text_encoder`.
+    pub fn component(&self) -> &'static str {
+        if self.pooling.is_some() { "text_encoder_2" } else { "text_encoder" }
+    }
+
+    /// The name of its class in transformers.
+    pub fn class(&self) -> &'static str {
+        if self.pooling.is_some() { WITH_PROJECTION } else { "CLIPTextModel" }
     }
 
     /// The id that ends a prompt: the last of the vocabulary, unless an encoder with a projection names another.

@@ -6,7 +6,6 @@ use gradzoo_ops::files::FileError;
 
 use super::ClipText;
 use crate::input::check_shape;
-use crate::layers::take_rows;
 use crate::{InputError, ModelFolder, Tokens};
 
 /// SDXL's two text encoders as one module. Parameter names begin with `text_encoder.` and `text_encoder_2.`.
@@ -83,17 +82,8 @@ impl DualClip {
     /// The states have no final norm. The pooled vector projects the second encoder's normed state at the end token.
     pub fn forward(&self, tokens: &Tokens, tokens_2: &Tokens) -> Result<(Tensor<3>, Tensor<2>), InputError> {
         check_shape("input_ids_2", tokens_2.dims(), tokens.dims())?;
-        let (encoder, of_second) = (&self.text_encoder_2, |error: InputError| error.of("input_ids_2"));
-        let ends = tokens_2
-            .ends(encoder.config.pooling.and_then(|pooling| pooling.end_token), encoder.config.vocabulary)
-            .map_err(of_second)?;
         let first = self.text_encoder.begin(tokens, self.skipped_layers)?;
-        let second = encoder.begin(tokens_2, self.skipped_layers).map_err(of_second)?;
-
-        let normed: Tensor<2> = encoder.finish(second.clone(), self.skipped_layers).flatten(0, 1);
-        let rows = ends.into_iter().enumerate().map(|(prompt, end)| prompt * tokens.dims()[1] + end);
-        let pooled =
-            encoder.text_projection.iter().fold(take_rows(normed, rows), |x, layer| layer.forward(x));
+        let (second, pooled) = self.text_encoder_2.states_and_pooled(tokens_2, self.skipped_layers)?;
         Ok((Tensor::cat(vec![first, second], 2), pooled))
     }
 }

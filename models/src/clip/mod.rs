@@ -17,7 +17,7 @@ pub use dual::DualClip;
 use layer::Layer;
 
 use crate::input::{ANY, check_shape};
-use crate::layers::{Dense, Embedding, Init, LayerNorm};
+use crate::layers::{Dense, Embedding, Init, LayerNorm, take_rows};
 use crate::weights::{self, Format};
 use crate::{InputError, Precision, Tokens};
 
@@ -129,6 +129,12 @@ impl ClipText {
         Ok(self.text_model.embeddings.inner().look_up(self.ids(tokens)?))
     }
 
+    /// The start of a new token of this many `vectors`, `[N, D]`: each is the mean embedding of the ids of `words`.
+    pub fn token_like(&self, words: &[usize], vectors: usize) -> Result<Tensor<2>, InputError> {
+        let mean: Tensor<2> = self.embed(&Tokens::new([words])?)?.mean_dim(1).squeeze_dim(0);
+        Ok(mean.repeat_dim(0, vectors))
+    }
+
     fn ids(&self, tokens: &Tokens) -> Result<Tensor<2, Int>, InputError> {
         let added = self.added_tokens().map_or(0, |rows| rows.dims()[0]);
         let device = self.text_model.embeddings.inner().token_embedding.device();
@@ -145,7 +151,28 @@ impl ClipText {
         Ok(self.finish(self.begin(tokens, 0)?, 0))
     }
 
-    /// The states before the last `skipped` layers, without a norm.
+    /// What SDXL takes from its second encoder for tokens `[B, L]`: the states `[B, L, D]` from before the last
+    /// `skipped` layers, and the projection `[B, P]` of the normed state at the end token.
+    pub(crate) fn states_and_pooled(
+        &self,
+        tokens: &Tokens,
+        skipped: usize,
+    ) -> Result<(Tensor<3>, Tensor<2>), InputError> {
+        let of_second = |error: InputError| error.of("input_ids_2");
+        let end_token = self.config.pooling.and_then(|pooling| pooling.end_token);
+        let ends = tokens.ends(end_token, self.config.vocabulary).map_err(of_second)?;
+        let states = self.begin(tokens, skipped).map_err(of_second)?;
+
+        let normed: Tensor<2> = self.finish(states.clone(), skipped).flatten(0, 1);
+        let rows = ends.into_iter().enumerate().map(|(prompt, end)| prompt * tokens.dims()[1] + end);
+        let mut pooled = take_rows(normed, rows);
+        if let Some(projection) = &self.text_projection {
+            pooled = projection.forward(pooled);
+        }
+        Ok((states, pooled))
+    }
+
+    /// Tokens `[B, L]` to the states `[B, L, D]` before the last `skipped` layers, without a norm.
     fn begin(&self, tokens: &Tokens, skipped: usize) -> Result<Tensor<3>, InputError> {
         let TextModel { embeddings, encoder, .. } = &self.text_model;
         let x = embeddings.call(self.ids(tokens)?, Embeddings::forward);

@@ -9,7 +9,7 @@ use crate::{ClipTextConfig, ModelFolder, NoiseSchedule, UnetConfig};
 /// The architecture of Stable Diffusion 1.5 or 2.1, of SDXL, or of Tune-A-Video.
 #[derive(Clone, Debug)]
 pub struct StableDiffusionConfig {
-    /// None, one, or SDXL's two.
+    /// In the order of their [components](ClipTextConfig::component).
     pub(super) encoders: Vec<ClipTextConfig>,
     pub(super) unet: UnetConfig,
     pub(super) schedule: NoiseSchedule,
@@ -22,24 +22,30 @@ impl StableDiffusionConfig {
             return Self::from_single_file(file);
         }
         let unet = UnetConfig::from_file(&folder.required("unet")?.join(CONFIG))?;
-        let names = ["text_encoder", "text_encoder_2"];
-        let count = match names.map(|name| folder.component(name).is_some()) {
-            [false, false] => 0,
-            _ if unet.pooled_width().is_some() => 2,
-            [_, false] => 1,
-            _ => {
-                return Err(unet
-                    .json
-                    .refuse("addition_embed_type", "\"text_time\", as there is a `text_encoder_2`"));
+        let has = |name| folder.component(name).is_some();
+        let is_sdxl = unet.pooled_width().is_some();
+        if has("text_encoder_2") && !is_sdxl {
+            return Err(unet
+                .json
+                .refuse("addition_embed_type", "\"text_time\", as there is a `text_encoder_2`"));
+        }
+        let read = |name| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
+        let mut encoders = Vec::new();
+        if has("text_encoder") {
+            encoders.push(read("text_encoder")?);
+            encoders[0].expect_projection(false)?;
+        }
+        if is_sdxl && (has("text_encoder") || has("text_encoder_2")) {
+            let second = read("text_encoder_2")?;
+            second.expect_projection(true)?;
+            if second.width() < unet.context_width() {
+                folder.required("text_encoder")?;
             }
-        };
-        let encoder = |name: &&str| ClipTextConfig::from_file(&folder.required(name)?.join(CONFIG));
-        let encoders = names[..count].iter().map(encoder).collect::<Result<_, _>>()?;
+            encoders.push(second);
+        }
         let marked = folder.single_file.as_ref().and_then(marked_schedule);
         let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
-        let config = Self { encoders, unet, schedule };
-        config.check_encoders()?;
-        Ok(config)
+        Self { encoders, unet, schedule }.fitted()
     }
 
     /// The published architecture that the file's tensors are of.
@@ -59,24 +65,24 @@ impl StableDiffusionConfig {
         })
     }
 
-    fn check_encoders(&self) -> Result<(), FileError> {
-        for (index, encoder) in self.encoders.iter().enumerate() {
-            encoder.expect_projection(index == 1)?;
-            if let Some((pooling, width)) = encoder.pooling.zip(self.unet.pooled_width())
-                && pooling.width != width
-            {
-                let expected = format!("{width}, which is what the UNet takes beside its time ids");
-                return Err(encoder.json.refuse("projection_dim", expected));
-            }
+    /// Refuses encoders that do not give what the UNet takes. The pooled vector's width settles the number of time ids.
+    fn fitted(mut self) -> Result<Self, FileError> {
+        for encoder in &self.encoders {
+            let Some(pooling) = encoder.pooling else { continue };
+            self.unet = self.unet.with_pooled_width(pooling.width).ok_or_else(|| {
+                let width = self.unet.pooled_width().unwrap_or_default();
+                encoder.json.refuse(
+                    "projection_dim",
+                    format!("{width}, which is what the UNet takes beside its time ids"),
+                )
+            })?;
         }
         let width: usize = self.encoders.iter().map(ClipTextConfig::width).sum();
-        if self.encoders.is_empty() || width == self.unet.context_width() {
-            return Ok(());
+        if !self.encoders.is_empty() && width != self.unet.context_width() {
+            let expected = format!("the text encoders' `hidden_size` in all, {width}");
+            return Err(self.unet.json.refuse("cross_attention_dim", expected));
         }
-        Err(self
-            .unet
-            .json
-            .refuse("cross_attention_dim", format!("the text encoders' `hidden_size` in all, {width}")))
+        Ok(self)
     }
 
     /// Stable Diffusion 1.5.
@@ -128,13 +134,18 @@ impl StableDiffusionConfig {
         Self::sd15_tiny().inflated().expect("the presets are valid")
     }
 
-    fn predicting_noise(encoders: Vec<ClipTextConfig>, unet: UnetConfig) -> Self {
+    pub(super) fn predicting_noise(encoders: Vec<ClipTextConfig>, unet: UnetConfig) -> Self {
         Self { encoders, unet, schedule: NoiseSchedule::epsilon() }
     }
 
     /// The same with Tune-A-Video's UNet.
     pub fn inflated(self) -> Result<Self, FileError> {
         Ok(Self { unet: self.unet.inflated()?, ..self })
+    }
+
+    /// The same for prompts that are already encoded.
+    pub fn without_text_encoders(self) -> Self {
+        Self { encoders: Vec::new(), ..self }
     }
 
     /// The same with another schedule.

@@ -36,9 +36,10 @@ pub struct StableDiffusion {
 impl StableDiffusionConfig {
     /// Builds the model with random weights, which are not allocated until they are used.
     pub fn init(&self, rng: &Rng, device: &Device) -> StableDiffusion {
+        let encoder = |name| self.encoders.iter().find(|config| config.component() == name);
         StableDiffusion {
-            text_encoder: self.encoders.first().map(|config| config.init(rng, device)),
-            text_encoder_2: self.encoders.get(1).map(|config| config.init(&rng.fork("second"), device)),
+            text_encoder: encoder("text_encoder").map(|config| config.init(rng, device)),
+            text_encoder_2: encoder("text_encoder_2").map(|config| config.init(&rng.fork("second"), device)),
             unet: self.unet.init(rng, device),
             skipped_layers: DualClip::SKIPPED_LAYERS,
             schedule: self.schedule.clone(),
@@ -73,10 +74,8 @@ impl StableDiffusion {
     pub fn save(&self, folder: &Path, precision: Precision) -> Result<(), FileError> {
         crate::weights::refuse_adapters(self, folder)?;
         self.unet.save(&folder.join("unet"), precision)?;
-        for (name, encoder) in
-            [("text_encoder", &self.text_encoder), ("text_encoder_2", &self.text_encoder_2)]
-        {
-            encoder.iter().try_for_each(|encoder| encoder.save(&folder.join(name), precision))?;
+        for encoder in self.text_encoders() {
+            encoder.save(&folder.join(encoder.config().component()), precision)?;
         }
         self.schedule.save(folder)
     }
@@ -102,19 +101,26 @@ impl StableDiffusion {
 
     /// Sets the layer that SDXL takes its context from, as [`DualClip::skip_layers`] does.
     pub fn skip_clip_layers(self, layers: usize) -> Result<Self, InputError> {
-        let clip =
-            self.dual_clip().ok_or_else(|| InputError::new("layers", "SDXL's two encoders", "fewer"))?;
-        Ok(Self { skipped_layers: clip.skip_layers(layers)?.skipped_layers, ..self })
+        if self.text_encoder_2.is_none() {
+            return Err(InputError::new("layers", "a model of SDXL with its encoders", "another"));
+        }
+        let most = self.text_encoders().iter().map(|encoder| encoder.config().layers).min().unwrap_or(0);
+        if layers > most {
+            return Err(InputError::new(
+                "layers",
+                format!("at most the {most} that every encoder has"),
+                layers,
+            ));
+        }
+        Ok(Self { skipped_layers: layers, ..self })
     }
 
-    /// [Adds](ClipText::add_tokens) these `rows` to the first text encoder, or with `index` 1 to the second.
+    /// [Adds](ClipText::add_tokens) these `rows` `[N, D]` to the [text encoder](Self::text_encoders) with this `index`.
     pub fn add_tokens(mut self, index: usize, rows: Tensor<2>) -> Result<Self, InputError> {
-        let place = [&mut self.text_encoder, &mut self.text_encoder_2]
-            .into_iter()
-            .nth(index)
-            .filter(|place| place.is_some());
-        let place = place.ok_or_else(|| InputError::new("index", "that of a text encoder", index))?;
-        *place = place.take().map(|encoder| encoder.add_tokens(rows)).transpose()?;
+        let Some(encoder) = self.text_encoder.iter_mut().chain(&mut self.text_encoder_2).nth(index) else {
+            return Err(InputError::new("index", "that of a text encoder", index));
+        };
+        *encoder = encoder.clone().add_tokens(rows)?;
         Ok(self)
     }
 
@@ -132,8 +138,8 @@ impl StableDiffusion {
     pub fn configs(&self) -> Vec<(&'static str, &serde_json::Map<String, serde_json::Value>)> {
         let mut configs =
             vec![("unet", self.unet.config().json.keys()), ("scheduler", self.schedule.json.keys())];
-        for (name, encoder) in ["text_encoder", "text_encoder_2"].into_iter().zip(self.text_encoders()) {
-            configs.push((name, encoder.config().json.keys()));
+        for encoder in self.text_encoders() {
+            configs.push((encoder.config().component(), encoder.config().json.keys()));
         }
         configs
     }
@@ -161,18 +167,30 @@ impl StableDiffusion {
 
     /// The UNet's context for a prompt.
     pub fn encode(&self, prompt: &Prompt) -> Result<Context, InputError> {
-        let refuse = |expected, found| Err(InputError::new("input_ids", expected, found));
-        match (&prompt.0, &self.text_encoder, self.dual_clip()) {
-            (Source::Encoded(context), ..) => Ok(*context.clone()),
-            (_, None, _) => refuse("encoded states, since the model has no text encoder", "tokens"),
-            (Source::Tokens(tokens), Some(encoder), None) => Ok(encoder.forward(tokens)?.into()),
-            (Source::Tokens(_), _, Some(_)) => refuse("a `Prompt::sdxl`, for two encoders", "tokens for one"),
-            (Source::Sdxl(..), _, None) => refuse("tokens for one encoder", "a `Prompt::sdxl`"),
-            (Source::Sdxl(tokens, tokens_2, time_ids), _, Some(clip)) => {
-                let (states, pooled) = clip.forward(tokens, tokens_2)?;
-                Ok(Context::from(states).with_added(pooled, time_ids))
+        let (tokens, time_ids) = match &prompt.0 {
+            Source::Encoded(context) => return Ok(*context.clone()),
+            Source::Tokens { tokens, time_ids } => (tokens, time_ids),
+        };
+        let (states, pooled) = match (&tokens[..], &self.text_encoders()[..], self.dual_clip()) {
+            ([first, second], _, Some(clip)) => clip.forward(first, second)?,
+            ([only], [encoder], _) if self.text_encoder_2.is_some() => {
+                encoder.states_and_pooled(only, self.skipped_layers)?
             }
-        }
+            ([only], [encoder], _) => return Ok(encoder.forward(only)?.into()),
+            (_, [], _) => {
+                return Err(InputError::new(
+                    "input_ids",
+                    "encoded states, since the model has no text encoder",
+                    "tokens",
+                ));
+            }
+            (tokens, encoders, _) => {
+                let expected =
+                    format!("tokens for each of the model's text encoders, which are {}", encoders.len());
+                return Err(InputError::new("input_ids", expected, format!("tokens for {}", tokens.len())));
+            }
+        };
+        Ok(Context::from(states).with_added(pooled, time_ids))
     }
 
     /// The DDPM loss on clean `latents` `[B, C, H, W]`: draws a timestep for each sample and noise for each
@@ -181,7 +199,8 @@ impl StableDiffusion {
     /// A UNet that takes more channels than it predicts, as one for inpainting does, gets the further channels
     /// of `latents` without noise.
     pub fn loss(&self, latents: Tensor<4>, prompt: &Prompt, rng: &mut Rng) -> Result<Tensor<1>, InputError> {
-        self.denoising_loss(latents, rng, |noisy, times| {
+        let timesteps = self.schedule.draw(latents.dims()[0], rng);
+        self.denoising_loss(latents, &timesteps, rng, |noisy, times| {
             self.unet.forward(noisy, times, self.encode(prompt)?)
         })
     }
@@ -195,7 +214,19 @@ impl StableDiffusion {
         prompt: &Prompt,
         rng: &mut Rng,
     ) -> Result<Tensor<1>, InputError> {
-        self.denoising_loss(latents, rng, |noisy, times| {
+        let timesteps = self.schedule.draw(latents.dims()[0], rng);
+        self.video_loss_at(latents, &timesteps, prompt, rng)
+    }
+
+    /// The [same](Self::video_loss) at given timesteps, one for each of the clips `[B, C, F, H, W]`.
+    pub fn video_loss_at(
+        &self,
+        latents: Tensor<5>,
+        timesteps: &[usize],
+        prompt: &Prompt,
+        rng: &mut Rng,
+    ) -> Result<Tensor<1>, InputError> {
+        self.denoising_loss(latents, timesteps, rng, |noisy, times| {
             self.unet.forward_video(noisy, times, self.encode(prompt)?)
         })
     }
@@ -203,6 +234,7 @@ impl StableDiffusion {
     fn denoising_loss<const D: usize>(
         &self,
         latents: Tensor<D>,
+        timesteps: &[usize],
         rng: &mut Rng,
         predict: impl FnOnce(Tensor<D>, &[f32]) -> Result<Tensor<D>, InputError>,
     ) -> Result<Tensor<1>, InputError> {
@@ -218,14 +250,13 @@ impl StableDiffusion {
         }
         let latents = widened(latents);
         let clean = latents.clone().narrow(1, 0, predicted);
-        let timesteps = self.schedule.draw(clean.dims()[0], rng);
         let noise = cast(rng.normal(&clean.dims(), 1.0, &clean.device()).into_ranked::<D>(), clean.dtype());
-        let mut noisy = self.schedule.add_noise(clean.clone(), noise.clone(), &timesteps)?;
+        let mut noisy = self.schedule.add_noise(clean.clone(), noise.clone(), timesteps)?;
         if channels > predicted {
             noisy = Tensor::cat(vec![noisy, latents.narrow(1, predicted, channels - predicted)], 1);
         }
         let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
         let prediction = cast(predict(noisy, &times)?, clean.dtype());
-        Ok((prediction - self.schedule.target(clean, noise, &timesteps)?).square().mean())
+        Ok((prediction - self.schedule.target(clean, noise, timesteps)?).square().mean())
     }
 }

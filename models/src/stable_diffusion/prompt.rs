@@ -10,21 +10,25 @@ pub struct Prompt(pub(super) Source);
 
 #[derive(Clone, Debug)]
 pub(super) enum Source {
-    Tokens(Tokens),
-    Sdxl(Tokens, Tokens, Vec<[f32; 6]>),
+    Tokens { tokens: Vec<Tokens>, time_ids: Vec<Vec<f32>> },
     Encoded(Box<Context>),
 }
 
 impl Prompt {
-    /// The tokens of SDXL's two encoders, and each sample's [time ids](Context::with_added).
+    /// The tokens of each text encoder, and each sample's [time ids](Context::with_added) if the UNet takes any.
+    pub fn new(tokens: Vec<Tokens>, time_ids: Vec<Vec<f32>>) -> Self {
+        Self(Source::Tokens { tokens, time_ids })
+    }
+
+    /// The same for SDXL's two encoders and six time ids.
     pub fn sdxl(tokens: Tokens, tokens_2: Tokens, time_ids: &[[f32; 6]]) -> Self {
-        Self(Source::Sdxl(tokens, tokens_2, time_ids.to_vec()))
+        Self::new(vec![tokens, tokens_2], time_ids.iter().map(|ids| ids.to_vec()).collect())
     }
 }
 
 impl From<Tokens> for Prompt {
     fn from(tokens: Tokens) -> Self {
-        Self(Source::Tokens(tokens))
+        Self::new(vec![tokens], Vec::new())
     }
 }
 

@@ -9,7 +9,6 @@ use gradzoo_checkpointing::Block;
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{Rng, params};
 
-use super::config::TIME_IDS;
 use super::plain::PlainStage;
 use super::stage::{Blueprint, Place, Stage};
 use super::time::TimeEmbedding;
@@ -61,10 +60,9 @@ impl UnetConfig {
             time_proj: Block::probe(first),
             time_embedding: Block::probe(TimeEmbedding::new(init, first, self.time_width())),
             add_time_proj: self.added.map(|added| Block::probe(added.id_width)),
-            add_embedding: self.added.map(|added| {
-                let inputs = added.pooled_width + TIME_IDS * added.id_width;
-                Block::probe(TimeEmbedding::new(init, inputs, self.time_width()))
-            }),
+            add_embedding: self
+                .added
+                .map(|added| Block::probe(TimeEmbedding::new(init, added.width, self.time_width()))),
             down_blocks,
             mid_block,
             up_blocks,

@@ -7,9 +7,6 @@ use serde_json::{Value, json};
 
 use super::transformer::Sizes;
 
-/// How many numbers describe an SDXL sample's size and crop.
-pub(crate) const TIME_IDS: usize = 6;
-
 /// The architecture of a conditional UNet, as diffusers describes it.
 #[derive(Clone, Debug)]
 pub struct UnetConfig {
@@ -30,12 +27,29 @@ pub struct UnetConfig {
     pub(crate) activation_factor: f64,
 }
 
-/// SDXL's added conditioning.
+/// SDXL's added conditioning: a pooled text vector, and after it a sinusoid for each time id.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Added {
-    pub(super) pooled_width: usize,
-    /// Of the sinusoid of each time id.
+    /// Of all of it. The config does not say how it divides.
+    pub(super) width: usize,
+    /// Of one sinusoid.
     pub(super) id_width: usize,
+    pub(super) time_ids: usize,
+}
+
+impl Added {
+    /// Two each for the original size and the crop, and then two for the target size or one for an aesthetic score.
+    pub(super) const TIME_IDS: [usize; 2] = [6, 5];
+
+    pub(super) fn pooled_width(self) -> usize {
+        self.width.saturating_sub(self.time_ids * self.id_width)
+    }
+
+    /// The same with as many time ids as leave room for a pooled vector of this width, if some number does.
+    pub(super) fn beside(self, pooled_width: usize) -> Option<Self> {
+        let mut choices = Self::TIME_IDS.into_iter().map(|time_ids| Self { time_ids, ..self });
+        choices.find(|choice| choice.pooled_width() == pooled_width)
+    }
 }
 
 /// One resolution of the UNet.
@@ -91,7 +105,17 @@ impl UnetConfig {
 
     /// The width of the pooled text vector, if the UNet takes one and the time ids, as SDXL's does.
     pub fn pooled_width(&self) -> Option<usize> {
-        self.added.map(|added| added.pooled_width)
+        self.added.map(Added::pooled_width)
+    }
+
+    /// How many [time ids](crate::Context::with_added) a sample has: 6, 5 or none.
+    pub fn time_ids(&self) -> usize {
+        self.added.map_or(0, |added| added.time_ids)
+    }
+
+    /// The same for a text encoder whose pooled vector has this width, if that fits.
+    pub(crate) fn with_pooled_width(&self, width: usize) -> Option<Self> {
+        Some(Self { added: Some(self.added?.beside(width)?), ..self.clone() })
     }
 
     /// Whether this is Tune-A-Video's UNet.

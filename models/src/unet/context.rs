@@ -2,13 +2,18 @@
 
 use burn::tensor::Tensor;
 
-use super::config::TIME_IDS;
-
 /// An encoded prompt: the states `[B, L, D]` that the UNet attends to, and for SDXL its added conditioning.
 #[derive(Clone, Debug)]
 pub struct Context {
     pub(super) states: Tensor<3>,
-    pub(super) added: Option<(Tensor<2>, Vec<[f32; TIME_IDS]>)>,
+    pub(super) added: Option<Pooled>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Pooled {
+    /// `[B, D]`.
+    pub(super) text_embeds: Tensor<2>,
+    pub(super) time_ids: Vec<Vec<f32>>,
 }
 
 impl From<Tensor<3>> for Context {
@@ -19,9 +24,11 @@ impl From<Tensor<3>> for Context {
 
 impl Context {
     /// Adds SDXL's pooled text vector `[B, D]`, and each sample's time ids: the original height and width, the top
-    /// and left of the crop, and the target height and width, in pixels.
-    pub fn with_added(self, text_embeds: Tensor<2>, time_ids: &[[f32; 6]]) -> Self {
-        Self { added: Some((text_embeds, time_ids.to_vec())), ..self }
+    /// and left of the crop, and the target height and width, in pixels. A model with five has an aesthetic score in
+    /// the place of the last two.
+    pub fn with_added(self, text_embeds: Tensor<2>, time_ids: &[impl AsRef<[f32]>]) -> Self {
+        let time_ids = time_ids.iter().map(|ids| ids.as_ref().to_vec()).collect();
+        Self { added: Some(Pooled { text_embeds, time_ids }), ..self }
     }
 
     /// The states.
@@ -31,6 +38,6 @@ impl Context {
 
     /// The pooled text vector, if there is one.
     pub fn text_embeds(&self) -> Option<&Tensor<2>> {
-        self.added.as_ref().map(|(text_embeds, _)| text_embeds)
+        self.added.as_ref().map(|added| &added.text_embeds)
     }
 }

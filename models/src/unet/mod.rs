@@ -22,9 +22,9 @@ use gradzoo_ops::cast;
 
 pub(crate) use conditioning::Conditioning;
 pub(crate) use config::Level;
-use config::TIME_IDS;
 pub use config::UnetConfig;
 pub use context::Context;
+use context::Pooled;
 pub use plain::PlainStage;
 pub(crate) use presets::{sd15_keys, tiny_keys};
 pub(crate) use resnet::Resnet;
@@ -142,25 +142,29 @@ impl<S> Unet<S> {
     /// The embedding of the timesteps, and of SDXL's added conditioning, `[B, T]`.
     fn embed(&self, timesteps: &[f32], context: &Context) -> Result<Tensor<2>, InputError> {
         let (batch, device) = (timesteps.len(), context.states.device());
-        let waves =
-            |width: &Block<usize>, values| width.call(sinusoid(values, *width.inner(), &device), |_, x| x);
+        let waves = |width: &Block<usize>, values: &[f32]| {
+            width.call(sinusoid(values, *width.inner(), &device), |_, x| x)
+        };
         let time = self.time_embedding.call(waves(&self.time_proj, timesteps), TimeEmbedding::forward);
-        let layers = self.config.added.zip(self.add_time_proj.as_ref().zip(self.add_embedding.as_ref()));
-        match (layers, &context.added) {
-            (None, None) => Ok(time),
-            (None, Some(_)) => {
-                Err(InputError::new("text_embeds", "none, since the UNet is not SDXL's", "some"))
+        let (Some(added), Some(projection), Some(embedding)) =
+            (self.config.added, &self.add_time_proj, &self.add_embedding)
+        else {
+            if context.added.is_some() {
+                return Err(InputError::new("text_embeds", "none, since the UNet is not SDXL's", "some"));
             }
-            (Some(_), None) => {
-                Err(InputError::new("text_embeds", "SDXL's pooled vector and time ids", "none"))
-            }
-            (Some((added, (projection, embedding))), Some((pooled, ids))) => {
-                check_shape("text_embeds", pooled.dims(), [batch, added.pooled_width])?;
-                check_shape("time_ids", [ids.len(), TIME_IDS], [batch, TIME_IDS])?;
-                let ids = waves(projection, ids.as_flattened()).reshape([batch, TIME_IDS * added.id_width]);
-                let joined = Tensor::cat(vec![pooled.clone(), cast(ids, pooled.dtype())], 1);
-                Ok(time + embedding.call(joined, TimeEmbedding::forward))
-            }
+            return Ok(time);
+        };
+        let Some(Pooled { text_embeds, time_ids }) = &context.added else {
+            return Err(InputError::new("text_embeds", "SDXL's pooled vector and time ids", "none"));
+        };
+        let added = added.beside(text_embeds.dims()[1]).unwrap_or(added);
+        check_shape("text_embeds", text_embeds.dims(), [batch, added.pooled_width()])?;
+        check_shape("time_ids", [time_ids.len()], [batch])?;
+        for ids in time_ids {
+            check_shape("time_ids", [batch, ids.len()], [batch, added.time_ids])?;
         }
+        let ids = waves(projection, &time_ids.concat()).reshape([batch, added.time_ids * added.id_width]);
+        let joined = Tensor::cat(vec![text_embeds.clone(), cast(ids, text_embeds.dtype())], 1);
+        Ok(time + embedding.call(joined, TimeEmbedding::forward))
     }
 }

@@ -4,7 +4,7 @@ use gradzoo_ops::files::{FileError, JsonFile};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::config::{Added, Level, TIME_IDS, UnetConfig};
+use super::config::{Added, Level, UnetConfig};
 use super::supported::refuse_unsupported;
 use crate::settings::{Flag, Fraction, MAX_LAYERS, MAX_WIDTH, PerLevel, Width, Widths};
 
@@ -99,7 +99,7 @@ impl UnetConfig {
             linear_projection: keys.use_linear_projection.0,
             added: keys
                 .addition_embed_type
-                .map(|Addition::TextTime| added_conditioning(&json))
+                .map(|Addition::TextTime| added_conditioning(&json, keys.cross_attention_dim.0))
                 .transpose()?,
             is_inflated: false,
             has_output_layers: true,
@@ -126,16 +126,17 @@ impl UnetConfig {
     }
 }
 
-fn added_conditioning(json: &JsonFile) -> Result<Added, FileError> {
+/// Until a text encoder says better, there are six time ids, unless five leave exactly the context's width, as they do
+/// where one encoder gives both the context and the pooled vector.
+fn added_conditioning(json: &JsonFile, context_width: usize) -> Result<Added, FileError> {
     let keys: AddedKeys = json.parse()?;
-    let id_width = keys.addition_time_embed_dim.0;
-    match keys.projection_class_embeddings_input_dim.0.saturating_sub(TIME_IDS * id_width) {
-        0 => Err(json.refuse(
-            "projection_class_embeddings_input_dim",
-            format!("more than the {} channels of the time ids", TIME_IDS * id_width),
-        )),
-        pooled_width => Ok(Added { pooled_width, id_width }),
-    }
+    let (width, id_width) = (keys.projection_class_embeddings_input_dim.0, keys.addition_time_embed_dim.0);
+    let mut choices = Added::TIME_IDS.into_iter().map(|time_ids| Added { width, id_width, time_ids });
+    let Some(added) = choices.find(|choice| choice.pooled_width() > 0) else {
+        let expected = format!("more than the {} channels of five time ids", 5 * id_width);
+        return Err(json.refuse("projection_class_embeddings_input_dim", expected));
+    };
+    Ok(added.beside(context_width).unwrap_or(added))
 }
 
 /// For each of the `kinds` of block, whether it has transformers. The error is what was expected.

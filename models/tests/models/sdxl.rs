@@ -91,7 +91,7 @@ fn an_input_that_does_not_fit_is_named() {
 #[rstest]
 #[case("unet/config.json", "addition_embed_type", json!("image"))]
 #[case("unet/config.json", "addition_embed_type", json!(null))]
-#[case("unet/config.json", "projection_class_embeddings_input_dim", json!(24))]
+#[case("unet/config.json", "projection_class_embeddings_input_dim", json!(20))]
 #[case("unet/config.json", "cross_attention_dim", json!(12))]
 #[case("text_encoder/config.json", "architectures", json!(["CLIPTextModelWithProjection"]))]
 #[case("text_encoder_2/config.json", "architectures", json!(["CLIPTextModel"]))]

@@ -5,6 +5,7 @@ mod folder;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::{Device, Tensor};
+use gradzoo_families::Framing;
 use gradzoo_models::Vae;
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
@@ -97,7 +98,7 @@ pub(crate) struct Dataset {
 struct Encoded {
     mean: Tensor<5>,
     deviation: Tensor<5>,
-    time_ids: [f32; 6],
+    framing: Framing,
 }
 
 impl Catalogue {
@@ -213,19 +214,19 @@ impl Dataset {
     }
 
     /// The sample at this `position` of a run, which shuffles them anew for each pass: its latents
-    /// `[1, C, F, H, W]`, scaled for the UNet, its caption and its time ids. It depends on nothing else.
+    /// `[1, C, F, H, W]`, scaled for the UNet, its caption and its framing. It depends on nothing else.
     pub(crate) fn sample(
         &self,
         rng: &Rng,
         position: usize,
-    ) -> Result<(Tensor<5>, &str, [f32; 6]), PipelineError> {
+    ) -> Result<(Tensor<5>, &str, Framing), PipelineError> {
         let (mut order, mut shuffle) =
             (Vec::from_iter(0..self.len()), rng.fork(&format!("pass {}", position / self.len())));
         (1..order.len()).for_each(|index| order.swap(index, shuffle.below(index + 1)));
         let (index, mut rng) = (order[position % self.len()], rng.fork(&format!("sample {position}")));
         let Catalogue { data, pictures, captions } = &self.catalogue;
         let (is_mirrored, place) = (rng.below(2) == 1 && data.random_flip, rng.below(1025) as f64 / 1024.0);
-        let Encoded { mean, deviation, time_ids } = match self.cache.get(index) {
+        let Encoded { mean, deviation, framing } = match self.cache.get(index) {
             Some(versions) => versions[usize::from(is_mirrored)].clone(),
             None => {
                 let fitted = Fitted::new(
@@ -237,7 +238,7 @@ impl Dataset {
             }
         };
         let noise = rng.normal(&mean.dims(), 1.0, &self.device).into_ranked::<5>();
-        Ok(((mean + deviation * noise) * self.vae.config().scaling_factor(), &captions[index].0, time_ids))
+        Ok(((mean + deviation * noise) * self.vae.config().scaling_factor(), &captions[index].0, framing))
     }
 
     fn encode(&self, frames: &[Fitted]) -> Result<Encoded, PipelineError> {
@@ -247,6 +248,6 @@ impl Dataset {
             .collect::<Result<_, _>>()?;
         let (means, log_variances): (Vec<_>, Vec<_>) = encoded.into_iter().unzip();
         let deviation = (Tensor::stack::<5>(log_variances, 2) * 0.5).exp();
-        Ok(Encoded { mean: Tensor::stack(means, 2), deviation, time_ids: frames[0].time_ids })
+        Ok(Encoded { mean: Tensor::stack(means, 2), deviation, framing: frames[0].framing })
     }
 }

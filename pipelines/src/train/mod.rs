@@ -101,7 +101,7 @@ impl FineTune {
         tell: &dyn Fn(Event<'_>),
     ) -> Result<(), PipelineError> {
         let (tokenizer, room, mut long) =
-            (&pipeline.tokenizers[0], pipeline.positions().saturating_sub(2), Vec::new());
+            (&pipeline.prompter.tokenizers[0], pipeline.prompter.room(), Vec::new());
         for (caption, file) in &catalogue.captions {
             let ids = tokenizer.words(caption)?;
             if ids.len() > room {

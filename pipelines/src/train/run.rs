@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering;
 
 use burn::tensor::{Device, Tensor};
 use gradzoo_conformance::{Monitor, Recipe, Report, Status, Verdict};
-use gradzoo_models::{Prompt, StableDiffusion};
+use gradzoo_families::{Guidance, PromptedClips};
+use gradzoo_models::StableDiffusion;
 use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{
-    Collective, CollectiveError, LossError, Objective, Snapshot, Step, StepConfig, TrainError, Trainer,
-    evaluate,
+    Collective, CollectiveError, Objective, Snapshot, Step, StepConfig, TrainError, Trainer, evaluate,
 };
 
 use super::learning::{LossWatch, Start};
@@ -20,8 +20,8 @@ use super::selection::Prepared;
 use super::settings::Settings;
 use crate::data::Dataset;
 use crate::error::refuse;
-use crate::pipeline::prompt;
-use crate::{ClipTokenizer, Ending, Event, FineTune, Pipeline, PipelineError};
+use crate::prompter::Prompter;
+use crate::{Ending, Event, FineTune, Pipeline, PipelineError};
 
 pub(super) struct Run<'a> {
     pub(super) tune: &'a FineTune,
@@ -51,8 +51,7 @@ struct Rank<'a> {
     /// A second connection, beside the trainer's.
     others: Box<dyn Collective>,
     device: Device,
-    tokenizers: &'a [ClipTokenizer],
-    positions: usize,
+    prompter: &'a Prompter,
     /// Only rank 0 has one.
     saver: Option<Saver<'a>>,
     losses: LossWatch,
@@ -70,8 +69,7 @@ impl Run<'_> {
     ) -> Result<Ending, PipelineError> {
         let surroundings = is_whole.then(|| Surroundings::of(&pipeline, self.tune.precision));
         let mut saver = output.map(|output| Saver::new(self.tune, &self.settings, output, surroundings));
-        let positions = pipeline.positions();
-        let Pipeline { model, tokenizers, .. } = pipeline;
+        let Pipeline { model, prompter, .. } = pipeline;
         let connect = || self.tune.transport.connect(self.ranks, devices);
         let lines = connect()?.into_iter().zip(connect()?).zip(connect()?);
         let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone(), saver.take())));
@@ -82,19 +80,9 @@ impl Run<'_> {
             let device = device.without_autodiff().autodiff();
             let trainer = Trainer::distributed(&model, &device, self.config.clone(), trainers)?;
             drop(model);
-            let (tokenizers, losses) = (&tokenizers[..], LossWatch::default());
-            Rank {
-                run: &self,
-                trainer,
-                others,
-                device,
-                tokenizers,
-                positions,
-                saver,
-                losses,
-                last_good: None,
-            }
-            .run(&recipe, monitors)
+            let (prompter, losses) = (&prompter, LossWatch::default());
+            Rank { run: &self, trainer, others, device, prompter, saver, losses, last_good: None }
+                .run(&recipe, monitors)
         });
         let mut results = Vec::from_iter(ended.into_iter().map(joined));
         // A rank that only lost another, or only heard of a finding, is not the cause.
@@ -269,14 +257,15 @@ impl Rank<'_> {
         // Trial steps may lie past the end. A warm-up goes on there, and a decay stays at its last rate.
         let scheduled = if step < run.tune.warm_up { step } else { step.min(run.steps - 1) };
         self.trainer.set_learning_rate(run.learning_rate * run.tune.share(scheduled, run.steps));
-        Ok(monitor.step(&mut self.trainer, &Denoising, &batches)?)
+        Ok(monitor.step(&mut self.trainer, self.prompter.family, &batches)?)
     }
 
     /// No step has had the loss of the final weights. Every rank takes it on the first batch.
     fn check_last_update(&mut self) -> Result<(), PipelineError> {
         let model = params::independent_copy(&self.trainer.working_model(), AnyTensor::constant);
         let rng = self.run.config.rng(0, 0, 0);
-        let loss: f64 = evaluate(&Denoising, &model, &self.batch(0, 0, 0)?, rng, &self.device)?.into_scalar();
+        let loss: f64 =
+            evaluate(self.prompter.family, &model, &self.batch(0, 0, 0)?, rng, &self.device)?.into_scalar();
         if !loss.is_finite() {
             return Err(TrainError::NonFiniteLoss(loss).into());
         }
@@ -287,14 +276,14 @@ impl Rank<'_> {
     }
 
     /// A rank's micro-batch with this `index` in a step.
-    fn batch(&self, step: u64, index: usize, rank: usize) -> Result<(Tensor<5>, Prompt), PipelineError> {
+    fn batch(&self, step: u64, index: usize, rank: usize) -> Result<PromptedClips, PipelineError> {
         let (run, FineTune { accumulation, batch_size, seed, .. }) = (self.run, self.run.tune);
         let first = ((step as usize * accumulation + index) * run.ranks + rank) * batch_size;
         let samples = (first..first + batch_size)
             .map(|position| run.data.sample(&Rng::new(*seed).fork("data"), position));
-        let (latents, texts, time_ids): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;
+        let (latents, texts, framings): (Vec<_>, Vec<_>, Vec<_>) = samples.collect::<Result<_, _>>()?;
         let latents = AnyTensor::from(Tensor::cat(latents, 0)).constant_on(&self.device).into_ranked();
-        Ok((latents, prompt(self.tokenizers, self.positions, &texts, &time_ids)?))
+        Ok(PromptedClips { latents, prompt: self.prompter.prompt(&texts, &framings, Guidance::Toward)? })
     }
 
     /// Tells of a report that lets the run go on, and returns one that does not.
@@ -338,25 +327,5 @@ impl Rank<'_> {
         if self.saver.is_some() {
             (self.run.tell)(event);
         }
-    }
-}
-
-struct Denoising;
-
-impl Objective<StableDiffusion> for Denoising {
-    /// A picture is a clip of one frame here.
-    type Batch = (Tensor<5>, Prompt);
-
-    fn loss(
-        &self,
-        model: &StableDiffusion,
-        (latents, prompt): &Self::Batch,
-        rng: &mut Rng,
-    ) -> Result<Tensor<1>, LossError> {
-        Ok(model.video_loss(latents.clone(), prompt, rng)?)
-    }
-
-    fn draws_from_burn(&self) -> bool {
-        false
     }
 }

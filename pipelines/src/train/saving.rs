@@ -14,14 +14,15 @@ use gradzoo_training::Trainer;
 use super::output::{Output, REPORT, STATE};
 use super::settings::Settings;
 use super::{FineTune, learning};
-use crate::{ClipTokenizer, Pipeline, PipelineError, embeddings};
+use crate::prompter::Prompter;
+use crate::{Pipeline, PipelineError, embeddings};
 
 /// What a whole model needs beside the weights that have trained.
 pub(super) struct Surroundings {
     vae: Vae,
-    tokenizers: Vec<ClipTokenizer>,
+    prompter: Prompter,
     device: Device,
-    has_zero_negative: bool,
+    has_zero_negative: Option<bool>,
     /// Mixed precision rounds the frozen weights, and they are to be saved as they were.
     frozen: HashMap<String, AnyTensor>,
 }
@@ -31,7 +32,7 @@ impl Surroundings {
         let is_rounded = |value: &AnyTensor| precision != Precision::F32 && !value.is_trainable();
         Self {
             vae: pipeline.vae.clone(),
-            tokenizers: pipeline.tokenizers.clone(),
+            prompter: pipeline.prompter.clone(),
             device: pipeline.device.clone(),
             has_zero_negative: pipeline.has_zero_negative,
             frozen: params::values(&pipeline.model)
@@ -45,7 +46,7 @@ impl Surroundings {
         Ok(Pipeline {
             model: gradzoo_lora::merge(params::map(model.clone(), |name, _| self.frozen.get(name).cloned()))?,
             vae: self.vae.clone(),
-            tokenizers: self.tokenizers.clone(),
+            prompter: self.prompter.clone(),
             device: self.device.clone(),
             has_zero_negative: self.has_zero_negative,
             notes: Vec::new(),

@@ -3,15 +3,14 @@
 use std::path::PathBuf;
 
 use gradzoo_conformance::Recipe;
+use gradzoo_families::{Family, TUNE_A_VIDEO, Targets, Trainable};
 use gradzoo_lora::Lora;
-use gradzoo_models::StableDiffusion;
-use gradzoo_ops::{Pattern, Rng, params};
-use gradzoo_training::{Techniques, TrainError};
+use gradzoo_ops::Rng;
+use gradzoo_training::TrainError;
 
 use crate::error::{refuse, within};
 use crate::{Pipeline, PipelineError};
 
-const COMPONENTS: [&str; 3] = ["unet", "text_encoder", "text_encoder_2"];
 const USUAL_RANK: usize = 4;
 
 /// What trains. If nothing is chosen, that is rank-4 adapters, or on a clip the set that Tune-A-Video trains.
@@ -24,7 +23,7 @@ pub struct Selection {
     pub text_encoders: bool,
     /// Whether all weights of those components train.
     pub full: bool,
-    /// [Patterns](Pattern) for weights that train, anywhere in the model.
+    /// [Patterns](gradzoo_ops::Pattern) for weights that train, anywhere in the model.
     pub patterns: Vec<String>,
     /// The rank of new adapters.
     pub rank: Option<usize>,
@@ -109,115 +108,113 @@ impl Selection {
         checkpoints: bool,
         rng: &Rng,
     ) -> Result<Prepared, PipelineError> {
-        let chosen = [self.unet, self.text_encoders, self.text_encoders && pipeline.tokenizers.len() == 2];
-        let components = Vec::from_iter(
-            COMPONENTS.into_iter().zip(chosen).filter_map(|(name, is_chosen)| is_chosen.then_some(name)),
-        );
-        let asks_adapters = self.rank.is_some()
+        self.validate(is_clip)?;
+        let is_video = pipeline.prompter.family.is_video();
+        if is_video && !is_clip {
+            return refuse("video", "a clip, since the model is Tune-A-Video", "pictures");
+        }
+        let inflates = is_clip && !is_video;
+        if inflates {
+            pipeline.model = pipeline.model.inflate(rng)?;
+            pipeline.prompter.family = &TUNE_A_VIDEO;
+        }
+        let mut trainable = self.trainable(&pipeline, is_clip)?;
+        // The new temporal layers are in no file of the base model, so adapters alone would not do.
+        let is_whole = !trainable.patterns.is_empty() || inflates;
+        if let Some((token, words)) = &self.token {
+            if is_whole {
+                let expected = "a run that trains nothing else, or adapters";
+                return refuse("placeholder_token", expected, "one that saves a whole model");
+            }
+            within("num_vectors", self.vectors, 1..=pipeline.prompter.room())?;
+            pipeline = pipeline.with_new_token(token, words, self.vectors)?;
+            trainable.patterns.push(Trainable::TOKEN.to_owned());
+        }
+
+        let exemptions = pipeline.prompter.family.exemptions(&pipeline.model);
+        if !trainable.can_learn(&pipeline.model, &exemptions)? {
+            let expected = "a weight that the loss depends on";
+            return Err(TrainError::setting("--train", expected, "only ones that cannot change it").into());
+        }
+        let recipe = trainable.recipe(&pipeline.model, exemptions)?;
+        let mut techniques = recipe.preparation();
+        if checkpoints {
+            techniques = techniques.checkpoint(["*"]);
+        }
+        pipeline.model = techniques.apply(pipeline.model, rng)?;
+        Ok(Prepared { pipeline, recipe, is_whole })
+    }
+
+    /// Whether an option is about new adapters.
+    fn asks_for_adapters(&self) -> bool {
+        self.rank.is_some()
             || self.alpha.is_some()
-            || !(self.unet_layers.is_empty() && self.text_layers.is_empty());
-        let asks_other =
+            || !self.unet_layers.is_empty()
+            || !self.text_layers.is_empty()
+    }
+
+    /// Whether no option says what trains.
+    fn is_default(&self) -> bool {
+        let asks_for_other =
             self.full || !self.patterns.is_empty() || self.token.is_some() || self.adapters.is_some();
-        let has_new_adapters = asks_adapters || !(asks_other || is_clip);
-        if (has_new_adapters || self.full) && components.is_empty() {
+        !(self.asks_for_adapters() || asks_for_other)
+    }
+
+    fn has_new_adapters(&self, is_clip: bool) -> bool {
+        self.asks_for_adapters() || (self.is_default() && !is_clip)
+    }
+
+    fn validate(&self, is_clip: bool) -> Result<(), PipelineError> {
+        let is_by_component = self.has_new_adapters(is_clip) || self.full;
+        if is_by_component && !self.unet && !self.text_encoders {
             return refuse("freeze_unet", "--train_text_encoder beside it", "nothing left to train");
         }
-        if self.text_encoders && !(has_new_adapters || self.full) {
+        if self.text_encoders && !is_by_component {
             return refuse(
                 "train_text_encoder",
                 "--rank or --full beside it, to say how they train",
                 "neither",
             );
         }
-        if asks_adapters && (self.full || self.adapters.is_some()) {
-            return refuse(
-                if self.full { "full" } else { "lora" },
-                "no options for new adapters beside it",
-                "some",
-            );
+        if self.asks_for_adapters() && (self.full || self.adapters.is_some()) {
+            let option = if self.full { "full" } else { "lora" };
+            return refuse(option, "no options for new adapters beside it", "some");
         }
-        if !(self.text_layers.is_empty() || self.text_encoders) {
+        if !self.text_layers.is_empty() && !self.text_encoders {
             return refuse("text_lora_layers", "--train_text_encoder beside it", "none");
         }
+        Ok(())
+    }
 
-        let mut trained = self.patterns.clone();
-        trained.extend(components.iter().filter(|_| self.full).map(|name| name.to_string()));
-        if is_clip && !(asks_adapters || asks_other) {
-            trained.extend(StableDiffusion::TUNE_A_VIDEO_TRAINABLE.map(String::from));
+    /// All that trains but a new token.
+    fn trainable(&self, pipeline: &Pipeline, is_clip: bool) -> Result<Trainable, PipelineError> {
+        let family = pipeline.prompter.family;
+        let mut trainable = Trainable { adapters: Vec::new(), patterns: self.patterns.clone() };
+        if let Some(path) = &self.adapters {
+            trainable.adapters.push(Lora::from_path(path)?);
         }
-        let is_video = pipeline.model.unet().config().is_inflated();
-        if is_video && !is_clip {
-            return refuse("video", "a clip, since the model is Tune-A-Video", "pictures");
+        if is_clip && self.is_default() {
+            trainable.patterns.extend(family.trainable().iter().map(|&pattern| pattern.to_owned()));
         }
-        // The new temporal layers are in no file of the base model, so adapters alone would not do.
-        let is_whole = !trained.is_empty() || (is_clip && !is_video);
-        if is_clip && !is_video {
-            pipeline.model = pipeline.model.inflate(rng)?;
-        }
-        if let Some((token, words)) = &self.token {
-            if is_whole {
-                return refuse(
-                    "placeholder_token",
-                    "a run that trains nothing else, or adapters",
-                    "one that saves a whole model",
-                );
+        for (index, targets) in family.lora_targets(&pipeline.model).iter().enumerate() {
+            let (is_chosen, layers) = if index == 0 {
+                (self.unet, &self.unet_layers)
+            } else {
+                (self.text_encoders, &self.text_layers)
+            };
+            if is_chosen && self.full {
+                trainable.patterns.push(targets.component.to_owned());
+            } else if is_chosen && self.has_new_adapters(is_clip) {
+                trainable.adapters.push(self.new_adapters(targets, layers));
             }
-            within("num_vectors", self.vectors, 1..=pipeline.positions().saturating_sub(2))?;
-            pipeline = pipeline.with_new_token(token, words, self.vectors)?;
-            trained.push("added_tokens".to_owned());
         }
-
-        let mut adapters = Vec::from_iter(self.adapters.as_deref().map(Lora::from_path).transpose()?);
-        adapters.extend(components.iter().filter(|_| has_new_adapters).map(|name| self.new_adapters(name)));
-        let mut expected = trained.clone();
-        if !adapters.is_empty() {
-            expected.push("lora_[AB]".to_owned());
-        }
-        let unreachable = pipeline.model.unreachable();
-        let techniques = adapters
-            .into_iter()
-            .fold(Techniques::new(), Techniques::adapters)
-            .train(trained)
-            .freeze(&unreachable);
-        pipeline.model =
-            if checkpoints { techniques.checkpoint(["*"]) } else { techniques }.apply(pipeline.model, rng)?;
-        Ok(Prepared { recipe: recipe(&pipeline.model, &expected, &unreachable)?, pipeline, is_whole })
+        Ok(trainable)
     }
 
-    fn new_adapters(&self, component: &str) -> Lora {
-        let (own, usual) = match component {
-            "unet" => (&self.unet_layers, ["to_q", "to_k", "to_v", "to_out.0"]),
-            _ => (&self.text_layers, ["q_proj", "k_proj", "v_proj", "out_proj"]),
-        };
+    /// On the user's own `layers`, or without any on the `usual` ones.
+    fn new_adapters(&self, usual: &Targets, layers: &[String]) -> Lora {
         let rank = self.rank.unwrap_or(USUAL_RANK);
-        let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).within(component);
-        if own.is_empty() { lora.targets(usual) } else { lora.targets(own) }
+        let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).within(usual.component);
+        if layers.is_empty() { lora.targets(usual.layers.iter().copied()) } else { lora.targets(layers) }
     }
-}
-
-/// The declaration for the monitor, with those of the zoo's exemptions that are about something `expected`.
-fn recipe(
-    model: &StableDiffusion,
-    expected: &[String],
-    unreachable: &[String],
-) -> Result<Recipe, TrainError> {
-    let patterns: Vec<_> = expected.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
-    let mut names = Vec::from_iter(params::layout(model).into_iter().map(|param| param.name));
-    names.retain(|name| patterns.iter().any(|pattern| pattern.matches(name)));
-    let is_under = |name: &str, path: &str| name.strip_prefix(path).is_some_and(|rest| rest.starts_with('.'));
-    let idle =
-        Vec::from_iter(unreachable.iter().filter(|path| names.iter().any(|name| is_under(name, path))));
-    names.retain(|name| !idle.iter().any(|path| is_under(name, path)));
-    let (key_biases, others): (Vec<_>, Vec<_>) =
-        names.into_iter().partition(|name| name.ends_with(".k_proj.bias"));
-    if others.is_empty() {
-        return Err(TrainError::setting(
-            "--train",
-            "a weight that the loss depends on",
-            "only ones that cannot change it",
-        ));
-    }
-    Ok(Recipe::expecting(expected)
-        .unreachable(idle, "SDXL takes the first encoder's states from before its last layer and final norm")
-        .inert(key_biases, "a key bias adds the same to every score of a softmax"))
 }

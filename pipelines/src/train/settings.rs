@@ -149,8 +149,8 @@ fn hash_of_first_values(value: &AnyTensor) -> u128 {
 pub(super) fn hash_of_tokens(pipeline: &Pipeline, catalogue: &Catalogue) -> Result<u128, PipelineError> {
     let mut hash = Xxh3::new();
     for (caption, _) in &catalogue.captions {
-        for tokenizer in &pipeline.tokenizers {
-            hash.update(format!("{:?}", tokenizer.encode(caption, pipeline.positions())?).as_bytes());
+        for tokenizer in &pipeline.prompter.tokenizers {
+            hash.update(format!("{:?}", tokenizer.encode(caption, pipeline.prompter.positions)?).as_bytes());
         }
     }
     Ok(hash.digest128())

@@ -10,10 +10,11 @@ use gradzoo_lora::Lora;
 use gradzoo_ops::{Rng, params, reseeded};
 use gradzoo_training::{AdamW, Techniques};
 
+use super::fault::{Fault, Setup};
+use super::net::{Net, WIDTH};
 use super::optimizers::{Step, descent};
 use super::parts::{NoOp, Reducer, Summed, among_users, last_leaves, square, undivided};
-use super::toy::{Net, Toy, WIDTH};
-use super::{Fault, Setup};
+use super::toy::Toy;
 
 const fn toy(name: &'static str, summary: &'static str, sound: fn() -> Toy, spoil: fn(Toy) -> Toy) -> Fault {
     Fault { name, summary, setup: Setup::Toy { sound, spoil } }

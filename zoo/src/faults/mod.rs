@@ -1,7 +1,11 @@
 //! Known ways to train wrongly without an error, as broken parts that go where the sound ones do.
 
 mod catalogue;
+mod fault;
+mod flaws;
 mod language;
+mod language_faults;
+mod net;
 mod optimizers;
 mod originals;
 mod parts;
@@ -10,45 +14,18 @@ mod toy;
 
 use std::sync::LazyLock;
 
-use gradzoo_conformance::{Adapters, Cell, Checkpointing};
+pub use fault::Fault;
+pub(crate) use fault::Setup;
+pub(crate) use flaws::{Flaw, Flaws};
+use gradzoo_conformance::{Cell, Checkpointing};
+pub(crate) use toy::TOY;
 
-use language::Language;
-pub(super) use originals::{Flaw, check_with_flaws};
-use toy::Toy;
-
-use super::ZooError;
-use super::family::Family;
-
-/// A fault that can be injected.
-#[derive(Clone, Copy, Debug)]
-pub struct Fault {
-    name: &'static str,
-    summary: &'static str,
-    setup: Setup,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Setup {
-    /// One of the zoo's models, on one rank.
-    Zoo {
-        /// The first is the default.
-        families: &'static [Family],
-        adapters: Adapters,
-        /// The blocks that the original code wraps in a checkpoint, if it has one.
-        blocks: &'static [&'static str],
-        /// All that sets the fault apart from a sound set-up.
-        flaws: &'static [Flaw],
-    },
-    /// A small network: its sound set-up, and the change that breaks it.
-    Toy { sound: fn() -> Toy, spoil: fn(Toy) -> Toy },
-    /// The same for a small language model.
-    Language { sound: fn() -> Language, spoil: fn(Language) -> Language },
-}
+use crate::ZooError;
 
 /// Every fault that can be injected.
 pub fn faults() -> &'static [Fault] {
     static ALL: LazyLock<Vec<Fault>> =
-        LazyLock::new(|| [&originals::FAULTS[..], &catalogue::FAULTS, &language::FAULTS].concat());
+        LazyLock::new(|| [&originals::FAULTS[..], &catalogue::FAULTS, &language_faults::FAULTS].concat());
     &ALL
 }
 
@@ -75,7 +52,7 @@ impl Fault {
     /// has none.
     pub fn has_twin(&self) -> bool {
         match self.setup {
-            Setup::Zoo { flaws, .. } => flaws.len() == 1,
+            Setup::Zoo { flaws, .. } => flaws.all.len() == 1,
             Setup::Toy { .. } | Setup::Language { .. } => true,
         }
     }
@@ -95,27 +72,28 @@ impl Fault {
             ));
         }
         Ok(match self.setup {
-            Setup::Zoo { families, adapters, blocks, .. } => {
-                Setup::Zoo { families, adapters, blocks, flaws: &[] }
+            Setup::Zoo { families, adapters, flaws } => {
+                Setup::Zoo { families, adapters, flaws: Flaws { all: &[], ..flaws } }
             }
             Setup::Toy { sound, .. } => Setup::Toy { sound, spoil: |toy| toy },
             Setup::Language { sound, .. } => Setup::Language { sound, spoil: |setup| setup },
         })
     }
 
-    pub(super) fn families(&self) -> &'static [Family] {
+    pub(super) fn families(&self) -> &'static [&'static str] {
         match self.setup {
             Setup::Zoo { families, .. } => families,
-            Setup::Toy { .. } | Setup::Language { .. } => &[Family::Toy],
+            Setup::Toy { .. } | Setup::Language { .. } => &[TOY],
         }
     }
 
-    pub(super) fn cell(&self, family: Family) -> Cell {
+    pub(super) fn cell(&self, family: &str) -> Cell {
         match self.setup {
-            Setup::Zoo { adapters, blocks: [_, ..], .. } => {
-                Cell::new(family.name(), Checkpointing::Block, adapters, 1)
+            Setup::Zoo { adapters, flaws, .. } => {
+                let checkpointing =
+                    if flaws.blocks.is_empty() { Checkpointing::Off } else { Checkpointing::Block };
+                Cell::new(family, checkpointing, adapters, 1)
             }
-            Setup::Zoo { adapters, .. } => Cell::new(family.name(), Checkpointing::Off, adapters, 1),
             Setup::Toy { sound, .. } => sound().cell,
             Setup::Language { sound, .. } => sound().cell,
         }

@@ -5,7 +5,8 @@ use gradzoo_checkpointing::{Call, Checkpoint, Output};
 use gradzoo_ops::{AnyTensor, Rng, custom_vjp, stats};
 use gradzoo_training::{Collective, CollectiveError, LossError, Objective, ThreadRank};
 
-use super::toy::{Batch, Net, Toy};
+use super::net::Net;
+use super::toy::{Batch, Toy};
 
 type Tensors = Result<Vec<AnyTensor>, CollectiveError>;
 

@@ -9,7 +9,7 @@ use gradzoo_ops::files::{FileError, TensorFile, write_tensors};
 use gradzoo_ops::{Rng, params};
 use gradzoo_training::{LossError, Trainer};
 
-use super::toy::Net;
+use super::net::Net;
 
 /// Which tensors of a file get saved.
 pub(super) type Kept = fn(&str) -> bool;

@@ -1,50 +1,20 @@
-//! A small network and its training, in which any one part can be replaced.
+//! The training of the small network, in which any one part can be replaced.
 
 use std::path::Path;
 
-use burn::module::{Module, Param};
-use burn::nn::{Linear, LinearConfig};
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::{Device, Gradients, Tensor};
-use gradzoo_checkpointing::Block;
 use gradzoo_conformance::{
     Adapters, BatchRequest, Cell, CellReport, Checker, Checkpointing, Monitor, Recipe, Subject,
 };
 use gradzoo_ops::{Precision, Rng};
 use gradzoo_training::{LossError, Objective, Step, StepObserver, TrainError, Trainer};
 
+use super::net::{Net, WIDTH};
 use super::saving::{Kept, Key, through_adapter_file, through_state_file, through_weights_file};
-use crate::family::Family;
 
-pub(super) const WIDTH: usize = 8;
-
-#[derive(Module, Debug)]
-pub(crate) struct Net {
-    pub(super) stem: Linear,
-    pub(super) body: Block<Linear>,
-    pub(super) head: Linear,
-    pub(super) gain: Param<Tensor<1>>,
-}
-
-impl Net {
-    pub(super) fn new(device: &Device) -> Self {
-        let linear = || LinearConfig::new(WIDTH, WIDTH).init(device);
-        let gain = Param::from_tensor(Tensor::ones([WIDTH], device));
-        Self { stem: linear(), body: Block::deterministic(linear()), head: linear(), gain }
-    }
-
-    pub(super) fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.after_stem(self.stem.forward(x))
-    }
-
-    pub(super) fn after_stem(&self, x: Tensor<2>) -> Tensor<2> {
-        self.after_body(self.body.call(x, |body, x| body.forward(x).tanh()))
-    }
-
-    pub(super) fn after_body(&self, x: Tensor<2>) -> Tensor<2> {
-        self.head.forward(x) * self.gain.val().unsqueeze()
-    }
-}
+/// The family in the ids of the small networks' cells. They are not in the matrix.
+pub(crate) const TOY: &str = "toy";
 
 /// The inputs, and whether the batch meets the recipe's condition. Such a batch skips the stem.
 pub(super) type Batch = (Tensor<2>, bool);
@@ -68,7 +38,7 @@ pub(crate) struct Toy {
 impl Toy {
     pub(super) fn new(checkpointing: Checkpointing, adapters: Adapters, ranks: usize) -> Self {
         Self {
-            cell: Cell::new(Family::Toy.name(), checkpointing, adapters, ranks),
+            cell: Cell::new(TOY, checkpointing, adapters, ranks),
             build: Net::new,
             forward: Net::forward,
             data: |request| request.normal([5, WIDTH]),

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use burn::module::Module;
 use burn::tensor::Device;
 use burn::tensor::Tensor;
+use gradzoo_families::{Family, HalloFamily};
 use gradzoo_models::{AudioProjection, Hallo, HalloConditions};
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{AnyTensor, Rng, params};
@@ -13,7 +14,8 @@ use serde::Deserialize;
 
 use super::compare::{Comparison, Expected};
 use super::inputs::Inputs;
-use super::run::{self, Outputs};
+use super::run;
+use super::step::Outputs;
 use crate::ZooError;
 use crate::case::Case;
 
@@ -27,11 +29,14 @@ struct Variants {
     motion_scale: [f64; 3],
 }
 
-pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
+pub(super) fn compare(
+    family: &HalloFamily,
+    case: &Case,
+    device: &Device,
+) -> Result<Vec<Comparison>, ZooError> {
     let inputs = Inputs::open(case, device)?;
-    let model = Techniques::new()
-        .train(Hallo::TRAINABLE)
-        .apply(Hallo::load(&case.folder, &inputs.device)?, &Rng::new(0))?;
+    let model = family.load(&case.folder, &Rng::new(0), &inputs.device)?;
+    let model = Techniques::new().train(family.trainable().iter().copied()).apply(model, &Rng::new(0))?;
     let untiled = conditions(&inputs, model.config().denoiser().levels())?;
     let tiled = untiled.clone().with_original_tiling();
     let (latents, timesteps) = (inputs.floats("noisy_latents")?, inputs.timesteps("timesteps")?);

@@ -53,18 +53,15 @@ impl Inputs {
         Ok(self.file.indices(name)?.into_iter().map(|timestep| timestep as f32).collect())
     }
 
-    pub(super) fn time_ids(&self) -> Result<Vec<[f32; 6]>, FileError> {
-        let [_, 6] = self.dims("time_ids")? else {
-            let found = format!("{:?}", self.dims::<2>("time_ids")?);
-            return Err(FileError::value(self.file.path(), "time_ids", "the shape [any, 6]", found));
-        };
+    pub(super) fn time_ids(&self) -> Result<Vec<Vec<f32>>, FileError> {
+        let [_, count] = self.dims("time_ids")?;
         let values: Vec<f32> = self.file.floats("time_ids", &self.device)?.to_data().iter().collect();
-        Ok(values.as_chunks().0.to_vec())
+        Ok(values.chunks(count.max(1)).map(<[f32]>::to_vec).collect())
     }
 
     pub(super) fn tokens(&self, name: &str) -> Result<Tokens, ZooError> {
         let [_, length] = self.dims(name)?;
-        Ok(Tokens::new(self.file.indices(name)?.chunks(length))?)
+        Ok(Tokens::new(self.file.indices(name)?.chunks(length.max(1)))?)
     }
 
     fn dims<const D: usize>(&self, name: &str) -> Result<[usize; D], FileError> {

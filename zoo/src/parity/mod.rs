@@ -7,11 +7,13 @@ mod inputs;
 mod report;
 mod run;
 mod stable_diffusion;
+mod step;
 mod vae;
 
 use std::path::Path;
 
 use burn::tensor::Device;
+use gradzoo_families::AnyFamily;
 use gradzoo_ops::devices;
 
 pub use report::Parity;
@@ -30,13 +32,15 @@ pub fn parity(folder: &Path) -> Result<Parity, ZooError> {
 /// Like [`parity`], on this device.
 pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
-    let expected = "one of sd15, sd21, sd15-lora, sdxl, tune-a-video, hallo, hallo-audio, vae";
-    let comparisons = match case.json.require::<String>("family", expected)?.as_str() {
-        "sd15" | "sd21" | "sd15-lora" | "sdxl" | "tune-a-video" => stable_diffusion::compare(&case, device)?,
-        "hallo" => hallo::compare(&case, device)?,
-        "vae" => vae::compare(&case, device)?,
-        "hallo-audio" => hallo::compare_audio(&case, device)?,
-        _ => return Err(case.json.refuse("family", expected).into()),
+    let expected = format!("one of {}, hallo-audio, vae", AnyFamily::names());
+    let name = case.json.require::<String>("family", &expected)?;
+    // A case with adapters may say so after its family's name.
+    let comparisons = match AnyFamily::named(name.trim_end_matches("-lora")) {
+        Some(AnyFamily::Diffusion(family)) => stable_diffusion::compare(family, &case, device)?,
+        Some(AnyFamily::Hallo(family)) => hallo::compare(family, &case, device)?,
+        None if name == "vae" => vae::compare(&case, device)?,
+        None if name == "hallo-audio" => hallo::compare_audio(&case, device)?,
+        None => return Err(case.json.refuse("family", expected).into()),
     };
     Ok(Parity::new(folder, devices::describe(device), comparisons))
 }

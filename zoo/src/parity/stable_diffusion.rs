@@ -1,17 +1,20 @@
-//! How the cases of Stable Diffusion, SDXL and Tune-A-Video compose their forward pass.
+//! How the cases of Stable Diffusion and its kin compose their forward pass.
 
 use burn::tensor::Device;
+use gradzoo_families::{Diffusion, Family};
 use gradzoo_models::{Context, Prompt, StableDiffusion};
+use gradzoo_ops::Rng;
 
 use super::compare::Comparison;
 use super::inputs::Inputs;
-use super::run::{self, Outputs};
+use super::run;
+use super::step::Outputs;
 use crate::ZooError;
 use crate::case::Case;
 
-pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
+pub(super) fn compare(family: &Diffusion, case: &Case, device: &Device) -> Result<Vec<Comparison>, ZooError> {
     let inputs = Inputs::open(case, device)?;
-    let model = StableDiffusion::load(&case.folder, &inputs.device)?;
+    let model = family.load(&case.folder, &Rng::new(0), &inputs.device)?;
     run::compare(case, &inputs, model, &|model| forward(model, &inputs))
 }
 
@@ -35,13 +38,16 @@ pub(super) fn forward(model: &StableDiffusion, inputs: &Inputs) -> Result<Output
 }
 
 fn prompt(model: &StableDiffusion, inputs: &Inputs) -> Result<Prompt, ZooError> {
-    let states = || inputs.floats::<3>("encoder_hidden_states").map(Context::from);
-    Ok(match (inputs.has("input_ids"), model.unet().config().pooled_width().is_some()) {
-        (true, false) => inputs.tokens("input_ids")?.into(),
-        (true, true) => {
-            Prompt::sdxl(inputs.tokens("input_ids")?, inputs.tokens("input_ids_2")?, &inputs.time_ids()?)
-        }
-        (false, false) => states()?.into(),
-        (false, true) => states()?.with_added(inputs.floats("text_embeds")?, &inputs.time_ids()?).into(),
-    })
+    let time_ids = if model.unet().config().time_ids() > 0 { inputs.time_ids()? } else { Vec::new() };
+    let mut names = vec!["input_ids", "input_ids_2"];
+    names.retain(|name| inputs.has(name));
+    if !names.is_empty() {
+        let tokens = names.into_iter().map(|name| inputs.tokens(name)).collect::<Result<_, _>>()?;
+        return Ok(Prompt::new(tokens, time_ids));
+    }
+    let mut context = Context::from(inputs.floats::<3>("encoder_hidden_states")?);
+    if !time_ids.is_empty() {
+        context = context.with_added(inputs.floats("text_embeds")?, &time_ids);
+    }
+    Ok(context.into())
 }

@@ -6,24 +6,24 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Device, Int, Tensor};
 use gradzoo_checkpointing::Block;
 
-pub(super) const VOCABULARY: usize = 12;
-pub(super) const WIDTH: usize = 8;
-pub(super) const EXPERTS: usize = 4;
+pub(crate) const VOCABULARY: usize = 12;
+pub(crate) const WIDTH: usize = 8;
+pub(crate) const EXPERTS: usize = 4;
 const BALANCE_WEIGHT: f64 = 64.0;
 
 #[derive(Module, Debug)]
 pub(crate) struct Lm {
-    pub(super) tokens: Embedding,
-    pub(super) attention: Block<Attention>,
-    pub(super) norm: BatchNorm,
-    pub(super) router: Linear,
-    pub(super) experts: Param<Tensor<3>>,
+    pub(crate) tokens: Embedding,
+    pub(crate) attention: Block<Attention>,
+    pub(crate) norm: BatchNorm,
+    pub(crate) router: Linear,
+    pub(crate) experts: Param<Tensor<3>>,
     /// The last layer is in one of these two.
-    pub(super) last: Option<Linear>,
+    pub(crate) last: Option<Linear>,
     #[module(skip)]
-    pub(super) skipped: Option<Linear>,
+    pub(crate) skipped: Option<Linear>,
     #[module(skip)]
-    pub(super) wiring: Wiring,
+    pub(crate) wiring: Wiring,
 }
 
 #[derive(Module, Debug)]
@@ -36,20 +36,20 @@ pub(crate) struct Attention {
 /// The steps of the forward pass that a fault replaces.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wiring {
-    pub(super) attend: fn(&Block<Attention>, Tensor<3>) -> Tensor<3>,
+    pub(crate) attend: fn(&Block<Attention>, Tensor<3>) -> Tensor<3>,
     /// The query, the key and the value, from the thirds of the fused projection.
-    pub(super) split: fn([Tensor<3>; 3]) -> [Tensor<3>; 3],
+    pub(crate) split: fn([Tensor<3>; 3]) -> [Tensor<3>; 3],
     /// How many later positions a query sees.
-    pub(super) lookahead: i64,
-    pub(super) residual: fn(Tensor<3>) -> Tensor<3>,
+    pub(crate) lookahead: i64,
+    pub(crate) residual: fn(Tensor<3>) -> Tensor<3>,
     /// How many of the experts the router may choose from.
-    pub(super) choices: usize,
-    pub(super) tied_head: fn(Tensor<2>) -> Tensor<2>,
-    pub(super) balance_term: fn(Tensor<1>) -> Tensor<1>,
+    pub(crate) choices: usize,
+    pub(crate) tied_head: fn(Tensor<2>) -> Tensor<2>,
+    pub(crate) balance_term: fn(Tensor<1>) -> Tensor<1>,
 }
 
 impl Wiring {
-    pub(super) const SOUND: Self = Self {
+    pub(crate) const SOUND: Self = Self {
         attend: |block, x| block.call(x, Attention::forward),
         split: |thirds| thirds,
         lookahead: 0,
@@ -60,15 +60,15 @@ impl Wiring {
     };
 }
 
-pub(super) struct Prediction {
+pub(crate) struct Prediction {
     /// `[batch, positions, vocabulary]`
-    pub(super) logits: Tensor<3>,
+    pub(crate) logits: Tensor<3>,
     /// It is least when the experts are equally likely.
-    pub(super) balance: Tensor<1>,
+    pub(crate) balance: Tensor<1>,
 }
 
 impl Lm {
-    pub(super) fn new(wiring: Wiring, device: &Device) -> Self {
+    pub(crate) fn new(wiring: Wiring, device: &Device) -> Self {
         let qkv = LinearConfig::new(WIDTH, 3 * WIDTH).init(device);
         Self {
             tokens: EmbeddingConfig::new(VOCABULARY, WIDTH).init(device),
@@ -83,7 +83,7 @@ impl Lm {
     }
 
     /// `ids` is `[batch, positions]`.
-    pub(super) fn forward(&self, ids: Tensor<2, Int>) -> Prediction {
+    pub(crate) fn forward(&self, ids: Tensor<2, Int>) -> Prediction {
         let [batch, positions] = ids.dims();
         let x = self.tokens.forward(ids);
         let x = (self.wiring.attend)(&self.attention, x.clone()).tanh() + (self.wiring.residual)(x);
@@ -108,7 +108,7 @@ impl Lm {
 
 impl Attention {
     /// `x` and the result are `[batch, positions, width]`.
-    pub(super) fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+    pub(crate) fn forward(&self, x: Tensor<3>) -> Tensor<3> {
         let ([batch, positions, _], device) = (x.dims(), x.device());
         let fused = self.qkv.forward(x);
         let thirds = [0, 1, 2].map(|third| fused.clone().narrow(2, third * WIDTH, WIDTH));

@@ -18,7 +18,7 @@ use gradzoo_training::{AdamW, Gradients, LossError, Objective, StepConfig, Train
 use serde::Deserialize;
 
 use super::compare::{Comparison, Expected, Stepped, Tolerances};
-use super::run::{MeanSquaredError, step};
+use super::step::{MeanSquaredError, step};
 use crate::ZooError;
 
 /// A case's `adamw`.
