@@ -22,6 +22,7 @@ mod registry;
 mod sd15;
 mod sd21;
 mod sdxl;
+mod sdxl_refiner;
 mod trainable;
 mod tune_a_video;
 

@@ -23,6 +23,7 @@ impl AnyFamily {
         Self::Diffusion(&crate::sd15::SD15),
         Self::Diffusion(&crate::sd21::SD21),
         Self::Diffusion(&crate::sdxl::SDXL),
+        Self::Diffusion(&crate::sdxl_refiner::SDXL_REFINER),
         Self::Diffusion(&crate::tune_a_video::TUNE_A_VIDEO),
         Self::Hallo(&HalloFamily),
     ];

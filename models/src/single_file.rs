@@ -14,11 +14,12 @@ const UNET: &str = "model.diffusion_model.";
 const SIGNATURE: &str = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn2.to_k.weight";
 const VAE: &str = "first_stage_model.";
 /// Each text encoder's prefix, its component, and whether it has OpenCLIP's layout.
-const ENCODERS: [(&str, &str, bool); 4] = [
+const ENCODERS: [(&str, &str, bool); 5] = [
     ("cond_stage_model.transformer.", "text_encoder", false),
     ("cond_stage_model.model.", "text_encoder", true),
     ("conditioner.embedders.0.transformer.", "text_encoder", false),
     ("conditioner.embedders.1.model.", "text_encoder_2", true),
+    ("conditioner.embedders.0.model.", "text_encoder_2", true),
 ];
 /// Averaged weights, and tables that follow from the schedule.
 const BESIDE: [&str; 3] = ["model_ema.", "denoiser.", "model_sampling."];

@@ -42,6 +42,7 @@ fn assert_fits<M: Module>(model: &M, prefix: &str, name: &str, parameters: usize
 #[case(StableDiffusionConfig::sd15(), "sd15-unet", 859_520_964)]
 #[case(StableDiffusionConfig::sd21(), "sd21-unet", 865_910_724)]
 #[case(StableDiffusionConfig::sdxl(), "sdxl-unet", 2_567_463_684)]
+#[case(StableDiffusionConfig::sdxl_refiner(), "sdxl-refiner-unet", 2_259_526_660)]
 #[case(StableDiffusionConfig::tune_a_video(), "tune-a-video-unet", 909_120_004)]
 fn a_unet_has_the_published_tensors(
     #[case] preset: StableDiffusionConfig,
@@ -56,6 +57,8 @@ fn a_unet_has_the_published_tensors(
 
 #[rstest]
 #[case(StableDiffusionConfig::sd15(), 0, "clip-l-text", 123_060_480)]
+#[case(StableDiffusionConfig::sd21(), 0, "clip-h-text", 340_387_840)]
+#[case(StableDiffusionConfig::sdxl_refiner(), 0, "clip-bigg-text", 694_659_840)]
 #[case(StableDiffusionConfig::sdxl(), 0, "clip-l-text", 123_060_480)]
 #[case(StableDiffusionConfig::sdxl(), 1, "clip-bigg-text", 694_659_840)]
 fn a_text_encoder_has_the_published_tensors(

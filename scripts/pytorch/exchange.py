@@ -31,7 +31,7 @@ class Exchange:
     def __init__(self, root: Path, is_sdxl: bool) -> None:
         self.root, self.model, self.is_sdxl = root, root / "model", is_sdxl
         self.components = ["unet", "text_encoder", "text_encoder_2"][: 2 + is_sdxl]
-        tiny.write_pipeline(self.model, is_sdxl)
+        tiny.write_pipeline(self.model, "sdxl" if is_sdxl else "sd")
         save_file({"latents": tiny.latents()}, root / "latents.safetensors")
         (root / "data").mkdir()
         Image.effect_mandelbrot((20, 16), (-2, -1, 1, 1), 20).save(root / "data/a.png")

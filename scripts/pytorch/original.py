@@ -66,7 +66,9 @@ def write(pipeline: Any, path: Path) -> None:
         name = re.sub(r"up_blocks\.(\d+)", lambda found: f"up.{last - int(found[1])}", replaced(name, VAE))
         tensors[f"first_stage_model.{name}"] = value[..., None, None] if value.ndim == 2 else value
     is_sdxl = hasattr(pipeline, "text_encoder_2")
-    for name, value in pipeline.text_encoder.state_dict().items():
+    first = pipeline.text_encoder.state_dict() if pipeline.text_encoder else {}
+    second_prefix = f"conditioner.embedders.{1 if first else 0}.model."
+    for name, value in first.items():
         prefix = "conditioner.embedders.0" if is_sdxl else "cond_stage_model"
         tensors[f"{prefix}.transformer.text_model.{name.removeprefix('text_model.')}"] = value
     second = pipeline.text_encoder_2.state_dict() if is_sdxl else {}
@@ -76,15 +78,15 @@ def write(pipeline: Any, path: Path) -> None:
         if name == "text_projection.weight":
             name, value = "text_projection", value.T
         if "k_proj" not in name and "v_proj" not in name:
-            tensors[f"conditioner.embedders.1.model.{replaced(name, OPEN_CLIP)}"] = value
+            tensors[second_prefix + replaced(name, OPEN_CLIP)] = value
 
     returned = [
         (pipeline.unet, theirs.convert_ldm_unet_checkpoint(dict(tensors), pipeline.unet.config)),
         (pipeline.vae, theirs.convert_ldm_vae_checkpoint(dict(tensors), pipeline.vae.config)),
     ]
     if is_sdxl:
-        encoder, prefix = pipeline.text_encoder_2, "conditioner.embedders.1.model."
-        returned.append((encoder, theirs.convert_open_clip_checkpoint(encoder, dict(tensors), prefix)))
+        encoder = pipeline.text_encoder_2
+        returned.append((encoder, theirs.convert_open_clip_checkpoint(encoder, dict(tensors), second_prefix)))
     for module, weights in returned:
         for name, value in module.state_dict().items():
             assert torch.equal(weights[name], value), name

@@ -1,6 +1,7 @@
 """Tiny pipelines of Stable Diffusion and SDXL with random weights, made by diffusers."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 PROMPT = "the cat, in a hat!"
 MERGES = ["t h", "th e</w>", "a t</w>", "c at</w>", "h at</w>", "i n</w>", "! !</w>"]
 POSITIONS = 16
+FAMILIES = ["sd", "sdxl", "sdxl-refiner"]
 
 diffusers.logging.set_verbosity_error()
 diffusers.utils.logging.disable_progress_bar()
@@ -32,9 +34,10 @@ def write_tokenizer(folder: Path, pad: str) -> Any:
     return transformers.CLIPTokenizer.from_pretrained(folder)
 
 
-def write_pipeline(folder: Path, is_sdxl: bool) -> None:
-    """Writes a diffusers folder. The weights are stored in f16."""
-    torch.manual_seed(is_sdxl)
+def write_pipeline(folder: Path, family: str) -> None:
+    """Writes a diffusers folder of one of the `FAMILIES`. The weights are stored in f16."""
+    torch.manual_seed(FAMILIES.index(family))
+    is_sdxl = family != "sd"
     pads = {"tokenizer": "<|endoftext|>"} | ({"tokenizer_2": "!"} if is_sdxl else {})
     parts = {name: write_tokenizer(folder / name, pad) for name, pad in pads.items()}
     text = transformers.CLIPTextConfig(
@@ -53,6 +56,14 @@ def write_pipeline(folder: Path, is_sdxl: bool) -> None:
         }  # fmt: skip
     else:
         parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    kind: Any = diffusers.StableDiffusionXLPipeline if is_sdxl else diffusers.StableDiffusionPipeline
+    if family == "sdxl-refiner":
+        kind = diffusers.StableDiffusionXLImg2ImgPipeline
+        unet |= {"cross_attention_dim": 8, "projection_class_embeddings_input_dim": 28}
+        parts |= {"text_encoder": None, "tokenizer": None}
+        parts |= {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False}
+        shutil.rmtree(folder / "tokenizer")
+        del pads["tokenizer"]
     parts["unet"] = diffusers.UNet2DConditionModel(
         sample_size=8, block_out_channels=[8, 12], layers_per_block=1, norm_num_groups=2, attention_head_dim=2, **unet
     )
@@ -69,7 +80,6 @@ def write_pipeline(folder: Path, is_sdxl: bool) -> None:
             for parameter in part.parameters():
                 parameter.data += 0.1 * torch.randn_like(parameter)
             part.half()
-    kind = diffusers.StableDiffusionXLPipeline if is_sdxl else diffusers.StableDiffusionPipeline
     kind(**parts).save_pretrained(folder)
     for name, pad in pads.items():
         write_tokenizer(folder / name, pad)
@@ -91,7 +101,10 @@ def draw(pipeline: Any, sampler: str = "ddim", prompt: str = PROMPT) -> torch.Te
     kind = diffusers.EulerDiscreteScheduler if sampler == "euler" else diffusers.DDIMScheduler
     pipeline.scheduler = kind.from_config(dict(pipeline.scheduler.config) | {"_use_default_values": []})
     pipeline.set_progress_bar_config(disable=True)
-    result = pipeline(
-        prompt, height=16, width=24, latents=latents(), num_inference_steps=4, guidance_scale=3.0, output_type="pt"
-    )
+    start: dict[str, Any] = {"height": 16, "width": 24, "latents": latents()}
+    if isinstance(pipeline, diffusers.StableDiffusionXLImg2ImgPipeline):
+        # It takes its latents as they are, so they get the deviation that the other pipelines give theirs.
+        pipeline.scheduler.set_timesteps(4)
+        start = {"image": latents(), "strength": 1.0, "latents": latents() * pipeline.scheduler.init_noise_sigma}
+    result = pipeline(prompt, num_inference_steps=4, guidance_scale=3.0, output_type="pt", **start)
     return result.images[0].permute(1, 2, 0).contiguous()

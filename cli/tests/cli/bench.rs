@@ -7,6 +7,7 @@ use crate::{assert_refused, gradzoo};
 
 #[rstest]
 #[case("sd15", "unet", "off", "f32")]
+#[case("sdxl-refiner", "unet", "off", "f32")]
 #[case("sd21", "off", "ops", "f32")]
 #[case("sdxl", "unet", "block", "f16")]
 #[case("tune-a-video", "off", "block", "f16")]

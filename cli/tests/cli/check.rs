@@ -8,7 +8,7 @@ use crate::{Scratch, assert_refused, gradzoo};
 #[test]
 fn list_prints_one_cell_or_fault_a_line() {
     let cells = gradzoo(&["list"]);
-    assert_eq!((cells.code, cells.stdout.lines().count()), (0, 108));
+    assert_eq!((cells.code, cells.stdout.lines().count()), (0, 162));
     assert!(cells.stdout.lines().any(|line| line == "sd21/ckpt-ops/lora-text/ddp-2"));
     assert!(gradzoo(&["list", "--faults"]).stdout.starts_with("tune-a-video-checkpointing "));
 }
@@ -70,7 +70,7 @@ fn shards_split_the_selection() {
     let ids = |shard| {
         let run = gradzoo(&["check", "--cell", "sd15/*/lora-text/ddp-1", "--shard", shard]);
         assert!(
-            run.code == 0 && run.stdout.contains(" of the 108 cells, which were not selected"),
+            run.code == 0 && run.stdout.contains(" of the 162 cells, which were not selected"),
             "{}",
             run.stdout
         );

@@ -54,6 +54,7 @@ impl StableDiffusionConfig {
             Some([1280, 768]) => Self::sd15(),
             Some([1280, 1024]) => Self::sd21(),
             Some([1280, 2048]) => Self::sdxl(),
+            Some([1536, 1280]) => Self::sdxl_refiner(),
             _ => {
                 let expected = "the shape of SD 1, SD 2 or SDXL, or a folder with this model's configs";
                 return Err(file.refuse_signature(expected));

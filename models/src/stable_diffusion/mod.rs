@@ -2,6 +2,7 @@
 
 mod config;
 mod prompt;
+mod refiner;
 
 use std::path::Path;
 

@@ -10,7 +10,7 @@ use crate::{Scratch, assert_refused, device, finish, fixture, load, sample};
 
 #[rstest]
 fn the_picture_is_that_of_diffusers(
-    #[values("sd", "sdxl")] model: &str,
+    #[values("sd", "sdxl", "sdxl-refiner")] model: &str,
     #[values(Method::Ddim, Method::Euler)] method: Method,
 ) {
     let (path, mut sampling) =
@@ -29,7 +29,7 @@ fn the_picture_is_that_of_diffusers(
 }
 
 #[rstest]
-fn a_single_file_is_the_same_model(#[values("sd", "sdxl")] model: &str) {
+fn a_single_file_is_the_same_model(#[values("sd", "sdxl", "sdxl-refiner")] model: &str) {
     let mut source = ModelSource::new(fixture(&format!("{model}.safetensors")));
     assert_refused(Pipeline::load(&source, &device()), &["a folder with this model's configs"]);
     source.config = Some(fixture(model));

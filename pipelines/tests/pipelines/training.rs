@@ -18,7 +18,7 @@ fn with_token(tune: &mut FineTune) {
 }
 
 #[rstest]
-fn adapters_in_each_dialect_change_the_sample_alike(#[values("sd", "sdxl")] model: &str) {
+fn adapters_in_each_dialect_change_the_sample_alike(#[values("sd", "sdxl", "sdxl-refiner")] model: &str) {
     let scratch = Scratch::new();
     let mut tune = scratch.tune(model, "out");
     (tune.selection.text_encoders, tune.selection.alpha) = (true, Some(8.0));
@@ -53,6 +53,22 @@ fn a_subset_changes_alone(#[values(Precision::F32, Precision::F16)] precision: P
 }
 
 #[test]
+fn a_tuned_refiner_is_saved_as_a_refiner() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sdxl-refiner", "out");
+    (tune.selection.full, tune.selection.text_encoders) = (true, true);
+    assert!(finish(&tune).iter().any(|event| event.contains("the last 20% of the denoising")));
+    let index = |folder: std::path::PathBuf| {
+        let mut keys =
+            gradzoo_ops::files::JsonFile::open(&folder.join("model_index.json")).unwrap().keys().clone();
+        keys.retain(|key, value| !key.ends_with("version") && *value != serde_json::json!([null, null]));
+        keys
+    };
+    assert_eq!(index(scratch.path("out")), index(fixture("sdxl-refiner")));
+    assert_ne!(sample(&load(&scratch.path("out"))), sample(&load(&fixture("sdxl-refiner"))));
+}
+
+#[test]
 fn all_of_sdxl_trains_but_the_tail_that_the_loss_cannot_reach() {
     let scratch = Scratch::new();
     let mut tune = scratch.tune("sdxl", "out");
@@ -68,7 +84,10 @@ fn all_of_sdxl_trains_but_the_tail_that_the_loss_cannot_reach() {
 }
 
 #[rstest]
-fn a_new_token_trains_alone(#[values("sd", "sdxl")] model: &str) {
+#[case("sd", 1)]
+#[case("sdxl", 2)]
+#[case("sdxl-refiner", 1)]
+fn a_new_token_trains_alone(#[case] model: &str, #[case] encoders: usize) {
     let scratch = Scratch::new();
     let mut tune = scratch.tune(model, "out");
     with_token(&mut tune);
@@ -77,7 +96,7 @@ fn a_new_token_trains_alone(#[values("sd", "sdxl")] model: &str) {
     let state = TensorFile::open(&scratch.path("out/checkpoint-4/state.safetensors")).unwrap();
     let trained = Vec::from_iter(state.names().filter(|name| name.starts_with("weight/")));
     assert!(
-        trained.len() == model.len() / 2 && trained.iter().all(|name| name.contains("added_tokens")),
+        trained.len() == encoders && trained.iter().all(|name| name.contains("added_tokens")),
         "{trained:?}"
     );
     let with = |name: &str| sample(&load(&fixture(model)).with_embedding(&scratch.path(name)).unwrap());

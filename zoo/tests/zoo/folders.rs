@@ -30,6 +30,7 @@ fn configs(case: &str, changes: Value) -> TempDir {
     "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
 }), "sd21")]
 #[case::sdxl("sdxl", json!({"block_out_channels": [6, 9, 15], "norm_num_groups": 3, "transformer_layers_per_block": 1}), "sdxl")]
+#[case::refiner("sdxl-refiner", json!({"transformer_layers_per_block": 1}), "sdxl-refiner/")]
 fn other_architectures_pass(
     #[case] case: &str,
     #[case] changes: Value,
@@ -83,14 +84,23 @@ fn a_2d_folder_is_inflated_for_tune_a_video() {
     );
 }
 
-#[test]
-fn an_sdxl_unet_runs_without_its_encoders() {
-    let folder = configs("sdxl", json!({}));
+#[rstest]
+#[case("sdxl", 34)]
+#[case("sdxl-refiner", 32)]
+fn an_sdxl_unet_runs_without_its_encoders(#[case] family: &str, #[case] added_width: usize) {
+    let folder = configs(
+        family,
+        json!({"projection_class_embeddings_input_dim": added_width, "transformer_layers_per_block": 1}),
+    );
     for encoder in ["text_encoder", "text_encoder_2"] {
-        std::fs::remove_dir_all(folder.path().join(encoder)).unwrap();
+        std::fs::remove_dir_all(folder.path().join(encoder)).ok();
     }
-    let cell =
-        run_one(Suite::new().model(folder.path()).random_weights(true).cell("sdxl/ckpt-off/lora-off/ddp-1"));
+    let cell = run_one(
+        Suite::new()
+            .model(folder.path())
+            .random_weights(true)
+            .cell(format!("{family}/ckpt-off/lora-off/ddp-1")),
+    );
     assert_eq!((cell.status(), cell.updated()), (Status::Pass, cell.trainable()));
 }
 
@@ -99,7 +109,7 @@ fn cells_for_a_missing_text_encoder_are_skipped() {
     let report =
         Suite::new().model(fixture("sd21")).cell("*/ckpt-off/*/ddp-1").plan().unwrap().run(|_| {}).unwrap();
     let statuses: Vec<_> = report.cells().iter().map(|cell| cell.status()).collect();
-    assert_eq!(statuses, [Status::Pass, Status::Pass, Status::Skipped, Status::Skipped]);
+    assert_eq!(statuses, [Status::Pass, Status::Pass, Status::Skipped, Status::Skipped, Status::Skipped]);
     assert_eq!(report.cells()[2].skip_reason(), Some("the model has no text encoder"));
 }
 

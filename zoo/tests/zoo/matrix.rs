@@ -12,7 +12,7 @@ const SNAPSHOTS: &str = "snapshots/matrix";
 
 #[rstest]
 fn cells_of(
-    #[values("sd15", "sd21", "sdxl", "tune-a-video")] family: &str,
+    #[values("sd15", "sd21", "sdxl", "sdxl-refiner", "tune-a-video")] family: &str,
     #[values("off", "unet", "text", "both", "token")] lora: &str,
 ) {
     check(family, lora);
