@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use gradzoo_common::{Pattern, PatternError};
 
-use crate::scope::Exempted;
+use crate::scope::{Excuse, Exempted};
 use crate::{Declared, Param, Role, Scope, Verdict};
 
 const EXPECTED: &str = "parameter that is expected to train";
@@ -108,7 +108,9 @@ impl Declaration {
                 return Err(DeclarationError::NoSuchRow(row, name));
             }
             let own = exemptions.iter().filter(|exemption| exemption.params.contains(&name));
-            let exemptions = own.map(|exemption| (exemption.verdict, exemption.reason.clone())).collect();
+            let exemptions = own
+                .map(|exemption| Excuse { verdict: exemption.verdict, reason: exemption.reason.clone() })
+                .collect();
             let is_expected = expected.contains(&name);
             declared.push(Declared { name, shape, role, factor, is_expected, rows, exemptions });
         }

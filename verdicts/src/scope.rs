@@ -80,20 +80,25 @@ pub struct Declared {
     pub is_expected: bool,
     /// The only rows that may move, if not all may.
     pub rows: Option<BTreeSet<usize>>,
-    pub(crate) exemptions: Vec<(Verdict, String)>,
+    pub(crate) exemptions: Vec<Excuse>,
+}
+
+/// One tensor's share in an exemption.
+#[derive(Clone, Debug)]
+pub(crate) struct Excuse {
+    pub(crate) verdict: Verdict,
+    pub(crate) reason: String,
 }
 
 impl Declared {
     /// Whether it has an exemption of this kind.
     pub fn is_exempt(&self, verdict: Verdict) -> bool {
-        self.exemptions.iter().any(|(own, _)| *own == verdict)
+        self.exemptions.iter().any(|own| own.verdict == verdict)
     }
 
     /// Whether it is exempt on batches that meet `condition`.
     pub fn is_excused(&self, condition: &str) -> bool {
-        self.exemptions
-            .iter()
-            .any(|(verdict, reason)| *verdict == Verdict::Conditional && reason == condition)
+        self.exemptions.iter().any(|own| own.verdict == Verdict::Conditional && own.reason == condition)
     }
 
     /// Whether it is a bias, a gain or the like.

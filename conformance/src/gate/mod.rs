@@ -15,13 +15,13 @@ mod ranks;
 mod recomputation;
 mod reference;
 mod rehearsal;
+mod replicas;
 mod resume;
 mod run;
 mod search;
 mod shared;
 mod starts;
 mod stop;
-mod team;
 mod terms;
 mod unlisted;
 mod watchdog;
@@ -144,7 +144,7 @@ impl Checker {
             trace: &Trace::default(),
         };
         match link {
-            Some(link) if !link.leads() => Err(team::follow(context, link, &model)),
+            Some(link) if !link.leads() => Err(replicas::follow(context, link, &model)),
             _ => attempts::run(context, model, judge),
         }
     }

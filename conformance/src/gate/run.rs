@@ -17,13 +17,13 @@ use super::context::{Context, Plan, set_aside};
 use super::ranks::{self, RankView};
 use super::recomputation::Counter;
 use super::reference::{Inert, Reference};
-use super::team::Team;
+use super::replicas::Replicas;
 use crate::tensors::{self, Fingerprints, some_values};
 use crate::{Checkpointing, Subject};
 
 pub(super) struct Run<'a, S: Subject> {
     pub(super) context: Context<'a, S>,
-    team: Team<'a, S>,
+    replicas: Replicas<'a, S>,
     /// In half precision, the tensors that get only noise.
     inert: Option<&'a BTreeSet<String>>,
     /// At the start, of all that is not expected to train.
@@ -45,17 +45,17 @@ impl<'a, S: Subject> Run<'a, S> {
         model: &S::Model,
         inert: Option<&'a BTreeSet<String>>,
     ) -> Result<Self, Stop> {
-        let team = Team::start(context, model)?;
-        Ok(Self { context, team, inert, resting: tensors::resting(model, context.scope) })
+        let replicas = Replicas::start(context, model)?;
+        Ok(Self { context, replicas, inert, resting: tensors::resting(model, context.scope) })
     }
 
     /// Rank 0's.
     pub(super) fn trainer(&self) -> &Trainer<S::Model> {
-        self.team.first()
+        self.replicas.first()
     }
 
     pub(super) fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.team.set_learning_rate(learning_rate);
+        self.replicas.set_learning_rate(learning_rate);
     }
 
     pub(super) fn step(&mut self, stage: Stage, plan: &Plan, judge: &mut Judge) -> Result<(), Stop> {
@@ -69,7 +69,7 @@ impl<'a, S: Subject> Run<'a, S> {
         let before: Vec<_> =
             open.map(|(name, weight)| (self.before(&name, weight, is_first), name)).collect();
 
-        let views = self.team.step(plan)?;
+        let views = self.replicas.step(plan)?;
         let mut reference = self.reference(model, number, plan, views[0].loss_scale, judge)?;
         self.context.trace.with(|traces| {
             traces.losses.extend([views[0].loss, reference.loss()]);
@@ -105,7 +105,7 @@ impl<'a, S: Subject> Run<'a, S> {
 
     /// Shows `judge` what has become of all that should not train, and returns how the blocks ran.
     pub(super) fn finish(self, judge: &mut Judge) -> Result<Vec<BlockRuns>, Stop> {
-        let ranks = self.team.finish()?;
+        let ranks = self.replicas.finish()?;
         for (name, first) in &self.resting {
             let now = |rank: usize| ranks[rank].resting.get(name);
             let is_averaged =

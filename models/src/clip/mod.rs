@@ -179,13 +179,14 @@ impl ClipText {
         Ok(through(&encoder.layers[..self.config.layers - skipped], x))
     }
 
-    /// Takes what [`begin`](Self::begin) returned through the skipped layers and the final norm.
+    /// Takes the states `[B, L, D]` that [`begin`](Self::begin) returned through the skipped layers and the final norm.
     fn finish(&self, x: Tensor<3>, skipped: usize) -> Tensor<3> {
         let x = through(&self.text_model.encoder.layers[self.config.layers - skipped..], x);
         self.text_model.final_layer_norm.call(x, LayerNorm::forward)
     }
 }
 
+/// `[B, L, D]` to the same.
 fn through(layers: &[Block<Layer>], x: Tensor<3>) -> Tensor<3> {
     layers.iter().fold(x, |x, layer| layer.call(x, Layer::forward))
 }
@@ -197,6 +198,7 @@ impl Embeddings {
         self.look_up(ids) + positions
     }
 
+    /// `[B, L]` to `[B, L, D]`. Ids past the vocabulary are those of added tokens.
     fn look_up(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let Some(added) = &self.added_tokens else {
             return self.token_embedding.forward(ids);

@@ -122,7 +122,7 @@ impl AudioProjection {
         Ok(self.project(audio_emb))
     }
 
-    /// For an input whose shape has been checked.
+    /// `[B, F, seq_len, blocks, channels]`, a shape that has been checked, to `[B, F, context_tokens, output_dim]`.
     pub(super) fn project(&self, audio_emb: Tensor<5>) -> Tensor<4> {
         let [batch, frames, ..] = audio_emb.dims();
         let x = audio_emb.reshape([batch * frames, self.config.window.iter().product()]);

@@ -83,6 +83,7 @@ pub(super) struct Animation {
 }
 
 impl Cargo<HalloStage> for Animation {
+    /// `[B * F, C, H, W]` to `[B * F, C', H, W]`.
     fn layer(
         &mut self,
         stage: &HalloStage,
@@ -118,7 +119,7 @@ impl Animation {
     }
 }
 
-/// Puts each clip's motion frames in front of its `frames` in `x`, and says how many they are.
+/// Puts each clip's `M` motion frames in front of its `frames`: `[B * F, C, H, W]` to `[B * (M + F), C, H, W]`, and `M`.
 fn with_motion_frames(x: Tensor<4>, frames: usize, entry: Option<Tensor<3>>) -> (Tensor<4>, usize) {
     let [rows, channels, height, width] = x.dims();
     let clips = rows / frames;

@@ -158,7 +158,7 @@ impl Hallo {
         self.loss_at(latents, &timesteps, conditions, rng)
     }
 
-    /// The loss at given timesteps: each clip's mean squared error of the velocity, times its weight
+    /// The loss on `[B, C, F, H, W]` at `B` given timesteps: each clip's mean squared error of the velocity, times its weight
     /// `min(SNR + 1, 5) / (SNR + 1)`, averaged over the clips.
     ///
     /// The original multiplies the mean error by the mean weight. That is the same for one clip, but with more it

@@ -22,6 +22,7 @@ impl Bank {
 }
 
 impl Cargo<PlainStage> for Bank {
+    /// `[B * F, C, H, W]` to `[B * F, C', H, W]`.
     fn layer(
         &mut self,
         stage: &PlainStage,

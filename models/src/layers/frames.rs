@@ -34,7 +34,7 @@ pub(crate) fn regroup(x: Tensor<3>, rows_per_clip: usize) -> Tensor<3> {
     x.reshape([rows / rows_per_clip, rows_per_clip, length, channels]).swap_dims(1, 2).flatten(0, 1)
 }
 
-/// The given rows of the first dimension, in that order.
+/// The given `N` rows of the first dimension, in that order: `[B, …]` to `[N, …]`.
 pub(crate) fn take_rows<const D: usize>(x: Tensor<D>, rows: impl Iterator<Item = usize>) -> Tensor<D> {
     let rows: Vec<_> = rows.map(|row| row as i64).collect();
     let count = rows.len();

@@ -19,7 +19,7 @@ impl GroupNorm {
         Self { weight: init.constant([channels], 1.0), bias: init.constant([channels], 0.0), groups, epsilon }
     }
 
-    /// [`forward`](Self::forward), then SiLU.
+    /// [`forward`](Self::forward), then SiLU: `[B * frames, C, H, W]` to the same.
     pub(crate) fn then_silu(&self, x: Tensor<4>, frames: usize) -> Tensor<4> {
         self.run(x, frames, true)
     }

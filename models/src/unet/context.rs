@@ -31,12 +31,12 @@ impl Context {
         Self { added: Some(Pooled { text_embeds, time_ids }), ..self }
     }
 
-    /// The states.
+    /// The states, `[B, L, D]`.
     pub fn states(&self) -> &Tensor<3> {
         &self.states
     }
 
-    /// The pooled text vector, if there is one.
+    /// The pooled text vector `[B, D]`, if there is one.
     pub fn text_embeds(&self) -> Option<&Tensor<2>> {
         self.added.as_ref().map(|added| &added.text_embeds)
     }

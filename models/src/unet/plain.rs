@@ -41,6 +41,7 @@ impl Stage for PlainStage {
 }
 
 impl Cargo<PlainStage> for () {
+    /// `[B * F, C, H, W]` to `[B * F, C', H, W]`.
     fn layer(
         &mut self,
         stage: &PlainStage,

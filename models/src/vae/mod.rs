@@ -124,11 +124,10 @@ impl Half {
                 width,
                 config.layers + usize::from(!encodes),
             );
-            Block::probe(match encodes {
-                _ if index == last => stage,
-                true => stage.halving(init, width),
-                false => stage.doubling(init, width),
-            })
+            if index == last {
+                return Block::probe(stage);
+            }
+            Block::probe(if encodes { stage.halving(init, width) } else { stage.doubling(init, width) })
         };
         let stages = widths.iter().enumerate().map(stage).collect();
         let (down_blocks, up_blocks) = if encodes { (stages, Vec::new()) } else { (Vec::new(), stages) };
@@ -142,6 +141,7 @@ impl Half {
         }
     }
 
+    /// `[B, inputs, h, w]` to `[B, outputs, h', w']`. Each level but the last halves the sides, or doubles them.
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let stages = self.down_blocks.iter().chain([&self.mid_block]).chain(&self.up_blocks);
         let x = stages.fold(self.conv_in.call(x, Conv::forward), |x, stage| stage.call(x, Stage::forward));

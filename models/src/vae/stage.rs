@@ -113,14 +113,19 @@ impl Stage {
 }
 
 impl Resnet {
+    /// `[B, inputs, H, W]` to `[B, outputs, H, W]`.
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let hidden = self.conv1.forward(self.norm1.then_silu(x.clone(), 1));
         let hidden = self.conv2.forward(self.norm2.then_silu(hidden, 1));
-        self.conv_shortcut.iter().fold(x, |x, shortcut| shortcut.forward(x)) + hidden
+        match &self.conv_shortcut {
+            Some(shortcut) => shortcut.forward(x) + hidden,
+            None => x + hidden,
+        }
     }
 }
 
 impl SelfAttention {
+    /// `[B, C, H, W]` to the same. Each pixel attends to all.
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         let ([.., height, width], normed) = (x.dims(), tokens(self.group_norm.forward(x.clone(), 1)));
         let [queries, keys, values] =

@@ -13,6 +13,7 @@ use crate::names::grouped;
 use crate::observation::{Signal, Stage, StepObservation};
 use crate::report::{LeftOut, Measures, ParamReport};
 use crate::rules::{self, Answer, Case, Failure, Need, Seen};
+use crate::scope::Excuse;
 use crate::{Cause, CellReport, Declared, Finding, Role, Scope, Verdict};
 
 /// Gives each parameter a verdict from what observers show it. A pass needs evidence: a parameter counts as trained
@@ -334,9 +335,9 @@ fn param_report(case: &Case<'_>) -> ParamReport {
 /// Why a parameter of a live run that has not trained is no finding.
 fn why_left_out(case: &Case<'_>, is_unjudged: bool) -> String {
     let declared = [Verdict::Inert, Verdict::Staged, Verdict::Conditional];
-    let exemption = case.param.exemptions.iter().find(|(verdict, _)| declared.contains(verdict));
+    let exemption = case.param.exemptions.iter().find(|own| declared.contains(&own.verdict));
     match exemption {
-        Some((verdict, reason)) => format!("they are declared {verdict} ({reason})"),
+        Some(Excuse { verdict, reason }) => format!("they are declared {verdict} ({reason})"),
         None if is_unjudged => "the steps have been too few or too small to judge them".to_owned(),
         None => "their gradient is only rounding noise, as that of a bias that cancels is".to_owned(),
     }

@@ -22,6 +22,7 @@ impl Net {
         Self { stem: linear(), body: Block::deterministic(linear()), head: linear(), gain }
     }
 
+    /// `[B, WIDTH]` to the same.
     pub(super) fn forward(&self, x: Tensor<2>) -> Tensor<2> {
         self.after_stem(self.stem.forward(x))
     }

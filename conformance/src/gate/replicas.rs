@@ -24,7 +24,7 @@ enum Order {
     Finish,
 }
 
-pub(super) struct Team<'a, S: Subject> {
+pub(super) struct Replicas<'a, S: Subject> {
     context: Context<'a, S>,
     /// Those in this process.
     members: Vec<Member<S::Model>>,
@@ -48,7 +48,7 @@ pub(super) struct Remains {
     pub(super) blocks: Vec<BlockRuns>,
 }
 
-impl<'a, S: Subject> Team<'a, S> {
+impl<'a, S: Subject> Replicas<'a, S> {
     /// The ranks start from the values that `model` has in the leading process.
     pub(super) fn start(context: Context<'a, S>, model: &S::Model) -> Result<Self, Stop> {
         announce(&context, Order::Start(context.seed))?;
@@ -61,9 +61,9 @@ impl<'a, S: Subject> Team<'a, S> {
                 Ok(Member { rank, device, trainer, counter })
             })
         });
-        let mut team = Self { context, members: Vec::new() };
-        team.pool(members.map(|members| members.into_iter().map(|member| (member, ())).collect()))?;
-        Ok(team)
+        let mut replicas = Self { context, members: Vec::new() };
+        replicas.pool(members.map(|members| members.into_iter().map(|member| (member, ())).collect()))?;
+        Ok(replicas)
     }
 
     /// This process's first trainer, which in the leading one is rank 0's.
@@ -133,16 +133,18 @@ fn announce<S: Subject>(context: &Context<'_, S>, order: Order) -> Result<(), St
 
 /// Does as the leading process says, until that ends the cell or something stops it.
 pub(super) fn follow<S: Subject>(context: Context<'_, S>, link: &Link, model: &S::Model) -> Stop {
-    let mut team = None;
+    let mut replicas = None;
     let mut obey = || {
-        match (link.pool(Ok(None))?.swap_remove(0), team.take()) {
+        match (link.pool(Ok(None))?.swap_remove(0), replicas.take()) {
             (None, waiting) => {
                 context.watchdog.beat();
-                team = waiting;
+                replicas = waiting;
             }
-            (Some(Order::Start(seed)), _) => team = Some(Team::start(Context { seed, ..context }, model)?),
+            (Some(Order::Start(seed)), _) => {
+                replicas = Some(Replicas::start(Context { seed, ..context }, model)?)
+            }
             (Some(Order::Step(plan, learning_rate)), Some(started)) => {
-                let started = team.insert(started);
+                let started = replicas.insert(started);
                 started.set_learning_rate(learning_rate);
                 started.step(&plan)?;
             }
