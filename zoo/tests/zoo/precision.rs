@@ -8,7 +8,7 @@ use crate::run_one;
 
 #[rstest]
 fn the_lora_cell_and_the_full_cell_pass_at_a_tiny_rate(
-    #[values("sd15", "sd21", "sdxl", "tune-a-video", "hallo")] family: &str,
+    #[values("sd15", "sd21", "sdxl", "sdxl-refiner", "tune-a-video", "hallo")] family: &str,
     #[values("bf16", "f16")] precision: &str,
     #[values(true, false)] has_adapters: bool,
 ) {
@@ -25,7 +25,9 @@ fn the_lora_cell_and_the_full_cell_pass_at_a_tiny_rate(
 }
 
 #[rstest]
-fn plain_bf16_rounds_that_rate_away(#[values("sd15", "sd21", "sdxl", "tune-a-video", "hallo")] family: &str) {
+fn plain_bf16_rounds_that_rate_away(
+    #[values("sd15", "sd21", "sdxl", "sdxl-refiner", "tune-a-video", "hallo")] family: &str,
+) {
     let suite =
         Suite::new().device("cpu").cell(format!("{family}/ckpt-block/lora-off/ddp-1")).learning_rate(1e-6);
     let cell = run_one(suite.dtype(Precision::Bf16));
