@@ -78,6 +78,11 @@ impl Diffusion {
         (self.model_index)()
     }
 
+    /// Settles what a folder's configs leave open.
+    fn settle(&self, config: StableDiffusionConfig) -> StableDiffusionConfig {
+        config.preferring_time_ids((self.tiny)().unet().time_ids())
+    }
+
     fn inflates(&self, unet: &UnetConfig) -> bool {
         self.is_video && !unet.is_inflated()
     }
@@ -111,7 +116,11 @@ impl Family for Diffusion {
     }
 
     fn fit(&self, folder: &ModelFolder) -> Result<Fit, FileError> {
-        Ok((self.fit)(StableDiffusionConfig::from_folder(folder)?.unet()))
+        let config = StableDiffusionConfig::from_folder(folder)?;
+        Ok(match (self.fit)(config.unet()) {
+            Fit::Foreign if (self.fit)(self.settle(config).unet()) == Fit::Own => Fit::Convertible,
+            fit => fit,
+        })
     }
 
     fn preset(&self, preset: Preset) -> StableDiffusionConfig {
@@ -122,7 +131,7 @@ impl Family for Diffusion {
     }
 
     fn config(&self, folder: &ModelFolder) -> Result<StableDiffusionConfig, FileError> {
-        let config = StableDiffusionConfig::from_folder(folder)?;
+        let config = self.settle(StableDiffusionConfig::from_folder(folder)?);
         if self.inflates(config.unet()) { config.inflated() } else { Ok(config) }
     }
 
@@ -143,7 +152,7 @@ impl Family for Diffusion {
     }
 
     fn load(&self, folder: &ModelFolder, rng: &Rng, device: &Device) -> Result<StableDiffusion, FileError> {
-        let model = StableDiffusion::load(folder, device)?;
+        let model = self.settle(StableDiffusionConfig::from_folder(folder)?).load(folder, device)?;
         if self.inflates(model.unet().config()) { model.inflate(rng) } else { Ok(model) }
     }
 

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Device};
 use gradzoo_conformance::BatchRequest;
 use gradzoo_families::{AnyFamily, BatchShape, Family, Preset, Trainable};
-use gradzoo_models::ModelFolder;
+use gradzoo_models::{ModelFolder, StableDiffusionConfig};
 use gradzoo_ops::{Precision, Rng};
 use gradzoo_training::Objective;
 
@@ -55,4 +55,22 @@ fn what_is_all_exempt_cannot_learn() {
     };
     assert!(!can_learn(&["k_proj.bias", "text_encoder.text_model.final_layer_norm"]));
     assert!(can_learn(&["k_proj.bias", "final_layer_norm"]));
+}
+
+#[test]
+fn a_unet_without_its_encoders_takes_the_time_ids_of_the_family_that_is_asked_for() {
+    let (rng, device) = (Rng::new(0), Device::flex());
+    let offered = |config: StableDiffusionConfig| {
+        let scratch = tempfile::TempDir::new().unwrap();
+        config.init(&rng, &device).save(scratch.path(), Precision::F16).unwrap();
+        let folder = ModelFolder::open(scratch.path()).unwrap();
+        let time_ids = |family: AnyFamily| {
+            let model = diffusion(family.name()).load(&folder, &rng, &device).unwrap();
+            (family.name(), model.unet().config().time_ids())
+        };
+        Vec::from_iter(AnyFamily::of_folder(&folder).unwrap().into_iter().map(time_ids))
+    };
+    let base = diffusion("sdxl").preset(Preset::Tiny);
+    assert_eq!(offered(base.clone()), [("sdxl", 6)]);
+    assert_eq!(offered(base.without_text_encoders()), [("sdxl", 6), ("sdxl-refiner", 5)]);
 }

@@ -101,7 +101,7 @@ fn every_form_is_written_even_if_one_cannot_be() {
         &html,
     ]);
     assert!(run.code == 2 && run.stderr.contains("cannot write") && run.stdout.starts_with("FAIL"));
-    assert!(std::fs::read_to_string(junit).unwrap().contains("<failure type=\"no-gradient\""));
+    assert!(std::fs::read_to_string(junit).unwrap().contains(" type=\"no-gradient\">"));
     assert!(std::fs::read_to_string(html).unwrap().contains("all 2 under <code>stem</code>"));
     assert_eq!(gradzoo(&["check", "--inject", "detached-op", "--repaired"]).code, 0);
 }

@@ -58,7 +58,7 @@ fn the_report_has_the_precision_the_device_and_the_transport() {
         "check --device cpu --ranks 3 --precision bf16,f16 --cell sd15/ckpt-block/lora-unet/ddp-3 --json";
     let run = gradzoo(&Vec::from_iter(options.split(' ').chain([&*scratch.path("r.json")])));
     assert!(run.code == 0 && run.stdout.contains("device: cpu\ntransport: threads\n"), "{}", run.stdout);
-    assert!(run.stdout.contains("not checked: 214 of the 216 cells"), "{}", run.stdout);
+    assert!(run.stdout.contains("not checked: 322 of the 324 cells"), "{}", run.stdout);
     let report = scratch.json("r.json");
     for (index, precision) in ["bf16", "f16"].into_iter().enumerate() {
         let cell = &report["cells"][index];

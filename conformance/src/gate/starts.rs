@@ -6,7 +6,6 @@
 
 use std::collections::BTreeSet;
 
-use burn::module::Module;
 use gradzoo_lora::{adapter_names, is_up_matrix};
 use gradzoo_ops::params;
 use gradzoo_verdicts::facts::BlockRuns;

@@ -43,7 +43,7 @@ impl Settings {
         }
         json.only_as_in(&json!({
             "peft_type": "LORA", "bias": "none", "use_qalora": false, "use_bdlora": false, "lora_bias": false,
-            "fan_in_fan_out": false,
+            "fan_in_fan_out": false, "use_dora": false,
         }))?;
         for key in ["layer_replication", "alora_invocation_tokens", "arrow_config", "modules_to_save"] {
             json.only(key, &[json!({}), json!([])])?;

@@ -86,6 +86,15 @@ impl StableDiffusionConfig {
         Ok(self)
     }
 
+    /// The same with this many time ids, where that is a matter of choice: a UNet's config gives only the width of
+    /// the ids and the pooled vector together, so without a text encoder it can be read both ways.
+    pub fn preferring_time_ids(mut self, count: usize) -> Self {
+        if let Some(unet) = self.unet.with_time_ids(count).filter(|_| self.encoders.is_empty()) {
+            self.unet = unet;
+        }
+        self
+    }
+
     /// Stable Diffusion 1.5.
     pub fn sd15() -> Self {
         Self::predicting_noise(vec![ClipTextConfig::vit_l()], UnetConfig::sd15())

@@ -113,6 +113,13 @@ impl UnetConfig {
         self.added.map_or(0, |added| added.time_ids)
     }
 
+    /// The same with this many time ids, if it takes any and they leave room for a pooled vector.
+    pub(crate) fn with_time_ids(&self, time_ids: usize) -> Option<Self> {
+        let added = Added { time_ids, ..self.added? };
+        let fits = Added::TIME_IDS.contains(&time_ids) && added.pooled_width() > 0;
+        fits.then(|| Self { added: Some(added), ..self.clone() })
+    }
+
     /// The same for a text encoder whose pooled vector has this width, if that fits.
     pub(crate) fn with_pooled_width(&self, width: usize) -> Option<Self> {
         Some(Self { added: Some(self.added?.beside(width)?), ..self.clone() })

@@ -10,7 +10,7 @@ use gradzoo_models::StableDiffusion;
 use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{
-    Collective, CollectiveError, Objective, Snapshot, Step, StepConfig, TrainError, Trainer, evaluate,
+    Collective, CollectiveError, Snapshot, Step, StepConfig, TrainError, Trainer, evaluate,
 };
 
 use super::learning::{LossWatch, Start};

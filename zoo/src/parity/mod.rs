@@ -35,7 +35,7 @@ pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let expected = format!("one of {}, hallo-audio, vae", AnyFamily::names());
     let name = case.json.require::<String>("family", &expected)?;
     // A case with adapters may say so after its family's name.
-    let comparisons = match AnyFamily::named(name.trim_end_matches("-lora")) {
+    let comparisons = match AnyFamily::named(name.strip_suffix("-lora").unwrap_or(&name)) {
         Some(AnyFamily::Diffusion(family)) => stable_diffusion::compare(family, &case, device)?,
         Some(AnyFamily::Hallo(family)) => hallo::compare(family, &case, device)?,
         None if name == "vae" => vae::compare(&case, device)?,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::module::Module;
 use gradzoo_checkpointing::observe;
 use gradzoo_ops::{Rng, params};
-use gradzoo_training::{Objective, StepConfig, StepObserver, Techniques, Trainer};
+use gradzoo_training::{StepConfig, Techniques, Trainer};
 
 use super::adamw;
 use super::compare::{Comparison, Expected, Named};

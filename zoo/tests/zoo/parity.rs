@@ -9,7 +9,7 @@ use crate::fixture;
 #[case("sd15", 498)]
 #[case("sd21", 458)]
 #[case("sd21-text", 497)]
-#[case("sdxl-refiner", 0)]
+#[case("sdxl-refiner", 565)]
 #[case("sd15-lora", 551)]
 #[case("sdxl", 699)]
 #[case("tune-a-video", 530)]
