@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use burn::module::Module;
 use burn::tensor::{DType, Device};
 use gradzoo_conformance::{Adapters, BatchRequest, Lora};
 use gradzoo_families::{AnyFamily, BatchShape, Family, Preset, Targets, Trainable};
-use gradzoo_ops::{AnyTensor, Rng, params};
+use gradzoo_ops::{AnyTensor, Rng, devices, params};
 use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{StepConfig, TrainError, Trainer};
 
@@ -56,6 +57,7 @@ impl StepBenchmark {
         let frames = if family.most_frames(&config) == 1 { 1 } else { self.frames };
         let latents = [1, family.denoiser(&config).in_channels(), frames, self.latent, self.latent];
         let model = family.init(&config, &Rng::new(0), device);
+        self.check_memory(&model, family.activations(&config, self.latent, frames), device)?;
         let mut request = BatchRequest::new(Rng::new(0), device.clone(), DType::F32);
         let batch = [family.random_batch(
             &model,
@@ -82,6 +84,24 @@ impl StepBenchmark {
                 return Ok(Timing::new(self, device, warm_up, weight_bytes, times, step.loss()));
             }
         }
+    }
+
+    /// Refuses a `lazy` model that with these `activations` would not fit.
+    fn check_memory(&self, lazy: &impl Module, activations: f64, device: &Device) -> Result<(), TrainError> {
+        let weights: f64 =
+            params::layout(lazy).iter().map(|param| param.shape.iter().product::<usize>() as f64).sum();
+        let kept = if self.checkpointing == "block" { activations / 8.0 } else { activations / 2.0 };
+        let (needed, free) =
+            (self.precision.dtype().size() as f64 * (weights + kept), devices::memory(device));
+        if needed > free {
+            let expected = format!("a size that fits in {:.1} GB of free memory", free / 1e9);
+            return Err(TrainError::setting(
+                "latent",
+                expected,
+                format!("one that needs about {:.1} GB", needed / 1e9),
+            ));
+        }
+        Ok(())
     }
 
     /// It trains what the family's cell of the same options trains.

@@ -70,7 +70,7 @@ impl Cli {
 pub(crate) struct Audit {
     /// A safetensors or PyTorch file, or a folder of them. With AFTER, the weights before training
     pub(crate) file: PathBuf,
-    /// The weights after training
+    /// The weights after training, or an adapter for FILE
     pub(crate) after: Option<PathBuf>,
     /// What should have trained, such as attn2.to_k; nothing else may have changed. May be repeated
     #[arg(long, value_name = "PATTERN", requires = "after")]
@@ -81,6 +81,9 @@ pub(crate) struct Audit {
     /// Also write the result as JSON
     #[arg(long, value_name = "FILE")]
     pub(crate) json: Option<PathBuf>,
+    /// Also write the result as one HTML page
+    #[arg(long, value_name = "FILE")]
+    pub(crate) html: Option<PathBuf>,
 }
 
 #[derive(Args)]

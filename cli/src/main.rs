@@ -128,7 +128,8 @@ fn publish(report: &Report, options: &Check) -> Result<(), Box<dyn Error>> {
 
 fn run_audit(options: &Audit) -> Outcome {
     let inputs: Vec<&Path> = [options.file.as_path()].into_iter().chain(options.after.as_deref()).collect();
-    outputs::check(options.json.as_deref().as_slice(), &inputs)?;
+    let files: Vec<&Path> = options.json.as_deref().into_iter().chain(options.html.as_deref()).collect();
+    outputs::check(&files, &inputs)?;
     let bar = spinner("reading");
     let audit = match &options.after {
         Some(after) => audit::compare(&options.file, after, &options.expect)?,
@@ -137,5 +138,6 @@ fn run_audit(options: &Audit) -> Outcome {
     bar.finish_and_clear();
     print_report(&audit, options.verbose)?;
     options.json.iter().try_for_each(|path| audit.save(path))?;
+    options.html.iter().try_for_each(|path| audit.save_html(path))?;
     Ok(audit.passed())
 }

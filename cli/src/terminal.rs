@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
+use gradzoo_ops::printable;
 use indicatif::{ProgressBar, ProgressFinish};
 
 /// Whether all was well, or why the command could not say.
@@ -14,7 +15,8 @@ pub(crate) type Outcome = Result<bool, Box<dyn Error>>;
 ///
 /// A log that cannot be written, as on a full disk, does not end the run.
 pub(crate) fn say(line: impl Display) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
+    let text: String = line.to_string().split('\n').map(|line| printable(line) + "\n").collect();
+    std::io::stderr().write_all(text.as_bytes()).ok();
 }
 
 /// It draws on stderr, and only if that is a terminal.

@@ -3,6 +3,9 @@
 pub mod files;
 mod original_names;
 mod pattern;
+mod printable;
+pub mod single_file;
 
 pub use original_names::OriginalNames;
 pub use pattern::{Pattern, PatternError};
+pub use printable::printable;

@@ -28,7 +28,6 @@
 //! # Ok::<(), gradzoo_conformance::TrainError>(())
 //! ```
 
-pub mod audit;
 mod cell;
 mod gate;
 mod monitor;
@@ -43,6 +42,7 @@ mod tolerances;
 
 pub use cell::Cell;
 pub use gate::{Checker, Gate};
+pub use gradzoo_audit as audit;
 // What a test of one's own model needs from the other crates.
 #[doc(no_inline)]
 pub use gradzoo_checkpointing::Block;

@@ -2,7 +2,9 @@
 
 use burn::tensor::{Device, Tensor};
 use gradzoo_conformance::{Adapters, BatchRequest, Exemption, Verdict};
-use gradzoo_models::{InputError, ModelFolder, Prompt, StableDiffusion, StableDiffusionConfig, UnetConfig};
+use gradzoo_models::{
+    InputError, ModelFolder, NoiseSchedule, Prompt, StableDiffusion, StableDiffusionConfig, UnetConfig,
+};
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
 use gradzoo_training::{LossError, Objective};
@@ -23,6 +25,10 @@ pub struct Diffusion {
     pub(crate) trainable: &'static [&'static str],
     /// The share of the timesteps, from the cleanest on, that it is made for.
     pub(crate) timestep_share: f64,
+    /// Whether some of its published models predict the noise, and others the velocity.
+    pub(crate) prediction_varies: bool,
+    /// What its pipeline in diffusers makes of a schedule before it samples.
+    pub(crate) for_sampling: fn(&NoiseSchedule) -> NoiseSchedule,
     pub(crate) time_ids: fn(&Framing, Guidance) -> Vec<f32>,
     /// What diffusers' `model_index.json` says beside the components that all families have.
     pub(crate) model_index: fn() -> Value,
@@ -66,6 +72,16 @@ impl Diffusion {
     /// The share of the timesteps, from the cleanest on, that it is made for. Its loss draws from those.
     pub fn timestep_share(&self) -> f64 {
         self.timestep_share
+    }
+
+    /// Whether some of its published models predict the noise and others the velocity, so that a model must say which.
+    pub fn prediction_varies(&self) -> bool {
+        self.prediction_varies
+    }
+
+    /// The `schedule` as the family's pipeline in diffusers samples with it.
+    pub fn for_sampling(&self, schedule: &NoiseSchedule) -> NoiseSchedule {
+        (self.for_sampling)(schedule)
     }
 
     /// A sample's [time ids](gradzoo_models::Context::with_added), of which some families have none.
@@ -141,6 +157,10 @@ impl Family for Diffusion {
 
     fn denoiser<'a>(&self, config: &'a StableDiffusionConfig) -> &'a UnetConfig {
         config.unet()
+    }
+
+    fn activations(&self, config: &StableDiffusionConfig, side: usize, frames: usize) -> f64 {
+        config.activations(side, frames)
     }
 
     fn most_frames(&self, _: &StableDiffusionConfig) -> usize {

@@ -33,6 +33,9 @@ pub trait Family: Objective<Self::Model> + Sync + 'static {
     /// The skeleton of the denoiser.
     fn denoiser<'a>(&self, config: &'a Self::Config) -> &'a UnetConfig;
 
+    /// Roughly how many values one sample keeps for its backward pass, in all components together.
+    fn activations(&self, config: &Self::Config, side: usize, frames: usize) -> f64;
+
     /// The most frames that a clip of any batch may have. For images that is 1.
     fn most_frames(&self, config: &Self::Config) -> usize;
 

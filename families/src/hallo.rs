@@ -76,6 +76,10 @@ impl Family for HalloFamily {
         config.denoiser()
     }
 
+    fn activations(&self, config: &HalloConfig, side: usize, frames: usize) -> f64 {
+        config.activations(side, frames)
+    }
+
     fn most_frames(&self, config: &HalloConfig) -> usize {
         config.max_frames().saturating_sub(MOST_MOTION_FRAMES).max(1)
     }

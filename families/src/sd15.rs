@@ -1,6 +1,6 @@
 //! Stable Diffusion 1.x.
 
-use gradzoo_models::{StableDiffusionConfig, UnetConfig};
+use gradzoo_models::{NoiseSchedule, StableDiffusionConfig, UnetConfig};
 use serde_json::{Value, json};
 
 use crate::diffusion::Diffusion;
@@ -14,6 +14,8 @@ pub(crate) const SD15: Diffusion = Diffusion {
     is_video: false,
     trainable: &["*"],
     timestep_share: 1.0,
+    prediction_varies: false,
+    for_sampling: NoiseSchedule::as_stable_diffusion_has_it,
     time_ids: |_, _| Vec::new(),
     model_index,
 };

@@ -11,5 +11,6 @@ pub(crate) const SD21: Diffusion = Diffusion {
     real: StableDiffusionConfig::sd21,
     tiny: StableDiffusionConfig::sd21_tiny,
     fit: |unet| if is_plain(unet) && unet.uses_linear_projection() { Fit::Own } else { Fit::Foreign },
+    prediction_varies: true,
     ..SD15
 };

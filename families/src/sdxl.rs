@@ -14,6 +14,8 @@ pub(crate) const SDXL: Diffusion = Diffusion {
     is_video: false,
     trainable: &["*"],
     timestep_share: 1.0,
+    prediction_varies: false,
+    for_sampling: Clone::clone,
     time_ids: |framing, _| [framing.original, framing.crop, framing.target].concat(),
     model_index: || {
         json!({

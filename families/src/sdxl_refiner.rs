@@ -15,6 +15,8 @@ pub(crate) const SDXL_REFINER: Diffusion = Diffusion {
     trainable: &["*"],
     // The published model has learnt the first 200 of its 1,000 timesteps.
     timestep_share: 0.2,
+    prediction_varies: false,
+    for_sampling: Clone::clone,
     time_ids,
     model_index: || {
         json!({

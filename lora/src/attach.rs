@@ -20,6 +20,7 @@ pub struct Lora {
     targets: Vec<String>,
     source: Source,
     strength: f64,
+    is_lenient: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,7 @@ enum Source {
 pub struct Matches {
     counts: Vec<(String, usize)>,
     layers: usize,
+    left_out: Vec<String>,
 }
 
 impl Matches {
@@ -44,6 +46,11 @@ impl Matches {
     /// Each target with its number of layers.
     pub fn iter(&self) -> impl Iterator<Item = (&str, usize)> {
         self.counts.iter().map(|(pattern, count)| (pattern.as_str(), *count))
+    }
+
+    /// The keys that a [lenient](Lora::lenient) file had for layers that the model lacks.
+    pub fn left_out(&self) -> &[String] {
+        &self.left_out
     }
 
     /// The number of layers that got an adapter.
@@ -75,7 +82,13 @@ impl Lora {
     }
 
     fn of(source: Source) -> Self {
-        Self { component: String::new(), targets: Vec::new(), source, strength: 1.0 }
+        Self { component: String::new(), targets: Vec::new(), source, strength: 1.0, is_lenient: false }
+    }
+
+    /// Lets a file have what the web UIs pass over: embeddings under `bundle_emb`, and layers that one of the model's text
+    /// encoders lacks. [`Matches::left_out`] names those layers.
+    pub fn lenient(self) -> Self {
+        Self { is_lenient: true, ..self }
     }
 
     /// Multiplies the adapters' effect.
@@ -114,8 +127,14 @@ impl Lora {
             let (expected, found) = ("a finite number".to_owned(), self.strength.to_string());
             return Err(LoraError::Setting { setting: "strength", expected, found });
         }
+        let mut left_out = Vec::new();
         let mut adapters = match &self.source {
-            Source::Stored(stored) => stored.read(layers, &self.component, &device)?,
+            Source::Stored(stored) => {
+                let weights = params::values(&model).into_iter().collect();
+                let read = stored.read(layers, &self.component, self.is_lenient, &weights)?;
+                left_out = read.left_out;
+                read.adapters
+            }
             &Source::New { rank, alpha } => {
                 self.validate(rank, alpha)?;
                 let start = |layer: Layer| {
@@ -135,7 +154,7 @@ impl Lora {
         if let Some((layer, _)) = adapters.iter().find(|(layer, _)| occupied.contains(&layer.weight)) {
             return Err(LoraError::Occupied(layer.weight.clone()));
         }
-        let matches = Matches { counts, layers: adapters.len() };
+        let matches = Matches { counts, layers: adapters.len(), left_out };
         let mut waiting = adapters.into_iter().map(|adapter| (adapter.0.weight.clone(), adapter)).collect();
         let model = model
             .apply_reparameterization(Attacher::<2>(&mut waiting))

@@ -30,6 +30,15 @@ impl Layer {
         Some(Self { weight: param.name.clone(), path: path.to_owned(), shape, transposed })
     }
 
+    /// Its `weight` as `[out, in]`, if it is a linear layer.
+    pub(crate) fn matrix(&self, weight: &AnyTensor) -> Option<AnyTensor> {
+        if self.shape.len() != 2 {
+            return None;
+        }
+        let matrix = weight.without_autodiff().into_ranked::<2>();
+        Some(if self.transposed { matrix.transpose() } else { matrix }.into())
+    }
+
     /// The shapes of the down and the up factor.
     pub(crate) fn factor_shapes(&self, rank: usize) -> [Vec<usize>; 2] {
         let (mut down, mut up) = (self.shape.clone(), vec![1; self.shape.len()]);

@@ -25,6 +25,7 @@ mod error;
 mod factors;
 mod files;
 mod layers;
+mod residual;
 mod scale;
 mod sizes;
 

@@ -20,6 +20,8 @@ pub struct ModelFolder {
     pub(crate) single_file: Option<SingleFile>,
     /// The components that do not come from the single file.
     replaced: Vec<String>,
+    /// The weights of another VAE, which has the config of the model's own.
+    vae_file: Option<SingleFile>,
 }
 
 impl ModelFolder {
@@ -33,6 +35,7 @@ impl ModelFolder {
             variant: None,
             single_file: None,
             replaced: Vec::new(),
+            vae_file: None,
         };
         if !std::fs::metadata(root).map_err(|source| FileError::read(root, source))?.is_dir() {
             let ending = root.extension().unwrap_or_default().to_ascii_lowercase();
@@ -63,7 +66,18 @@ impl ModelFolder {
         self
     }
 
-    /// Takes the weights of this variant, such as `fp16`. By default that is done only where there are no others.
+    /// Takes the VAE's weights from one file, in the original naming or in diffusers'. Its config stays.
+    pub fn with_vae_file(self, file: &Path) -> Result<Self, FileError> {
+        Ok(Self { vae_file: Some(SingleFile::open_vae(file)?), ..self })
+    }
+
+    /// The modules of a single file that are no part of the model, and are not read.
+    pub fn leftovers(&self) -> Vec<&str> {
+        self.single_file.as_ref().map(SingleFile::leftovers).unwrap_or_default()
+    }
+
+    /// Takes the weights of this variant, such as `fp16`, in the components that have it. By default that is done only
+    /// where there are no others.
     pub fn with_variant(self, variant: &str) -> Self {
         Self { variant: Some(variant.to_owned()), ..self }
     }
@@ -77,7 +91,7 @@ impl ModelFolder {
     /// Stable Diffusion 2 the velocity.
     pub fn states_prediction(&self) -> bool {
         self.component("scheduler").is_some()
-            || self.single_file.as_ref().is_some_and(|file| file.has_mark("v_pred"))
+            || self.single_file.as_ref().is_some_and(|file| matches!(file.marked_velocity(), Ok(Some(_))))
     }
 
     /// The single file, if there is no config for this component beside it.
@@ -93,13 +107,26 @@ impl ModelFolder {
         module: M,
     ) -> Result<M, FileError> {
         let is_replaced = self.replaced.iter().any(|name| name == component);
-        match self.single_file.as_ref().filter(|_| !is_replaced) {
-            Some(file) => file.fill(component, format, module),
-            None => format.fill(
-                module,
-                format.open(&self.required(component)?, self.variant.as_deref().filter(|_| !is_replaced))?,
-            ),
+        let vae_file = self.vae_file.as_ref().filter(|_| component == "vae");
+        if let Some(file) = vae_file.or(self.single_file.as_ref().filter(|_| !is_replaced)) {
+            return file.fill(component, format, module);
         }
+        let variant = self.variant.as_deref().filter(|_| !is_replaced);
+        if let Some(variant) = variant
+            && !self.has_variant(variant)
+        {
+            let expected = format!("a component with weights of the variant `{variant}`");
+            return Err(FileError::malformed(&self.root, expected, "none"));
+        }
+        format.fill(module, format.open(&self.required(component)?, variant)?)
+    }
+
+    fn has_variant(&self, variant: &str) -> bool {
+        let components = ["unet", "vae", "text_encoder", "text_encoder_2"]
+            .into_iter()
+            .filter_map(|name| self.component(name));
+        let mut files = components.flat_map(std::fs::read_dir).flatten().flatten();
+        files.any(|file| file.file_name().to_string_lossy().contains(&format!(".{variant}.")))
     }
 
     /// The folder of a component, if the model has one of this name.

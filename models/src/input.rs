@@ -74,12 +74,10 @@ impl Tokens {
         [self.rows.len(), self.rows[0].len()]
     }
 
-    /// For each prompt, the first place of `end_token`, or without one of its largest id in the `vocabulary`.
-    pub(crate) fn ends(&self, end_token: Option<usize>, vocabulary: usize) -> Result<Vec<usize>, InputError> {
+    /// For each prompt, the first place of `end_token`, or without one of its largest id, which may be an added token's.
+    pub(crate) fn ends(&self, end_token: Option<usize>) -> Result<Vec<usize>, InputError> {
         let end = |(prompt, row): (usize, &Vec<usize>)| {
-            let token = end_token
-                .or_else(|| row.iter().copied().filter(|&id| id < vocabulary).max())
-                .unwrap_or_default();
+            let token = end_token.or_else(|| row.iter().copied().max()).unwrap_or_default();
             row.iter().position(|&id| id == token).or(end_token.is_none().then_some(0)).ok_or_else(|| {
                 let expected = format!("the end token, {token}, in every prompt");
                 InputError::new("input_ids", expected, format!("none in prompt {prompt}"))

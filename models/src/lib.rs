@@ -45,7 +45,7 @@ pub use gradzoo_ops::Precision;
 pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, HalloConfig};
 pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
-pub use sampler::Sampler;
+pub use sampler::{Method, Sampler};
 pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, PlainStage, Unet, UnetConfig};

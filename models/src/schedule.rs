@@ -14,6 +14,28 @@ use crate::{InputError, ModelFolder};
 
 const FILE: &str = "scheduler_config.json";
 
+/// diffusers' schedulers whose models were trained as DDPM's, without `Flax` before or `Scheduler` after their names.
+const DDPM_LIKE: [&str; 15] = [
+    "DDIM",
+    "DDIMInverse",
+    "DDIMParallel",
+    "DDPM",
+    "DDPMParallel",
+    "DEISMultistep",
+    "DPMSolverMultistep",
+    "DPMSolverMultistepInverse",
+    "DPMSolverSinglestep",
+    "EulerAncestralDiscrete",
+    "EulerDiscrete",
+    "LMSDiscrete",
+    "PNDM",
+    "SASolver",
+    "UniPCMultistep",
+];
+/// More of those, whose default betas are not DDPM's.
+const WITH_OTHER_BETAS: [&str; 6] =
+    ["DPMSolverSDE", "HeunDiscrete", "KDPM2AncestralDiscrete", "KDPM2Discrete", "LCM", "TCD"];
+
 /// How much noise each timestep has, and whether the model predicts that noise or the velocity.
 #[derive(Clone, Debug)]
 pub struct NoiseSchedule {
@@ -96,10 +118,30 @@ impl NoiseSchedule {
 
     /// The same steps, predicting the velocity or else the noise.
     pub fn predicting_velocity(&self, predicts_velocity: bool) -> Self {
-        let mut keys = Value::from(self.json.keys().clone());
-        keys["prediction_type"] = json!(if predicts_velocity { "v_prediction" } else { "epsilon" });
-        let json = JsonFile::from_value(self.json.path(), keys).expect("it is still an object");
+        let json =
+            self.json.with("prediction_type", if predicts_velocity { "v_prediction" } else { "epsilon" });
         Self { json, predicts_velocity, signal: self.signal.clone() }
+    }
+
+    /// The same with no signal left at the last step.
+    pub(crate) fn without_last_signal(&self) -> Result<Self, FileError> {
+        Self::parse(self.json.with("rescale_betas_zero_snr", true))
+    }
+
+    /// The same as diffusers' pipeline of Stable Diffusion 1 and 2 samples with it, whatever the file says: with a
+    /// `steps_offset` of 1, and without clipping.
+    pub fn as_stable_diffusion_has_it(&self) -> Self {
+        Self { json: self.json.with("steps_offset", 1).with("clip_sample", false), ..self.clone() }
+    }
+
+    /// The same for a sampler that spaces its steps as Karras et al. do.
+    pub fn with_karras_sigmas(&self) -> Self {
+        Self { json: self.json.with("use_karras_sigmas", true), ..self.clone() }
+    }
+
+    /// The scheduler that its file names, such as `PNDM`. Without a name that is `DDIM`.
+    pub(crate) fn scheduler(&self) -> &str {
+        scheduler_of(&self.json)
     }
 
     /// Whether the model predicts the velocity and not the noise.
@@ -171,15 +213,19 @@ impl NoiseSchedule {
 
     fn preset(changes: Value) -> Self {
         let base = json!({
-            "_class_name": "DDPMScheduler", "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
+            "_class_name": "DDIMScheduler", "num_train_timesteps": 1000, "beta_start": 0.00085, "beta_end": 0.012,
             "beta_schedule": "scaled_linear", "prediction_type": "epsilon", "clip_sample": false,
             "steps_offset": 1, "set_alpha_to_one": false,
         });
         preset(base, changes, Self::parse)
     }
 
-    fn parse(json: JsonFile) -> Result<Self, FileError> {
-        json.only("trained_betas", &[Value::Null])?;
+    fn parse(mut json: JsonFile) -> Result<Self, FileError> {
+        refuse_other_noising(&json)?;
+        // That is the default, and it has no spelling in the JSON that we write.
+        if json.keys().get("lambda_min_clipped") == Some(&json!("-Infinity")) {
+            json = json.without("lambda_min_clipped");
+        }
         let keys: Keys = json.parse()?;
         let steps = keys.num_train_timesteps.0;
         if steps < 2 {
@@ -205,4 +251,30 @@ impl NoiseSchedule {
             json,
         })
     }
+}
+
+fn scheduler_of(json: &JsonFile) -> &str {
+    let class = json.keys().get("_class_name").map_or("DDIM", |class| class.as_str().unwrap_or_default());
+    class.trim_start_matches("Flax").trim_end_matches("Scheduler")
+}
+
+fn refuse_other_noising(json: &JsonFile) -> Result<(), FileError> {
+    let scheduler = scheduler_of(json);
+    if WITH_OTHER_BETAS.contains(&scheduler) {
+        let betas = ["beta_start", "beta_end", "beta_schedule"];
+        if let Some(key) = betas.into_iter().find(|key| !json.keys().contains_key(*key)) {
+            return Err(json.refuse(
+                key,
+                "a value, since this scheduler's default is not the one that training assumes",
+            ));
+        }
+    } else if !DDPM_LIKE.contains(&scheduler) {
+        let expected = "a scheduler of DDPM's kind (those of EDM and of flow matching are not supported)";
+        return Err(json.refuse("_class_name", expected));
+    }
+    // It means nothing for a model that predicts the noise.
+    if json.keys().get("prediction_type") == Some(&json!("v_prediction")) {
+        json.only("timestep_type", &[json!("discrete")])?;
+    }
+    json.only_as_in(&json!({"trained_betas": null, "use_flow_sigmas": false}))
 }

@@ -5,55 +5,18 @@ use std::path::Path;
 
 use burn::module::Module;
 use gradzoo_common::OriginalNames;
+use gradzoo_common::single_file::{ENCODERS, UNET, VAE, from_open_clip, original_in_vae};
 use gradzoo_ops::files::{FileError, TensorFile};
 use gradzoo_ops::params;
 
 use crate::weights::Format;
 
-const UNET: &str = "model.diffusion_model.";
 const SIGNATURE: &str = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn2.to_k.weight";
-const VAE: &str = "first_stage_model.";
-/// Each text encoder's prefix, its component, and whether it has OpenCLIP's layout.
-const ENCODERS: [(&str, &str, bool); 5] = [
-    ("cond_stage_model.transformer.", "text_encoder", false),
-    ("cond_stage_model.model.", "text_encoder", true),
-    ("conditioner.embedders.0.transformer.", "text_encoder", false),
-    ("conditioner.embedders.1.model.", "text_encoder_2", true),
-    ("conditioner.embedders.0.model.", "text_encoder_2", true),
-];
 /// Averaged weights, and tables that follow from the schedule.
 const BESIDE: [&str; 3] = ["model_ema.", "denoiser.", "model_sampling."];
 
-const OPEN_CLIP: [(&str, &str); 11] = [
-    ("token_embedding.", "text_model.embeddings.token_embedding."),
-    ("positional_embedding", "text_model.embeddings.position_embedding.weight"),
-    ("ln_final.", "text_model.final_layer_norm."),
-    ("transformer.text_model.", "text_model."),
-    ("transformer.resblocks.", "text_model.encoder.layers."),
-    (".ln_1.", ".layer_norm1."),
-    (".ln_2.", ".layer_norm2."),
-    (".c_fc.", ".fc1."),
-    (".c_proj.", ".fc2."),
-    (".attn.in_proj_", ".self_attn.qkv_proj."),
-    (".attn.", ".self_attn."),
-];
-const IN_VAE: [(&str, &str); 15] = [
-    (".down_blocks.", ".down."),
-    (".mid_block.resnets.0.", ".mid.block_1."),
-    (".mid_block.resnets.1.", ".mid.block_2."),
-    (".mid_block.attentions.0.", ".mid.attn_1."),
-    (".resnets.", ".block."),
-    (".downsamplers.0.", ".downsample."),
-    (".upsamplers.0.", ".upsample."),
-    (".conv_norm_out.", ".norm_out."),
-    (".conv_shortcut.", ".nin_shortcut."),
-    (".group_norm.", ".norm."),
-    (".to_q.", ".q."),
-    (".to_k.", ".k."),
-    (".to_v.", ".v."),
-    (".to_out.0.", ".proj_out."),
-    (".up_blocks.", ".up."),
-];
+/// A VAE may come with its loss and its averaged weights beside these.
+const IN_AUTOENCODER: [&str; 4] = ["encoder.", "decoder.", "quant_conv.", "post_quant_conv."];
 
 #[derive(Clone, Debug)]
 pub(crate) struct SingleFile(TensorFile);
@@ -72,21 +35,65 @@ impl SingleFile {
                 format!("a file with no `{UNET}` tensors"),
             ));
         }
-        let known = || [UNET, VAE].into_iter().chain(BESIDE).chain(ENCODERS.map(|(prefix, ..)| prefix));
-        let is_known = |name: &str| {
-            !name.contains('.')
-                || name.ends_with(".logit_scale")
-                || known().any(|prefix| name.starts_with(prefix))
-        };
-        if let Some(name) = file.names().find(|name| !is_known(name)) {
-            return Err(FileError::value(
-                path,
-                name,
-                "a tensor of the UNet, the VAE or a text encoder",
-                "another",
-            ));
+        if let Some(mark) = file.names().find(|name| name.starts_with("edm_")) {
+            let found = "the mark of an EDM model, such as Playground 2.5 or CosXL, which is not supported";
+            return Err(FileError::value(path, mark, "a model of DDPM's kind", found));
+        }
+        let single = Self(file);
+        single.marked_velocity()?;
+        Ok(single)
+    }
+
+    /// A VAE alone, in the original naming or in diffusers', or the VAE of a whole checkpoint.
+    pub(crate) fn open_vae(path: &Path) -> Result<Self, FileError> {
+        let file = TensorFile::open_any(path)?.renamed(|name| {
+            let name = name.strip_prefix("state_dict.").unwrap_or(name);
+            let name = name.strip_prefix(VAE).unwrap_or(name);
+            IN_AUTOENCODER.iter().any(|part| name.starts_with(part)).then(|| format!("{VAE}{name}"))
+        })?;
+        if file.names().next().is_none() {
+            return Err(FileError::malformed(path, "a VAE", "a file with no `encoder` or `decoder`"));
         }
         Ok(Self(file))
+    }
+
+    /// The modules that are no part of the model, and that the original code would not read either.
+    pub(crate) fn leftovers(&self) -> Vec<&str> {
+        let known = [&[UNET, VAE][..], &BESIDE, &ENCODERS.map(|(prefix, ..)| prefix)].concat();
+        let is_known = |name: &str| {
+            name.ends_with(".logit_scale") || known.iter().any(|prefix| name.starts_with(prefix))
+        };
+        let mut modules = Vec::from_iter(
+            self.0.names().filter(|name| !is_known(name)).filter_map(|name| Some(name.split_once('.')?.0)),
+        );
+        modules.dedup();
+        modules
+    }
+
+    /// Whether the model predicts the velocity, if a mark or the metadata says.
+    pub(crate) fn marked_velocity(&self) -> Result<Option<bool>, FileError> {
+        const KEY: &str = "modelspec.prediction_type";
+        let stated = match self.0.metadata(KEY) {
+            None => None,
+            Some("v" | "v_prediction") => Some(true),
+            Some("epsilon" | "eps") => Some(false),
+            Some(other) => return Err(FileError::value(self.0.path(), KEY, "`epsilon` or `v`", other)),
+        };
+        if self.has_mark("v_pred") {
+            return Ok(Some(true));
+        }
+        let of_trainer = self.0.metadata("ss_v_parameterization").map(|flag| flag == "True");
+        let of_architecture = match self.0.metadata("modelspec.architecture") {
+            Some("stable-diffusion-v2-768-v") => Some(true),
+            Some("stable-diffusion-v2-512") => Some(false),
+            _ => None,
+        };
+        Ok(stated.or(of_trainer).or(of_architecture))
+    }
+
+    /// Whether it was trained with no signal left at the last timestep.
+    pub(crate) fn has_zero_snr(&self) -> bool {
+        self.has_mark("ztsnr") || self.0.metadata("ss_zero_terminal_snr") == Some("True")
     }
 
     /// The shape of the mid block's cross-attention keys, `[channels, context]`, which tells the published UNets apart.
@@ -101,7 +108,7 @@ impl SingleFile {
     }
 
     /// Some trainers mark what a model predicts with an empty tensor, such as `v_pred`.
-    pub(crate) fn has_mark(&self, name: &str) -> bool {
+    fn has_mark(&self, name: &str) -> bool {
         self.0.shape(name).is_some()
     }
 
@@ -125,7 +132,12 @@ impl SingleFile {
                         name.starts_with("decoder.up_blocks.") && name.ends_with("resnets.0.conv1.bias")
                     })
                     .count();
-                self.translated(VAE, names().map(|name| (original_in_vae(name, levels), name)).collect())?
+                let file = self
+                    .translated(VAE, names().map(|name| (original_in_vae(name, levels), name)).collect())?;
+                file.renamed(|name| {
+                    let name = name.strip_prefix(VAE).unwrap_or(name);
+                    IN_AUTOENCODER.iter().any(|part| name.starts_with(part)).then(|| name.to_owned())
+                })?
             }
             _ => self.encoder(component, &Vec::from_iter(names()))?,
         };
@@ -190,25 +202,12 @@ impl SingleFile {
             let name = name.strip_prefix(prefix)?;
             let is_idle = name == "logit_scale"
                 || (!projects && (name.starts_with("text_projection") || name.starts_with(&spare)));
-            let changes = if is_open_clip { &OPEN_CLIP[..] } else { &[] };
-            (!is_idle).then(|| {
-                changes.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replacen(theirs, ours, 1))
-            })
+            (!is_idle).then(|| if is_open_clip { from_open_clip(name) } else { name.to_owned() })
         })?;
         for name in names.iter().filter(|name| name.contains(".q_proj.")) {
             let named = |letters: &str| name.replace(".q_proj.", &format!(".{letters}_proj."));
             file.split(&named("qkv"), &["q", "k", "v"].map(named), 2);
         }
         Ok(file)
-    }
-}
-
-/// The original counts the decoder's levels from the finest, as it does the encoder's.
-fn original_in_vae(name: &str, levels: usize) -> String {
-    let name = IN_VAE.iter().fold(name.to_owned(), |name, (ours, theirs)| name.replacen(ours, theirs, 1));
-    let level = name.strip_prefix("decoder.up.").and_then(|rest| rest.split_once('.'));
-    match level.and_then(|(level, rest)| Some((level.parse::<usize>().ok()?, rest))) {
-        Some((level, rest)) => format!("decoder.up.{}.{rest}", levels - 1 - level),
-        None => name,
     }
 }

@@ -27,9 +27,9 @@ impl Format {
         self.fill(module, self.open(folder, None)?)
     }
 
-    /// Opens the weights of this `variant`, or by default the plain ones and failing those a half-precision variant.
+    /// Opens the weights of this `variant`, failing those the plain ones, and failing those a half-precision variant.
     pub(crate) fn open(&self, folder: &Path, variant: Option<&str>) -> Result<TensorFile, FileError> {
-        let variants = variant.map_or(vec![None, Some("fp16"), Some("bf16")], |variant| vec![Some(variant)]);
+        let variants = [variant, None, Some("fp16"), Some("bf16")];
         let candidates = Vec::from_iter(variants.into_iter().flat_map(|variant| self.files(folder, variant)));
         TensorFile::open_any(
             candidates.iter().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&candidates[0]),
@@ -87,6 +87,7 @@ impl Format {
                 format!("{stem}{variant}.{ending}"),
                 format!("{stem}.{ending}.index{variant}.json"),
                 format!("{stem}{variant}.{ending}.index.json"),
+                format!("{stem}.{ending}{variant}.index.json"),
             ]
         });
         names.map(|name| folder.join(name)).collect()

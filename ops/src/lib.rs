@@ -19,7 +19,7 @@ pub mod stats;
 mod vjp;
 
 pub use any_tensor::AnyTensor;
-pub use gradzoo_common::{Pattern, PatternError};
+pub use gradzoo_common::{Pattern, PatternError, printable};
 pub use precision::{Precision, cast, widened};
 pub use random::{Draws, Rng, reseeded, seeded, watched};
 pub use vjp::{Backflow, custom_backward, custom_vjp, supports_custom_vjp};

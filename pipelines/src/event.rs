@@ -1,4 +1,4 @@
-//! What a fine-tune tells its caller.
+//! What a fine-tune or a download tells its caller.
 
 use std::path::Path;
 
@@ -11,6 +11,9 @@ use gradzoo_conformance::Report;
 pub enum Event<'a> {
     /// Something that the user should know.
     Note(&'a str),
+    /// A file of the model is being downloaded. The counts are of bytes.
+    #[non_exhaustive]
+    Downloading { file: &'a str, done: u64, of: u64 },
     /// The data is being read.
     #[non_exhaustive]
     Reading { done: usize, of: usize },

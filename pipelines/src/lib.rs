@@ -38,10 +38,12 @@ pub use error::PipelineError;
 pub use event::{Ending, Event};
 #[doc(no_inline)]
 pub use gradzoo_lora::Dialect;
+#[doc(no_inline)]
+pub use gradzoo_models::Method;
 pub use hub::HubError;
 pub use picture::{Frames, Size};
 pub use pipeline::Pipeline;
-pub use sampling::{Method, Sampling};
+pub use sampling::Sampling;
 pub use source::ModelSource;
 pub use tokenizer::ClipTokenizer;
 pub use train::{Decay, FineTune, Resume, Selection};

@@ -18,6 +18,8 @@ use image::{
 
 /// The most memory that one decoded picture may take.
 const MOST_BYTES: u64 = 1 << 30;
+/// A picture with far more pixels than this is first made smaller in its own type, since as floats it takes 20 bytes a pixel.
+const MOST_WIDENED: f64 = 3.2e7;
 const FRAMES_PER_SECOND: u32 = 8;
 
 /// A size in pixels. It parses from `512` or `768x512`, the width first.
@@ -223,8 +225,12 @@ impl Fitted {
         let scale = f64::max(wanted[0] / own[0], wanted[1] / own[1]);
         let kept = [0, 1].map(|axis| (wanted[axis] / scale).round().clamp(1.0, own[axis]));
         let start = [0, 1].map(|axis| ((own[axis] - kept[axis]) * place).round());
-        let cut =
-            picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32).into_rgba16();
+        let mut cut = picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32);
+        let share = f64::max((MOST_WIDENED / (kept[0] * kept[1])).sqrt(), 2.0 * scale);
+        if share < 0.75 {
+            cut = cut.thumbnail_exact((kept[1] * share).ceil() as u32, (kept[0] * share).ceil() as u32);
+        }
+        let cut = cut.into_rgba16();
         let opaque = Rgb32FImage::from_fn(cut.width(), cut.height(), |x, y| {
             let [red, green, blue, alpha] = cut[(x, y)].0.map(|value| f32::from(value) / 65_535.0);
             Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))

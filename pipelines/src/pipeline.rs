@@ -1,6 +1,7 @@
 //! A model with all that it needs to go from words to pictures.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use burn::module::Module;
 use burn::tensor::Device;
@@ -14,11 +15,12 @@ use serde_json::json;
 use crate::error::{refuse, within};
 use crate::prompter::Prompter;
 use crate::source::tokenizer_of;
-use crate::{ModelSource, PipelineError, Size};
+use crate::{Event, ModelSource, PipelineError, Size};
 
 /// The most parameters that configs may ask for. SDXL has 3.5 billion.
 const MOST_PARAMETERS: f64 = 2e10;
 
+const MOST_NAMED: usize = 8;
 /// The key of `model_index.json` that says whether guidance starts from zeros.
 const ZERO_NEGATIVE: &str = "force_zeros_for_empty_prompt";
 
@@ -32,12 +34,31 @@ pub struct Pipeline {
     /// Whether guidance starts from zeros and not from an empty prompt, in a family that has the choice.
     pub(crate) has_zero_negative: Option<bool>,
     pub(crate) notes: Vec<String>,
+    pub(crate) embedded: Vec<Embedded>,
+}
+
+/// A token that the user has added from a file.
+#[derive(Clone, Debug)]
+pub(crate) struct Embedded {
+    pub(crate) token: String,
+    /// Its first, in the first tokenizer.
+    pub(crate) id: usize,
+    pub(crate) file: PathBuf,
 }
 
 impl Pipeline {
     /// Reads and checks all configs and tokenizers, and then the weights.
     pub fn load(source: &ModelSource, device: &Device) -> Result<Self, PipelineError> {
-        let (folder, root) = source.open()?;
+        Self::load_telling(source, device, &|_| {})
+    }
+
+    /// Like [`load`](Self::load), and tells `tell` how any download goes.
+    pub fn load_telling(
+        source: &ModelSource,
+        device: &Device,
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<Self, PipelineError> {
+        let (folder, root) = source.open(tell)?;
         let AnyFamily::Diffusion(family) = AnyFamily::of_folder(&folder)?[0] else {
             return Err(FileError::malformed(&root, "a model that takes a prompt", "Hallo").into());
         };
@@ -48,9 +69,20 @@ impl Pipeline {
             let schedule = config.schedule().predicting_velocity(velocity);
             config = config.with_schedule(schedule);
         } else if !folder.states_prediction() {
+            if family.prediction_varies() {
+                let expected =
+                    "epsilon for a base model of Stable Diffusion 2, or v_prediction for one of 768 pixels";
+                return refuse("prediction_type", expected, "none, and the model's files do not say");
+            }
             notes.push(format!(
                 "the model's files do not say what it predicts; assuming {}, which --prediction_type overrides",
                 if config.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" }
+            ));
+        }
+        if let [first, rest @ ..] = &folder.leftovers()[..] {
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            notes.push(format!(
+                "the file also has `{first}`{more}, which is no part of the model and is not read"
             ));
         }
         if family.timestep_share() < 1.0 {
@@ -64,7 +96,7 @@ impl Pipeline {
         let (mut model, mut vae) = (config.init(&rng, device), vae_config.init(&rng, &plain));
         check_memory(&root, parameters(&model) + parameters(&vae), device)?;
 
-        let tokenizers = source.tokenizers(&folder, &config)?;
+        let tokenizers = source.tokenizers(&folder, &config, tell)?;
         let positions = config.text_encoders().iter().map(|encoder| encoder.positions()).min().unwrap_or(0);
         let mut has_zero_negative = family.model_index()[ZERO_NEGATIVE].as_bool();
         let index = root.join("model_index.json");
@@ -76,10 +108,18 @@ impl Pipeline {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
         }
         let prompter = Prompter { family, tokenizers, positions };
-        Ok(Self { model, vae, prompter, device: device.clone(), has_zero_negative, notes })
+        Ok(Self {
+            model,
+            vae,
+            prompter,
+            device: device.clone(),
+            has_zero_negative,
+            notes,
+            embedded: Vec::new(),
+        })
     }
 
-    /// What had to be assumed about the model. Show it to the user.
+    /// What had to be assumed about the model, or was left out of its files. Show it to the user.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -90,9 +130,22 @@ impl Pipeline {
     }
 
     /// Merges the adapters at `path`, of [any dialect](Lora::from_path), into the weights.
-    pub fn with_adapters(self, path: &Path, strength: f64) -> Result<Self, PipelineError> {
-        let (model, _) = Lora::from_path(path)?.strength(strength).attach(self.model, &Rng::new(0))?;
-        Ok(Self { model: gradzoo_lora::merge(model)?, ..self })
+    ///
+    /// Embeddings that are bundled with them are added. Layers that a text encoder lacks get a [note](Self::notes).
+    pub fn with_adapters(mut self, path: &Path, strength: f64) -> Result<Self, PipelineError> {
+        let (model, matches) =
+            Lora::from_path(path)?.lenient().strength(strength).attach(self.model, &Rng::new(0))?;
+        self.model = gradzoo_lora::merge(model)?;
+        let layers: BTreeSet<_> = matches.left_out().iter().map(|key| layer_in(key)).collect();
+        if !layers.is_empty() {
+            let named = Vec::from_iter(layers.iter().copied().take(MOST_NAMED)).join(", ");
+            self.notes.push(format!(
+                "{} has layers that the text encoder lacks, which are left out: {}, such as {named}",
+                path.display(),
+                layers.len()
+            ));
+        }
+        if path.is_file() { self.with_bundled_embeddings(path) } else { Ok(self) }
     }
 
     /// Writes a diffusers folder, each file atomically.
@@ -102,7 +155,8 @@ impl Pipeline {
         let scheduler = JsonFile::open(&folder.join("scheduler/scheduler_config.json"))?
             .get::<String>("_class_name", "a name")?;
         let mut index = self.prompter.family.model_index();
-        index["gradzoo_version"] = json!(1);
+        // diffusers warns of an unknown key, unless it begins like this.
+        index["_gradzoo_version"] = json!(1);
         index["vae"] = json!(["diffusers", "AutoencoderKL"]);
         index["scheduler"] = json!(["diffusers", scheduler.as_deref().unwrap_or("DDIMScheduler")]);
         if let Some(has_zero_negative) = self.has_zero_negative {
@@ -132,7 +186,12 @@ impl Pipeline {
                 return refuse(option, format!("a multiple of {reduction}"), side);
             }
         }
-        let needed = 4.0 * rows * unet.activations((size.width * size.height).isqrt() / reduction);
+        let pixels = size.width * size.height;
+        let encoders: f64 =
+            self.model.text_encoders().iter().map(|encoder| encoder.config().activations()).sum();
+        let denoising = rows * (unet.activations(pixels.isqrt() / reduction) + encoders);
+        // The VAE takes one image at a time, and never while the UNet's activations are alive.
+        let needed = 4.0 * denoising.max(self.vae.config().activations(pixels));
         let free = devices::memory(&self.device);
         if needed > free {
             let expected = format!("a size and a batch that fit in {:.1} GB of free memory", free / 1e9);
@@ -140,6 +199,11 @@ impl Pipeline {
         }
         Ok(size)
     }
+}
+
+/// An adapter's key without the name of its part.
+fn layer_in(key: &str) -> &str {
+    key.rfind(".lora").map_or(key.trim_end_matches(".alpha"), |end| &key[..end])
 }
 
 fn check_components(root: &Path, config: &StableDiffusionConfig, vae: &VaeConfig) -> Result<(), FileError> {

@@ -4,22 +4,13 @@ use std::path::PathBuf;
 
 use burn::tensor::Tensor;
 use gradzoo_families::{Framing, Guidance};
-use gradzoo_models::{Context, Sampler};
+use gradzoo_models::{Context, Method, Sampler};
 use gradzoo_ops::files::{FileError, TensorFile};
 use gradzoo_ops::{Rng, stats, widened};
 
 use crate::error::{refuse, within};
+use crate::pipeline::Embedded;
 use crate::{Frames, Pipeline, PipelineError, Size};
-
-/// A sampler.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Method {
-    /// DDIM, with eta 0.
-    Ddim,
-    /// Euler's method, without added noise.
-    Euler,
-}
 
 /// What to draw.
 #[derive(Clone, Debug)]
@@ -29,8 +20,10 @@ pub struct Sampling {
     pub prompt: String,
     /// What the guidance leads away from. The default is an empty prompt, or for SDXL zeros.
     pub negative_prompt: Option<String>,
-    /// The default is Euler if the model's scheduler is of that family, and otherwise DDIM.
+    /// The default is the one that the model's scheduler names, and without a scheduler DDIM.
     pub method: Option<Method>,
+    /// Whether the steps are spaced as Karras et al. do, even if the model's scheduler does not say so.
+    pub karras_sigmas: bool,
     /// The default is 30.
     pub steps: usize,
     /// The default is 7.5. At 1 or below there is no guidance.
@@ -52,6 +45,7 @@ impl Sampling {
             prompt: prompt.into(),
             negative_prompt: None,
             method: None,
+            karras_sigmas: false,
             steps: 30,
             guidance: 7.5,
             size: None,
@@ -70,12 +64,7 @@ impl Pipeline {
         mut progress: impl FnMut(usize),
     ) -> Result<Frames, PipelineError> {
         within("guidance_scale", sampling.guidance, 0.0..=1000.0)?;
-        let (schedule, unet) = (self.model.schedule(), self.model.unet());
-        let sampler = match sampling.method {
-            None => Sampler::usual(schedule, sampling.steps),
-            Some(Method::Ddim) => Sampler::ddim(schedule, sampling.steps),
-            Some(Method::Euler) => Sampler::euler(schedule, sampling.steps),
-        }?;
+        let (sampler, unet) = (self.sampler(sampling)?, self.model.unet());
         let noise = self.noise(sampling)?;
         let [.., height, width] = noise.dims().map(|side| (side * self.vae.config().reduction()) as f32);
         let framing = Framing { original: [height, width], crop: [0.0; 2], target: [height, width] };
@@ -93,14 +82,17 @@ impl Pipeline {
             Ok::<_, PipelineError>(widened(output).detach())
         };
         let mut done = 0;
-        let latents = sampler.run(noise, |input, timestep| {
+        let (mut rng, shape) = (Rng::new(sampling.seed).fork("sampler"), noise.dims());
+        let draw = || rng.normal(&shape, 1.0, &self.device).into_ranked();
+        let latents = sampler.run_with(noise, draw, |input, timestep| {
             let mut output = predict(input.clone(), timestep, &wanted)?;
             if sampling.guidance > 1.0 {
                 let plain = predict(input, timestep, &unwanted)?;
                 output = plain.clone() + (output - plain) * sampling.guidance;
             }
             done += 1;
-            progress(done);
+            // The calls that a sampler makes beyond its steps come first.
+            progress((done + sampling.steps).saturating_sub(sampler.calls()).max(1));
             Ok::<_, PipelineError>(output)
         })?;
 
@@ -116,6 +108,43 @@ impl Pipeline {
             );
         }
         Ok(Frames::from_tensor(pixels))
+    }
+
+    /// What in the prompts will not have its effect. Show it to the user.
+    pub fn notes_on(&self, sampling: &Sampling) -> Result<Vec<String>, PipelineError> {
+        let (tokenizer, room) = (&self.prompter.tokenizers[0], self.prompter.room());
+        let (mut notes, mut used) = (Vec::new(), Vec::new());
+        let negative = sampling.negative_prompt.as_deref().unwrap_or_default();
+        for (name, text) in [("prompt", sampling.prompt.as_str()), ("negative prompt", negative)] {
+            let ids = tokenizer.first_words(text, room + 1)?;
+            if ids.len() > room {
+                notes.push(format!(
+                    "the {name} is cut to its first {room} tokens, which is all that the text encoder takes"
+                ));
+            }
+            used.extend(ids.into_iter().take(room));
+        }
+        for Embedded { token, file, .. } in
+            self.embedded.iter().filter(|embedded| !used.contains(&embedded.id))
+        {
+            notes.push(format!("{} has no effect, since no prompt has its token `{token}`", file.display()));
+        }
+        Ok(notes)
+    }
+
+    fn sampler(&self, sampling: &Sampling) -> Result<Sampler, PipelineError> {
+        let mut schedule = self.prompter.family.for_sampling(self.model.schedule());
+        let method = match sampling.method {
+            Some(method) => method,
+            None => Method::of(&schedule)?,
+        };
+        if sampling.karras_sigmas {
+            if !method.takes_karras_sigmas() {
+                return refuse("use_karras_sigmas", "the sampler euler or dpm++", format!("{method:?}"));
+            }
+            schedule = schedule.with_karras_sigmas();
+        }
+        Ok(Sampler::new(method, &schedule, sampling.steps)?)
     }
 
     fn encode(&self, text: &str, framing: Framing, guidance: Guidance) -> Result<Context, PipelineError> {

@@ -6,11 +6,13 @@ use gradzoo_models::{ClipTextConfig, ModelFolder, StableDiffusionConfig};
 use gradzoo_ops::files::FileError;
 
 use crate::error::refuse;
-use crate::hub::Repository;
-use crate::{ClipTokenizer, PipelineError};
+use crate::hub::{Progress, Repository};
+use crate::{ClipTokenizer, Event, PipelineError};
 
 /// Whose tokenizer a single file gets, as in diffusers. All published models have the same vocabulary.
 const USUAL_TOKENIZER: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
+
+type Tell<'a> = &'a dyn Fn(Event<'_>);
 
 /// A model to load. Each path may also be a Hugging Face name.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +28,7 @@ pub struct ModelSource {
     pub config: Option<PathBuf>,
     /// Another tokenizer's folder, or a model folder that has one.
     pub tokenizer: Option<PathBuf>,
-    /// Another VAE's folder, or a model folder that has one.
+    /// Another VAE's folder or file, or a model folder that has one.
     pub vae: Option<PathBuf>,
     /// Whether the model predicts the velocity, whatever its files say.
     pub predicts_velocity: Option<bool>,
@@ -47,9 +49,9 @@ impl ModelSource {
     }
 
     /// The folder, and the path of what has its configs.
-    pub(crate) fn open(&self) -> Result<(ModelFolder, PathBuf), PipelineError> {
-        let model = locate(&self.model, Some(self), !self.random_weights)?;
-        let root = self.config.as_ref().map(|config| locate(config, None, false)).transpose()?;
+    pub(crate) fn open(&self, tell: Tell<'_>) -> Result<(ModelFolder, PathBuf), PipelineError> {
+        let model = locate(&self.model, Some(self), !self.random_weights, tell)?;
+        let root = self.config.as_ref().map(|config| locate(config, None, false, tell)).transpose()?;
         let mut folder = match &root {
             Some(_) if model.is_dir() => {
                 return refuse(
@@ -65,11 +67,10 @@ impl ModelSource {
             folder = folder.with_variant(variant);
         }
         if let Some(vae) = &self.vae {
-            let vae = inside(locate(vae, None, !self.random_weights)?, "vae");
-            folder = folder.with_component(
-                "vae",
-                std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?,
-            );
+            let vae = inside(locate(vae, None, !self.random_weights, tell)?, "vae");
+            let vae = std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?;
+            folder =
+                if vae.is_file() { folder.with_vae_file(&vae)? } else { folder.with_component("vae", vae) };
         }
         Ok((folder, root.unwrap_or(model)))
     }
@@ -79,10 +80,11 @@ impl ModelSource {
         &self,
         folder: &ModelFolder,
         config: &StableDiffusionConfig,
+        tell: Tell<'_>,
     ) -> Result<Vec<ClipTokenizer>, PipelineError> {
         let mut tokenizers = Vec::new();
         for encoder in config.text_encoders() {
-            let tokenizer = self.tokenizer_for(folder, encoder)?;
+            let tokenizer = self.tokenizer_for(folder, encoder, tell)?;
             if tokenizer.size() > encoder.vocabulary() {
                 let expected = format!("ids below the text encoder's `vocab_size`, {}", encoder.vocabulary());
                 return Err(FileError::malformed(tokenizer.folder(), expected, tokenizer.size() - 1).into());
@@ -96,12 +98,13 @@ impl ModelSource {
         &self,
         folder: &ModelFolder,
         encoder: &ClipTextConfig,
+        tell: Tell<'_>,
     ) -> Result<ClipTokenizer, PipelineError> {
         let name = tokenizer_of(encoder);
         let root = match (&self.tokenizer, folder.component(&name)) {
-            (Some(other), _) => locate(other, None, false)?,
+            (Some(other), _) => locate(other, None, false, tell)?,
             (None, Some(own)) => return Ok(ClipTokenizer::open(&own)?),
-            (None, None) => self.usual_tokenizer(&name)?,
+            (None, None) => self.usual_tokenizer(&name, tell)?,
         };
         let is_second = name != "tokenizer";
         if is_second && root.join(&name).is_dir() {
@@ -114,13 +117,14 @@ impl ModelSource {
     }
 
     /// The folder of the tokenizer that a single file gets.
-    fn usual_tokenizer(&self, name: &str) -> Result<PathBuf, PipelineError> {
-        if self.model.is_file()
-            && let Ok(usual) = locate(USUAL_TOKENIZER.as_ref(), None, false)
-        {
-            return Ok(usual);
+    fn usual_tokenizer(&self, name: &str, tell: Tell<'_>) -> Result<PathBuf, PipelineError> {
+        let mut found = format!("none, and {} has no `{name}`", self.model.display());
+        if self.model.is_file() {
+            match locate(USUAL_TOKENIZER.as_ref(), None, false, tell) {
+                Ok(usual) => return Ok(usual),
+                Err(error) => found += &format!("; {error}"),
+            }
         }
-        let found = format!("none, and {} has no `{name}`", self.model.display());
         refuse("tokenizer_name", "a folder with CLIP's `vocab.json` and `merges.txt`", found)
     }
 }
@@ -135,7 +139,12 @@ fn inside(folder: PathBuf, component: &str) -> PathBuf {
 }
 
 /// A path that exists, or else the folder of a Hugging Face name.
-fn locate(path: &Path, source: Option<&ModelSource>, with_weights: bool) -> Result<PathBuf, PipelineError> {
+fn locate(
+    path: &Path,
+    source: Option<&ModelSource>,
+    with_weights: bool,
+    tell: Tell<'_>,
+) -> Result<PathBuf, PipelineError> {
     let is_file_name = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "ckpt");
     let repository = path
         .to_str()
@@ -153,5 +162,8 @@ fn locate(path: &Path, source: Option<&ModelSource>, with_weights: bool) -> Resu
     if let Some(variant) = source.and_then(|source| source.variant.as_ref()) {
         repository = repository.variant(variant);
     }
-    Ok(repository.fetch(with_weights)?)
+    Ok(repository.fetch(with_weights, &|progress| match progress {
+        Progress::Note(note) => tell(Event::Note(note)),
+        Progress::Bytes { file, done, of } => tell(Event::Downloading { file, done, of }),
+    })?)
 }

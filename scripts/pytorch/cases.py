@@ -12,7 +12,8 @@ import transformers
 FOLDER = Path("fixtures")
 DOWN, UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
 REFINER = {
-    "down_block_types": ["DownBlock2D", DOWN, DOWN, "DownBlock2D"], "up_block_types": ["UpBlock2D", UP, UP, "UpBlock2D"],
+    "down_block_types": ["DownBlock2D", DOWN, DOWN, "DownBlock2D"],
+    "up_block_types": ["UpBlock2D", UP, UP, "UpBlock2D"],
     "block_out_channels": [384, 768, 1536, 1536], "attention_head_dim": [6, 12, 24, 24], "sample_size": 128,
     "transformer_layers_per_block": 4, "cross_attention_dim": 1280, "use_linear_projection": True,
     "addition_embed_type": "text_time", "addition_time_embed_dim": 256, "projection_class_embeddings_input_dim": 2560,
@@ -32,7 +33,9 @@ IDS = torch.tensor([[98, 7, 21, 4, 60, 33, 5, 81, 99], [98, 15, 2, 44, 99, 0, 0,
 
 def tiny_encoder(kind: Any, width: int, heads: int) -> Any:
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": heads, "num_hidden_layers": 3}
-    return kind(transformers.CLIPTextConfig(**VIT_H | sizes, vocab_size=100, max_position_embeddings=9, projection_dim=10))
+    return kind(
+        transformers.CLIPTextConfig(**VIT_H | sizes, vocab_size=100, max_position_embeddings=9, projection_dim=10)
+    )
 
 
 def saved(model: Any, folder: Path) -> Any:
@@ -44,7 +47,11 @@ def saved(model: Any, folder: Path) -> Any:
 
 
 def denoiser_inputs() -> case.Tensors:
-    return {"sample": torch.randn(2, 4, 10, 13), "target": torch.randn(2, 4, 10, 13), "timestep": torch.tensor([3, 187])}
+    return {
+        "sample": torch.randn(2, 4, 10, 13),
+        "target": torch.randn(2, 4, 10, 13),
+        "timestep": torch.tensor([3, 187]),
+    }
 
 
 def refiner(folder: Path) -> None:
@@ -88,7 +95,9 @@ def main() -> None:
         unet = diffusers.UNet2DConditionModel(**REFINER)
         encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**VIT_H))
     manifest("sdxl-refiner-unet", "unet", unet, json.loads(unet.to_json_string()))
-    manifest("clip-h-text", "text_encoder", encoder, encoder.config.to_diff_dict() | {"architectures": ["CLIPTextModel"]})
+    manifest(
+        "clip-h-text", "text_encoder", encoder, encoder.config.to_diff_dict() | {"architectures": ["CLIPTextModel"]}
+    )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import original
 import peft
 import tiny
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -94,7 +95,7 @@ class Exchange:
         return tiny.draw(pipeline)
 
     def rows(self) -> Iterator[Row]:
-        for sampler in ["ddim", "euler"]:
+        for sampler in tiny.SAMPLERS:
             yield f"`sample` with {sampler}", self.ours("--sampler", sampler), tiny.draw(tiny.load(self.model), sampler)
 
         files = {"diffusers": "pytorch_lora_weights.safetensors", "kohya": "lora_kohya.safetensors", "PEFT": "peft"}
@@ -112,6 +113,15 @@ class Exchange:
             theirs = tiny.draw(self.with_adapters(mixed / name))
             yield f"They load ours of mixed ranks, {dialect}", self.ours("--lora", mixed / name), theirs
 
+        for start in ["pissa", "olora"]:
+            pipeline, folder = tiny.load(self.model), self.root / start
+            config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["to_q", "to_v"], init_lora_weights=start)
+            wrapped = peft.get_peft_model(pipeline.unet, config)
+            for weight in filter(lambda weight: weight.requires_grad, wrapped.parameters()):
+                weight.data += 0.3 * torch.randn_like(weight)
+            wrapped.save_pretrained(folder)
+            yield f"We load theirs that began as `{start}`", self.ours("--lora", folder), tiny.draw(pipeline)
+
         full = self.train("full", "--full", "--train_text_encoder")
         yield "They load our full fine-tune", self.ours(model=full), tiny.draw(tiny.load(full))
         token = self.train("token", "--placeholder_token", "<new>", "--initializer_token", "cat", "--num_vectors", 2)
@@ -119,11 +129,6 @@ class Exchange:
         for suffix in ["", "_2"][: 1 + self.is_sdxl]:
             parts = {name: getattr(pipeline, name + suffix) for name in ["tokenizer", "text_encoder"]}
             pipeline.load_textual_inversion(str(token / f"learned_embeds{suffix}.safetensors"), **parts)
-            # With the published value of 2, transformers pools at the new token and not at the end.
-            parts["text_encoder"].config.eos_token_id = parts["tokenizer"].eos_token_id
-            getattr(parts["text_encoder"], "text_model", parts["text_encoder"]).eos_token_id = parts[
-                "tokenizer"
-            ].eos_token_id
         yield (
             "They load our new token",
             self.ours("--embedding", token, prompt=prompt),
@@ -162,7 +167,8 @@ def main() -> None:
                 table.setdefault(name, []).append(float((ours - theirs).norm() / theirs.norm()))
                 if name.startswith("They") or "ranks" in name:
                     assert (ours - plain).norm() > 100 * TOLERANCE * plain.norm(), f"{name}: it changes nothing"
-    print(f"diffusers {diffusers.__version__}, PEFT {peft.__version__}, PyTorch {torch.__version__}\n")
+    print(f"diffusers {diffusers.__version__}, PEFT {peft.__version__}, PyTorch {torch.__version__}")
+    print(f"transformers {transformers.__version__}\n")
     print("| | SD | SDXL |\n|---|---|---|")
     for name, errors in table.items():
         print(f"| {name} | {errors[0]:.1e} | {errors[1]:.1e} |")

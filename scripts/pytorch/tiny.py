@@ -13,6 +13,12 @@ from tokenizers.pre_tokenizers import ByteLevel
 PROMPT = "the cat, in a hat!"
 MERGES = ["t h", "th e</w>", "a t</w>", "c at</w>", "h at</w>", "i n</w>", "! !</w>"]
 POSITIONS = 16
+SAMPLERS = {
+    "ddim": "DDIMScheduler",
+    "euler": "EulerDiscreteScheduler",
+    "pndm": "PNDMScheduler",
+    "dpm++": "DPMSolverMultistepScheduler",
+}
 FAMILIES = ["sd", "sdxl", "sdxl-refiner"]
 
 diffusers.logging.set_verbosity_error()
@@ -98,7 +104,7 @@ def latents() -> torch.Tensor:
 
 def draw(pipeline: Any, sampler: str = "ddim", prompt: str = PROMPT) -> torch.Tensor:
     """A picture `[16, 24, 3]` from 0 to 1: four steps from `latents`, with a guidance of 3."""
-    kind = diffusers.EulerDiscreteScheduler if sampler == "euler" else diffusers.DDIMScheduler
+    kind = getattr(diffusers, SAMPLERS[sampler])
     pipeline.scheduler = kind.from_config(dict(pipeline.scheduler.config) | {"_use_default_values": []})
     pipeline.set_progress_bar_config(disable=True)
     start: dict[str, Any] = {"height": 16, "width": 24, "latents": latents()}

@@ -21,6 +21,7 @@
 //! # Ok::<(), gradzoo_verdicts::DeclarationError>(())
 //! ```
 
+pub mod audit;
 mod axes;
 mod declaration;
 pub mod facts;

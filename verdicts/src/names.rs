@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+pub use gradzoo_common::printable;
 use indexmap::IndexMap;
 
 /// With more modules than this, those that repeat are folded into one line.
@@ -119,17 +120,6 @@ pub fn grouped<T, K: Eq + std::hash::Hash>(
         groups.entry(key(&item)).or_default().push(item);
     }
     groups.into_iter().collect()
-}
-
-/// Spells out the characters that could steer a terminal, start a line, reorder text or break XML.
-pub fn printable(text: &str) -> String {
-    let is_active = |letter: char| {
-        letter.is_control()
-            || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
-    };
-    text.chars()
-        .map(|letter| if is_active(letter) { letter.escape_default().to_string() } else { letter.into() })
-        .collect()
 }
 
 /// Writes one line, in which whatever was put in stays text.

@@ -41,6 +41,9 @@ impl Engine {
             return Err(ZooError::option("learning-rate", "a finite number, zero or more", rate));
         }
         let devices = self.devices.as_deref().map_or_else(devices::from_env, devices::open_all)?;
+        if devices.len() > MOST_RANKS {
+            return Err(ZooError::option("device", format!("at most {MOST_RANKS} devices"), devices.len()));
+        }
         if self.transport.as_ref().is_some_and(|transport| transport.name() == "nccl") {
             devices::check_nccl(&devices)?;
         }

@@ -56,7 +56,8 @@ impl Member {
         let rng = Rng::new(source.seed);
         let lazy = family.init(&config, &rng, &source.device);
         let frames = family.most_frames(&config).min(FRAMES);
-        let size = source.size(family.denoiser(&config), frames, &lazy, family.trainable())?;
+        let activations = |side| family.activations(&config, side, frames);
+        let size = source.size(family.denoiser(&config), frames, activations, &lazy, family.trainable())?;
         let loaded = Loaded {
             family,
             model: source.fill(lazy, |folder| family.load(folder, &rng, &source.device))?,

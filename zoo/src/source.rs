@@ -95,6 +95,7 @@ impl Source {
     }
 
     /// Chooses the batch and the latent's side for a `lazy` model, in which the patterns `trained` train.
+    /// A sample with a latent of some side keeps that many `activations`.
     ///
     /// The coarsest level needs 2×2 pixels, since a single token gives queries and keys a zero gradient. A small
     /// model gets the least side that has them, which is odd and so tries the uneven skip connections too.
@@ -102,6 +103,7 @@ impl Source {
         &self,
         unet: &UnetConfig,
         frames: usize,
+        activations: impl Fn(usize) -> f64,
         lazy: &M,
         trained: &[&str],
     ) -> Result<Size, ZooError> {
@@ -132,7 +134,7 @@ impl Source {
         let footprint = Footprint {
             weights,
             trainable: 4.0 * trained.map(values).sum::<f64>(),
-            activations: 4.0 * (batch * frames) as f64 * unet.activations(side),
+            activations: 4.0 * batch as f64 * activations(side),
         };
         Ok(Size { latents: [batch, unet.in_channels(), frames, side, side], footprint })
     }

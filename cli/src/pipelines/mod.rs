@@ -97,9 +97,12 @@ pub(crate) struct Sample {
     /// A new token's learned_embeds file; may be repeated
     #[arg(long, value_name = "PATH")]
     embedding: Vec<PathBuf>,
-    /// The sampler [default: euler if the model's scheduler is of that family, otherwise ddim]
+    /// The sampler [default: the one that the model's scheduler names]
     #[arg(long, visible_alias = "scheduler", value_name = "NAME")]
     sampler: Option<Sampler>,
+    /// Space the steps of euler or dpm++ as Karras et al. do [default: if the model's scheduler says so]
+    #[arg(long)]
+    use_karras_sigmas: bool,
     /// Its steps
     #[arg(long, visible_alias = "steps", value_name = "N", default_value_t = 30)]
     num_inference_steps: usize,
@@ -131,7 +134,14 @@ pub(crate) struct Sample {
 #[derive(Clone, Copy, ValueEnum)]
 enum Sampler {
     Ddim,
+    Ddpm,
+    Pndm,
     Euler,
+    #[value(name = "euler_a", aliases = ["euler-a", "euler_ancestral", "euler-ancestral"])]
+    EulerAncestral,
+    #[value(name = "dpm++", aliases = ["dpm", "dpmpp", "dpmpp_2m", "dpmpp-2m", "dpmsolver++"])]
+    DpmSolver,
+    Lcm,
 }
 
 pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
@@ -147,11 +157,14 @@ pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
         outputs::check_current_folder()?;
     }
     let progress = Progress::new();
-    let pipeline = Pipeline::load(&source, device)?;
-    pipeline.notes().iter().for_each(|note| progress.show(Event::Note(note)));
-    let pipeline =
-        options.lora.iter().try_fold(pipeline, |own, path| own.with_adapters(path, options.lora_scale))?;
-    let pipeline = options.embedding.iter().try_fold(pipeline, |own, path| own.with_embedding(path))?;
+    let mut pipeline = Pipeline::load_telling(&source, device, &|event| progress.show(event))?;
+    // First, so that these go before any of the same names that are bundled with adapters.
+    for path in &options.embedding {
+        pipeline = pipeline.with_embedding(path)?;
+    }
+    for path in &options.lora {
+        pipeline = pipeline.with_adapters(path, options.lora_scale)?;
+    }
 
     let mut sampling = Sampling::new(options.prompt);
     (sampling.negative_prompt, sampling.latents) = (options.negative_prompt, options.latents);
@@ -162,8 +175,17 @@ pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
         .or(options.width.zip(options.height).map(|(width, height)| Size::new(width, height)));
     sampling.method = options.sampler.map(|sampler| match sampler {
         Sampler::Ddim => Method::Ddim,
+        Sampler::Ddpm => Method::Ddpm,
+        Sampler::Pndm => Method::Pndm,
         Sampler::Euler => Method::Euler,
+        Sampler::EulerAncestral => Method::EulerAncestral,
+        Sampler::DpmSolver => Method::DpmSolver,
+        Sampler::Lcm => Method::Lcm,
     });
+    sampling.karras_sigmas = options.use_karras_sigmas;
+    for note in pipeline.notes().iter().chain(&pipeline.notes_on(&sampling)?) {
+        progress.show(Event::Note(note));
+    }
     let frames = pipeline.sample(&sampling, |done| progress.step(done as u64, sampling.steps as u64, ""))?;
     drop(progress);
     let path = match options.output {

@@ -23,8 +23,8 @@ pub(super) struct Model {
     /// Take the tokenizer from this folder
     #[arg(long, visible_alias = "tokenizer", value_name = "DIR")]
     tokenizer_name: Option<PathBuf>,
-    /// Take the VAE from this folder
-    #[arg(long, visible_alias = "vae", value_name = "DIR")]
+    /// Take the VAE from this folder or file
+    #[arg(long, visible_alias = "vae", value_name = "PATH")]
     pretrained_vae_model_name_or_path: Option<PathBuf>,
     /// What the model predicts [default: what its files say]
     #[arg(long, value_name = "TYPE")]

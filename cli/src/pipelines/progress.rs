@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gradzoo_pipelines::Event;
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 
 use crate::terminal::{say, spinner};
 
@@ -23,7 +23,8 @@ impl Progress {
 
     pub(super) fn show(&self, event: Event<'_>) {
         match event {
-            Event::Note(note) => self.say(&format!("note: {note}")),
+            Event::Note(note) => self.say(&format!("note: {}", gradzoo_ops::printable(note))),
+            Event::Downloading { file, done, of, .. } => self.download(file, done, of),
             Event::Reading { done, of, .. } => {
                 self.bar.set_message(format!("reading the data, {done} of {of}"))
             }
@@ -41,6 +42,16 @@ impl Progress {
                 report.unchecked().iter().for_each(|what| self.say(&format!("  not checked: {what}")));
             }),
             _ => {}
+        }
+    }
+
+    fn download(&self, file: &str, done: u64, of: u64) {
+        const WIDTH: u64 = 24;
+        let filled = (WIDTH * done).checked_div(of).unwrap_or(WIDTH).min(WIDTH) as usize;
+        let (bar, file) = ("=".repeat(filled), gradzoo_ops::printable(file));
+        self.bar.set_message(format!("[{bar:24}] {} of {}  {file}", HumanBytes(done), HumanBytes(of)));
+        if done == of && self.bar.is_hidden() {
+            self.say(&format!("downloaded {file}, {}", HumanBytes(of)));
         }
     }
 

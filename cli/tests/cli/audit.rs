@@ -37,6 +37,13 @@ fn a_dead_text_encoder_adapter_exits_1_and_a_sound_one_0() {
     assert_eq!(gradzoo(&["audit", KOHYA, KOHYA]).code, 1);
 }
 
+#[test]
+fn it_writes_a_page() {
+    let scratch = Scratch::new();
+    assert_eq!(gradzoo(&["audit", KOHYA, "--html", &scratch.path("audit.html")]).code, 0);
+    assert!(std::fs::read_to_string(scratch.path("audit.html")).unwrap().contains("LoRA, rank"));
+}
+
 #[rstest]
 #[case(&["absent.safetensors"], &["cannot read absent.safetensors"])]
 #[case(&["sd15/case.json"], &["case.json", "another format"])]

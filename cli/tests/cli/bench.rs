@@ -40,3 +40,9 @@ fn it_prints_one_line_of_json(
 fn a_bad_option_is_named(#[case] option: &str, #[case] value: &str) {
     assert_refused(&gradzoo(&["bench", "--tiny", &format!("--{option}"), value]), &[option, value]);
 }
+
+#[test]
+fn what_cannot_fit_in_memory_is_refused() {
+    let run = gradzoo(&["bench", "--family", "tune-a-video", "--latent", "256", "--frames", "256"]);
+    assert_refused(&run, &["latent", "GB of free memory"]);
+}

@@ -125,6 +125,7 @@ fn the_report_does_not_depend_on_the_number_of_threads() {
 #[case(&["--family", "sd3"], &["--family", "sd15, sd21", "`sd3`"])]
 #[case(&["--inject", "gremlins"], &["--inject", "lora-checkpointing", "`gremlins`"])]
 #[case(&["--latent", "8"], &["--latent", "at least 9", "found 8"])]
+#[case(&["--device", &["cpu"; 65].join(",")], &["--device", "at most 64"])]
 #[case(&["--shard", "0/2"], &["--shard", "found 0/2"])]
 #[case(&["--shard", "3/2"], &["--shard", "found 3/2"])]
 #[case(&["--cell", "sd15/ckpt-off/lora-off/*", "--shard", "3/4"], &["--shard", "the 2 selected cells"])]

@@ -3,29 +3,40 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use crate::printable;
+
+/// With its first line and its count of the rest, an error then has 20 lines.
+const MOST_MISMATCHES: usize = 18;
+
 /// A file that cannot be used. The message names the file, what was expected and what was found.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields hold")]
 pub enum FileError {
     /// The file is absent or unreadable.
-    #[error("cannot read {}: {source}", path.display())]
+    #[error("cannot read {}: {source}", shown(path))]
     #[non_exhaustive]
     Read { path: PathBuf, source: std::io::Error },
     /// The file could not be written. What was there before is unchanged.
-    #[error("cannot write {}: {source}", path.display())]
+    #[error("cannot write {}: {source}", shown(path))]
     #[non_exhaustive]
     Write { path: PathBuf, source: std::io::Error },
     /// The file is not of the format that it should have.
-    #[error("{}: expected {expected}, found {found}", path.display())]
+    #[error("{}: expected {}, found {}", shown(path), printable(expected), printable(found))]
     #[non_exhaustive]
     Malformed { path: PathBuf, expected: String, found: String },
     /// One key or tensor is absent, invalid or not supported.
-    #[error("{}: `{key}`: expected {expected}, found {found}", path.display())]
+    #[error(
+        "{}: `{}`: expected {}, found {}",
+        shown(path),
+        printable(key),
+        printable(expected),
+        printable(found)
+    )]
     #[non_exhaustive]
     Value { path: PathBuf, key: String, expected: String, found: String },
     /// The file's tensors are not those of the model.
-    #[error("{}: the tensors do not fit the model{}", path.display(), lines(mismatches))]
+    #[error("{}: the tensors do not fit the model{}", shown(path), lines(mismatches))]
     Tensors { path: PathBuf, mismatches: Vec<Mismatch> },
 }
 
@@ -71,6 +82,17 @@ pub enum Mismatch {
     Type { name: String, found: String },
 }
 
+fn shown(path: &Path) -> String {
+    printable(&path.display().to_string())
+}
+
 fn lines(mismatches: &[Mismatch]) -> String {
-    mismatches.iter().flat_map(|mismatch| ["\n  ".to_owned(), mismatch.to_string()]).collect()
+    let mut lines = String::new();
+    for mismatch in mismatches.iter().take(MOST_MISMATCHES) {
+        lines += &format!("\n  {}", printable(&mismatch.to_string()));
+    }
+    if mismatches.len() > MOST_MISMATCHES {
+        lines += &format!("\n  and {} more", mismatches.len() - MOST_MISMATCHES);
+    }
+    lines
 }

@@ -1,9 +1,11 @@
 //! Config files, read so that an error names the key.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jiter::JsonValue;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
@@ -11,11 +13,15 @@ use serde_path_to_error::Segment;
 use super::{FileError, read_text};
 
 /// A JSON object, and the file that it came from.
+///
+/// It may have what Python writes for numbers that are not finite. Those become the texts `Infinity`, `-Infinity` and `NaN`.
 #[derive(Clone, Debug)]
 pub struct JsonFile {
     path: PathBuf,
     /// Shared, since a model holds its config and is cloned often.
     keys: Arc<Map<String, Value>>,
+    /// For each key that holds an object, the keys of that as the file has them.
+    orders: Arc<HashMap<String, Vec<String>>>,
 }
 
 impl JsonFile {
@@ -26,15 +32,35 @@ impl JsonFile {
 
     /// Like [`open`](Self::open), with another limit on the size in bytes.
     pub fn open_up_to(path: &Path, limit: u64) -> Result<Self, FileError> {
-        let value = serde_json::from_str(&read_text(path, "JSON", limit)?)
-            .map_err(|error| FileError::malformed(path, "JSON", format!("a syntax error: {error}")))?;
-        Self::from_value(path, value)
+        Self::from_text(path, &read_text(path, "JSON", limit)?)
+    }
+
+    /// Parses an object. `path` is what errors call it.
+    pub fn from_text(path: &Path, text: &str) -> Result<Self, FileError> {
+        let parsed = JsonValue::parse(text.as_bytes(), true).map_err(|error| {
+            FileError::malformed(
+                path,
+                "JSON",
+                format!("a syntax error: {}", error.description(text.as_bytes())),
+            )
+        })?;
+        let mut orders = HashMap::new();
+        if let JsonValue::Object(entries) = &parsed {
+            for (key, value) in entries.iter() {
+                if let JsonValue::Object(inner) = value {
+                    orders.insert(key.to_string(), inner.iter().map(|(key, _)| key.to_string()).collect());
+                }
+            }
+        }
+        Ok(Self { orders: Arc::new(orders), ..Self::from_value(path, converted(&parsed))? })
     }
 
     /// Wraps an object that is already in memory. `path` is what errors call it.
     pub fn from_value(path: &Path, value: Value) -> Result<Self, FileError> {
         match value {
-            Value::Object(keys) => Ok(Self { path: path.to_owned(), keys: Arc::new(keys) }),
+            Value::Object(keys) => {
+                Ok(Self { path: path.to_owned(), keys: Arc::new(keys), orders: Arc::default() })
+            }
             other => Err(FileError::malformed(path, "a JSON object", excerpt(&other))),
         }
     }
@@ -47,6 +73,28 @@ impl JsonFile {
     /// All of the object.
     pub fn keys(&self) -> &Map<String, Value> {
         &self.keys
+    }
+
+    /// The keys of the object under `key`, in the order of the file. Those of an object from memory are sorted.
+    pub fn order_of(&self, key: &str) -> Vec<String> {
+        let sorted = || {
+            self.keys.get(key).and_then(Value::as_object).into_iter().flat_map(Map::keys).cloned().collect()
+        };
+        self.orders.get(key).cloned().unwrap_or_else(sorted)
+    }
+
+    /// The same with this `value` under `key`.
+    pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut changed = self.clone();
+        Arc::make_mut(&mut changed.keys).insert(key.to_owned(), value.into());
+        changed
+    }
+
+    /// The same without `key`.
+    pub fn without(&self, key: &str) -> Self {
+        let mut changed = self.clone();
+        Arc::make_mut(&mut changed.keys).remove(key);
+        changed
     }
 
     /// Reads the object into a struct. An error names the key, what its type expects, and the value.
@@ -64,7 +112,7 @@ impl JsonFile {
                 return FileError::value(&self.path, &keys.join("."), "a value", "no such key");
             }
             let expected = message.rsplit_once("expected ").map_or(&*message, |(_, expected)| expected);
-            self.refuse_within(&keys, expected)
+            self.refuse_within(&keys, in_words(expected))
         })
     }
 
@@ -116,6 +164,33 @@ impl JsonFile {
         }
         let found = value.map_or_else(|| "no such key".to_owned(), excerpt);
         FileError::value(&self.path, &keys.join("."), expected, found)
+    }
+}
+
+/// The parser bounds the depth.
+fn converted(value: &JsonValue<'_>) -> Value {
+    match value {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(flag) => Value::from(*flag),
+        JsonValue::Int(number) => Value::from(*number),
+        JsonValue::BigInt(number) => number.to_string().parse().unwrap_or(Value::Null),
+        JsonValue::Float(number) if number.is_finite() => Value::from(*number),
+        JsonValue::Float(number) => Value::from(number.to_string().replace("inf", "Infinity")),
+        JsonValue::Str(text) => Value::from(text.as_ref()),
+        JsonValue::Array(items) => items.iter().map(converted).collect(),
+        JsonValue::Object(entries) => {
+            entries.iter().map(|(key, value)| (key.as_ref(), converted(value))).collect()
+        }
+    }
+}
+
+/// serde calls a number by its Rust type.
+fn in_words(expected: &str) -> &str {
+    match expected {
+        "f32" | "f64" => "a number",
+        "u32" | "u64" | "usize" => "a whole number of 0 or more",
+        "a nonzero usize" => "a whole number above 0",
+        other => other,
     }
 }
 

@@ -1,7 +1,8 @@
-//! Strict reading and atomic writing of text and JSON, and what can be wrong with any file.
+//! Strict reading and atomic writing of text and JSON, reading of tensors, and what can be wrong with any file.
 
 mod error;
 mod json;
+mod stored;
 mod text;
 mod write;
 
@@ -9,6 +10,7 @@ use std::path::Path;
 
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
+pub use stored::{Element, StoredFile, StoredTensor};
 pub use text::{lfs_pointer, read_text};
 pub use write::{replace, write_atomically, write_json};
 

@@ -14,9 +14,8 @@ pub(super) enum Part {
     Alpha,
 }
 
-const ENDINGS: [(&str, &str); 6] = [
+const ENDINGS: [(&str, &str); 5] = [
     (".lora_A.weight", ".lora_B.weight"),
-    (".lora_A.default.weight", ".lora_B.default.weight"),
     (".lora_down.weight", ".lora_up.weight"),
     (".lora.down.weight", ".lora.up.weight"),
     (".lora_linear_layer.down.weight", ".lora_linear_layer.up.weight"),
@@ -37,6 +36,9 @@ const FOREIGN: [(&str, &str); 10] = [
     (".diff", "a full difference of weights"),
 ];
 
+/// Where a web UI keeps the embeddings that go with an adapter.
+pub(super) const BUNDLED: &str = "bundle_emb.";
+
 const PREFIXES: [(&str, &str); 7] = [
     ("lora_unet_", "unet."),
     ("lora_te_", "text_encoder."),
@@ -49,20 +51,24 @@ const PREFIXES: [(&str, &str); 7] = [
 
 /// The name of the method that the key belongs to, if that is not plain LoRA.
 pub(super) fn foreign(key: &str) -> Option<&'static str> {
-    let is_plain =
-        ENDINGS.iter().any(|(down, up)| key.ends_with(down) || key.ends_with(up)) || key.ends_with(".alpha");
+    let is_plain = parse(key).is_some() || key.starts_with(BUNDLED);
     FOREIGN.iter().find(|(mark, _)| !is_plain && key.contains(mark)).map(|(_, name)| *name)
 }
 
 /// The key's name for its layer, and its part.
 pub(super) fn parse(key: &str) -> Option<(String, Part)> {
+    // A state dict has the adapter's own name after each factor's, such as `default`.
+    let key = match key.rsplitn(4, '.').collect::<Vec<_>>()[..] {
+        ["weight", _, factor @ ("lora_A" | "lora_B"), stem] => format!("{stem}.{factor}.weight"),
+        _ => key.to_owned(),
+    };
     let mut endings = ENDINGS
         .iter()
         .flat_map(|(down, up)| [(*down, Part::Down), (*up, Part::Up)])
         .chain([(".alpha", Part::Alpha)]);
     let (stem, ending, part) =
         endings.find_map(|(ending, part)| Some((key.strip_suffix(ending)?, ending, part)))?;
-    let stem = stem.replacen(PEFT_PREFIX, "", 1);
+    let stem = stem.replacen(PEFT_PREFIX, "", 1).replacen("base_model_model_", "", 1);
     if !ending.starts_with("_lora") {
         return Some((stem, part));
     }
@@ -86,13 +92,15 @@ pub(super) struct Directory {
 
 impl Directory {
     pub(super) fn new(paths: &[&str]) -> Self {
-        let (original, mut layers) = (original_names(paths.iter().copied()), HashMap::new());
-        for (index, path) in paths.iter().enumerate() {
+        let alone = lone_component(paths.iter().copied());
+        let qualified: Vec<_> = paths.iter().map(|path| qualified(alone, path)).collect();
+        let (original, mut layers) = (original_names(qualified.iter().map(String::as_str)), HashMap::new());
+        for (index, (path, whole)) in paths.iter().zip(&qualified).enumerate() {
             let mut names = vec![path.to_string(), path.replacen("text_model.", "", 1)];
-            names.extend(match split_component(path) {
-                (Some("unet"), within) => original.of(within).map(|name| format!("unet.{name}")),
-                _ => None,
-            });
+            names.extend([whole.clone(), whole.replacen("text_model.", "", 1)]);
+            if let (Some("unet"), within) = split_component(whole) {
+                names.extend(original.of(within).map(|name| format!("unet.{name}")));
+            }
             for name in names.iter().map(|name| name.replace('.', "_")) {
                 layers
                     .entry(name)
@@ -107,11 +115,11 @@ impl Directory {
 
     /// The index of the layer that `stem` names, in a file that is about `component` or about all.
     pub(super) fn find(&self, stem: &str, component: &str) -> Option<usize> {
-        let renamed =
-            PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", stem.strip_prefix(theirs)?)));
-        let renamed = renamed.as_deref().unwrap_or(stem);
-        let mut names = vec![stem.to_owned(), renamed.to_owned()];
-        names.extend(self.implied.iter().map(|component| format!("{component}.{stem}")));
+        let renamed = with_our_prefix(stem);
+        let mut names = vec![stem.to_owned(), renamed.clone()];
+        for component in self.implied {
+            names.extend([format!("{component}.{stem}"), format!("{component}.{renamed}")]);
+        }
         // The model may be that component alone.
         names.extend(
             renamed
@@ -126,4 +134,33 @@ impl Directory {
 
 pub(super) fn original_names<'a>(paths: impl Iterator<Item = &'a str>) -> OriginalNames {
     OriginalNames::of_unet(paths.filter_map(|path| path.strip_prefix("unet.")))
+}
+
+fn with_our_prefix(stem: &str) -> String {
+    let renamed =
+        PREFIXES.iter().find_map(|(theirs, ours)| Some(format!("{ours}{}", stem.strip_prefix(theirs)?)));
+    renamed.unwrap_or_else(|| stem.to_owned())
+}
+
+/// The text encoder that a key's name for its layer begins with, if it does.
+pub(super) fn text_encoder_of(stem: &str) -> Option<&'static str> {
+    let renamed = with_our_prefix(stem);
+    ["text_encoder", "text_encoder_2"].into_iter().find(|name| split_component(&renamed).0 == Some(name))
+}
+
+/// What a model with these layers is in a pipeline, if it is one of its components alone.
+pub(super) fn lone_component<'a>(layers: impl Iterator<Item = &'a str> + Clone) -> Option<&'static str> {
+    let has = |wanted: &str| layers.clone().any(|layer| layer == wanted);
+    if has("conv_in") && has("time_embedding.linear_1") {
+        Some("unet")
+    } else if has("text_model.encoder.layers.0.self_attn.q_proj") {
+        Some(if has("text_projection") { "text_encoder_2" } else { "text_encoder" })
+    } else {
+        None
+    }
+}
+
+/// The path that a layer has in a pipeline, if its model is this `component` [alone](lone_component).
+pub(super) fn qualified(component: Option<&str>, path: &str) -> String {
+    component.map_or_else(|| path.to_owned(), |component| format!("{component}.{path}"))
 }

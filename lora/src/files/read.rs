@@ -1,11 +1,10 @@
 //! Reading adapters. Every tensor must find its layer, or none is used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use burn::tensor::Device;
-use gradzoo_ops::files::{FileError, JsonFile, TensorFile};
-use gradzoo_ops::stats;
+use gradzoo_ops::files::{FileError, JsonFile, Mismatch, TensorFile};
+use gradzoo_ops::{AnyTensor, stats};
 use serde_json::{Map, Value};
 
 use super::keys::{self, Directory, Part};
@@ -70,32 +69,60 @@ impl Stored {
     }
 
     /// The factors of those `layers` of `component` that have some.
+    ///
+    /// With `is_lenient` it also returns the keys that it has left out, where it would otherwise refuse them.
     pub(crate) fn read(
         &self,
         layers: Vec<Layer>,
         component: &str,
-        device: &Device,
-    ) -> Result<Vec<(Layer, Factors)>, FileError> {
+        is_lenient: bool,
+        weights: &HashMap<String, AnyTensor>,
+    ) -> Result<Read, FileError> {
         let directory = Directory::new(&Vec::from_iter(layers.iter().map(|layer| layer.path.as_str())));
-        let mut found = BTreeMap::new();
+        let (mut found, mut left_out) = (BTreeMap::new(), Vec::new());
         for source in &self.0 {
-            for (index, keys) in source.assign(&directory, component)? {
-                found.insert(index, source.factors(&layers[index], keys, component, device)?);
+            let (assigned, mut unused) = source.assign(&directory, component)?;
+            if is_lenient {
+                unused.retain(|key| !key.starts_with(keys::BUNDLED));
+                let is_there =
+                    |encoder| layers.iter().any(|layer| split_component(&layer.path).0 == Some(encoder));
+                let encoder_of =
+                    |key: &str| keys::text_encoder_of(&format!("{}{}", source.prefix, keys::parse(key)?.0));
+                left_out.extend(
+                    unused.extract_if(.., |key| encoder_of(key).is_some_and(is_there)).map(String::from),
+                );
+            }
+            if !unused.is_empty() {
+                let mismatches = unused.into_iter().map(|key| Mismatch::Unused(key.to_owned())).collect();
+                return Err(FileError::Tensors { path: source.tensors.path().to_owned(), mismatches });
+            }
+            if assigned.is_empty() {
+                return Err(FileError::malformed(source.tensors.path(), "adapter tensors", "none"));
+            }
+            for (index, keys) in assigned {
+                let layer = &layers[index];
+                found.insert(index, source.factors(layer, keys, component, &weights[&layer.weight])?);
             }
         }
-        Ok(layers
-            .into_iter()
-            .enumerate()
-            .filter_map(|(index, layer)| Some((layer, found.remove(&index)?)))
-            .collect())
+        let layers = layers.into_iter().enumerate();
+        Ok(Read {
+            adapters: layers.filter_map(|(index, layer)| Some((layer, found.remove(&index)?))).collect(),
+            left_out,
+        })
     }
+}
+
+pub(crate) struct Read {
+    pub(crate) adapters: Vec<(Layer, Factors)>,
+    pub(crate) left_out: Vec<String>,
 }
 
 impl Source {
     fn of_peft(folder: &Path, prefix: String) -> Result<Self, FileError> {
-        let settings = Settings::parse(&JsonFile::open(&folder.join(PEFT_CONFIG))?)?;
+        let json = JsonFile::open(&folder.join(PEFT_CONFIG))?;
         let [new, old] = ["adapter_model.safetensors", "adapter_model.bin"].map(|name| folder.join(name));
         let source = Self::of_file(if !new.exists() && old.exists() { &old } else { &new })?;
+        let settings = Settings::parse(&json, source.tensors.metadata(VERSION).is_some())?;
         Ok(Self { prefix, settings: BTreeMap::from([(String::new(), settings)]), ..source })
     }
 
@@ -124,14 +151,24 @@ impl Source {
             by_component.entry(component.unwrap_or("")).or_default().insert(key.to_owned(), value.clone());
         }
         let parse = |(component, keys): (&str, Map<_, _>)| {
-            Ok((component.to_owned(), Settings::parse(&JsonFile::from_value(path, keys.into())?)?))
+            Ok((
+                component.to_owned(),
+                Settings::parse(
+                    &JsonFile::from_value(path, keys.into())?,
+                    tensors.metadata(VERSION).is_some(),
+                )?,
+            ))
         };
         let settings = by_component.into_iter().map(parse).collect::<Result<_, FileError>>()?;
         Ok(Self { tensors, prefix: String::new(), settings })
     }
 
-    /// The keys of each layer that has some, by its index.
-    fn assign(&self, directory: &Directory, component: &str) -> Result<BTreeMap<usize, Keys<'_>>, FileError> {
+    /// The keys of each layer that has some, by its index, and the keys that are of no layer.
+    fn assign(
+        &self,
+        directory: &Directory,
+        component: &str,
+    ) -> Result<(BTreeMap<usize, Keys<'_>>, Vec<&str>), FileError> {
         let (mut assigned, mut unused) = (BTreeMap::<_, Keys>::new(), Vec::new());
         for key in self.tensors.names() {
             let place = keys::parse(key).and_then(|(stem, part)| {
@@ -141,7 +178,9 @@ impl Source {
                 unused.push(key);
                 continue;
             };
-            if let Some(other) = assigned.entry(index).or_default()[part as usize].replace(key) {
+            if let Some(other) = assigned.entry(index).or_default()[part as usize].replace(key)
+                && !self.is_second_spelling(key, other)?
+            {
                 return Err(FileError::value(
                     self.tensors.path(),
                     key,
@@ -150,12 +189,13 @@ impl Source {
                 ));
             }
         }
-        // No tensor is expected under these names, so it lists them all.
-        self.tensors
-            .clone()
-            .renamed(|key| unused.binary_search(&key).ok().map(|_| key.to_owned()))?
-            .check([])?;
-        Ok(assigned)
+        Ok((assigned, unused))
+    }
+
+    /// Whether the two keys are one tensor as transformers 4 and 5 name it.
+    fn is_second_spelling(&self, key: &str, other: &str) -> Result<bool, FileError> {
+        let is_same_name = key.replace("text_model.", "") == other.replace("text_model.", "");
+        Ok(is_same_name && self.tensors.data(key)? == self.tensors.data(other)?)
     }
 
     fn factors(
@@ -163,9 +203,9 @@ impl Source {
         layer: &Layer,
         keys: Keys<'_>,
         component: &str,
-        device: &Device,
+        weight: &AnyTensor,
     ) -> Result<Factors, FileError> {
-        let (file, path) = (&self.tensors, self.tensors.path());
+        let (file, path, device) = (&self.tensors, self.tensors.path(), &weight.device().without_autodiff());
         let [Some(down), Some(up), _] = keys else {
             let key = keys.into_iter().flatten().next().unwrap_or_default();
             let missing = if keys[Part::Down as usize].is_none() { "down" } else { "up" };
@@ -177,8 +217,11 @@ impl Source {
             ));
         };
         let (own_component, within) = split_component(&layer.path);
+        // A model that is one component alone takes the settings of the one that the file is about.
+        let only =
+            self.settings.values().next().filter(|_| self.settings.len() == 1 && own_component.is_none());
         let settings =
-            self.settings.get(own_component.unwrap_or(component)).or_else(|| self.settings.get(""));
+            self.settings.get(own_component.unwrap_or(component)).or(self.settings.get("")).or(only);
         let stored_rank = file.shape(down).and_then(|shape| shape.first().copied()).unwrap_or(1).max(1);
         let (rank, scale) = settings.map_or((stored_rank, 1.0), |settings| settings.of(within));
 
@@ -210,6 +253,19 @@ impl Source {
         };
         let shapes = layer.factor_shapes(rank);
         let (down, up) = (read(down, &shapes[0])?, read(up, &shapes[1])?);
+        if let Some(residual) = settings.and_then(|settings| settings.residual) {
+            let factors = layer.matrix(weight).and_then(|matrix| residual.convert(matrix, &down, &up, scale));
+            let Some([down, up]) = factors else {
+                let expected = "a linear layer with a part that the adapter can have begun as";
+                return Err(FileError::value(
+                    path,
+                    &layer.path,
+                    expected,
+                    format!("the shape {:?}", layer.shape),
+                ));
+            };
+            return Ok(Factors { down, up, scale });
+        }
         let Some(key) = keys[Part::Alpha as usize] else {
             return Ok(Factors { down, up, scale });
         };

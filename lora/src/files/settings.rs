@@ -4,8 +4,14 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use gradzoo_ops::files::{FileError, JsonFile};
+use regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+
+use crate::residual::Residual;
+
+/// The most memory that one compiled pattern may take.
+const PATTERN_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Settings {
@@ -13,12 +19,14 @@ pub(super) struct Settings {
     alpha: ByLayer<f64>,
     /// Rank-stabilised LoRA divides alpha by the root of the rank.
     is_stabilised: bool,
+    pub(super) residual: Option<Residual>,
 }
 
 #[derive(Debug)]
 struct ByLayer<T> {
     usual: T,
-    exceptions: Vec<(String, T)>,
+    /// In the order in which they are tried.
+    exceptions: Vec<(Regex, T)>,
 }
 
 /// The fields of PEFT's `LoraConfig` that may vary.
@@ -32,7 +40,8 @@ struct Keys {
 }
 
 impl Settings {
-    pub(super) fn parse(json: &JsonFile) -> Result<Self, FileError> {
+    /// In a file that `is_ours`, each pattern is the whole path of a layer.
+    pub(super) fn parse(json: &JsonFile, is_ours: bool) -> Result<Self, FileError> {
         if json.keys().get("use_dora") == Some(&Value::Bool(true)) {
             return Err(FileError::value(
                 json.path(),
@@ -45,15 +54,23 @@ impl Settings {
             "peft_type": "LORA", "bias": "none", "use_qalora": false, "use_bdlora": false, "lora_bias": false,
             "fan_in_fan_out": false, "use_dora": false,
         }))?;
-        for key in ["layer_replication", "alora_invocation_tokens", "arrow_config", "modules_to_save"] {
+        for key in [
+            "layer_replication",
+            "alora_invocation_tokens",
+            "arrow_config",
+            "modules_to_save",
+            "target_parameters",
+            "trainable_token_indices",
+            "kasa_config",
+            "monteclora_config",
+        ] {
             json.only(key, &[json!({}), json!([])])?;
         }
         let keys: Keys = json.parse()?;
-        let refuse = |key| json.refuse(key, "names of layers, and no other regular expressions");
         Ok(Self {
-            rank: ByLayer::new(keys.r, keys.rank_pattern).ok_or_else(|| refuse("rank_pattern"))?,
-            alpha: ByLayer::new(keys.lora_alpha, keys.alpha_pattern)
-                .ok_or_else(|| refuse("alpha_pattern"))?,
+            rank: ByLayer::new(keys.r, keys.rank_pattern, json, "rank_pattern", is_ours)?,
+            alpha: ByLayer::new(keys.lora_alpha, keys.alpha_pattern, json, "alpha_pattern", is_ours)?,
+            residual: residual(json)?,
             is_stabilised: keys.use_rslora == Some(true),
         })
     }
@@ -65,27 +82,52 @@ impl Settings {
     }
 }
 
-impl<T: Copy> ByLayer<T> {
-    /// None if a pattern is more than a name.
-    fn new(usual: T, patterns: Option<BTreeMap<String, T>>) -> Option<Self> {
-        let mut exceptions = Vec::new();
-        for (pattern, value) in patterns.unwrap_or_default() {
-            let name = pattern.replace("\\.", ".").replace("text_model.", "");
-            let mut letters = name.trim_start_matches('^').chars();
-            if !letters.all(|letter| letter.is_alphanumeric() || "._".contains(letter)) {
-                return None;
-            }
-            exceptions.push((name, value));
+/// Some ways to start an adapter also change the weight under it, and PEFT does that again when it loads one.
+fn residual(json: &JsonFile) -> Result<Option<Residual>, FileError> {
+    let Some(Value::String(start)) = json.keys().get("init_lora_weights") else { return Ok(None) };
+    match start.to_lowercase().as_str() {
+        "gaussian" | "eva" | "orthogonal" => Ok(None),
+        "pissa" => Ok(Some(Residual::Pissa)),
+        "olora" => Ok(Some(Residual::Olora)),
+        _ => {
+            let expected = "a start that leaves the base as it is, `pissa` or `olora`; PEFT converts others with \
+                            `path_initial_model_for_weight_conversion`";
+            Err(json.refuse("init_lora_weights", expected))
         }
-        exceptions.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
-        Some(Self { usual, exceptions })
+    }
+}
+
+impl<T: Copy> ByLayer<T> {
+    /// The `patterns` were read from this `key` of `json`.
+    fn new(
+        usual: T,
+        patterns: Option<BTreeMap<String, T>>,
+        json: &JsonFile,
+        key: &str,
+        is_ours: bool,
+    ) -> Result<Self, FileError> {
+        let (patterns, mut exceptions) = (patterns.unwrap_or_default(), Vec::new());
+        for pattern in json.order_of(key) {
+            let whole = if is_ours {
+                format!("^{}$", regex::escape(&pattern))
+            } else {
+                format!(r"^(.*\.)?({pattern})$")
+            };
+            let regex = RegexBuilder::new(&whole).size_limit(PATTERN_BYTES).build();
+            let regex = regex.map_err(|_| {
+                FileError::value(json.path(), key, "regular expressions without lookaround", &pattern)
+            })?;
+            exceptions.extend(patterns.get(&pattern).map(|&value| (regex, value)));
+        }
+        Ok(Self { usual, exceptions })
     }
 
-    /// A pattern is the end of a path, or after `^` all of it. The longest wins.
+    /// As in PEFT, the first pattern that matches the end of the path wins. `text_model.` need not be in it.
     fn of(&self, path: &str) -> T {
-        let path = format!(".^{}", path.replacen("text_model.", "", 1));
-        let fits = |name: &str| path.strip_suffix(name).is_some_and(|rest| rest.ends_with(['.', '^']));
-        self.exceptions.iter().find(|(name, _)| fits(name)).map_or(self.usual, |(_, value)| *value)
+        let short = path.strip_prefix("text_model.").unwrap_or(path);
+        let found =
+            self.exceptions.iter().find(|(pattern, _)| pattern.is_match(path) || pattern.is_match(short));
+        found.map_or(self.usual, |(_, value)| *value)
     }
 }
 

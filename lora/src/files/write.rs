@@ -22,6 +22,13 @@ pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), F
     if found.adapters.is_empty() {
         return Err(FileError::malformed(path, "a model with adapters to save", "none"));
     }
+    // These two dialects are loaded into a pipeline, and PEFT's into the module itself.
+    if dialect != Dialect::Peft {
+        let alone = keys::lone_component(found.layers.iter().map(String::as_str));
+        for layer in found.layers.iter_mut().chain(found.adapters.iter_mut().map(|(layer, _)| layer)) {
+            *layer = keys::qualified(alone, layer);
+        }
+    }
     let mut by_component: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (layer, factors) in &found.adapters {
         let (component, within) = split_component(layer);
@@ -87,11 +94,13 @@ fn kohya(found: &Collector) -> TensorWriter<'static> {
 fn peft(root: &Path, component: Option<&str>, layers: &Layers<'_>) -> Result<(), FileError> {
     let (folder, mut writer) = (root.join(component.unwrap_or("")), new_writer());
     for (path, factors) in layers {
-        // PEFT matches keys exactly, and transformers 5 has dropped this level from the encoder without a projection.
-        let path =
-            path.strip_prefix("text_model.").filter(|_| component == Some("text_encoder")).unwrap_or(path);
-        add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
-        add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
+        // PEFT matches keys exactly, and passes over the others. transformers 4 has this level in the encoder without a
+        // projection and transformers 5 has not, so the file has both spellings.
+        let short = path.strip_prefix("text_model.").filter(|_| component == Some("text_encoder"));
+        for path in short.into_iter().chain([*path]) {
+            add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
+            add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
+        }
     }
     let described =
         Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.alpha())));

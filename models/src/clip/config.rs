@@ -124,6 +124,11 @@ impl ClipTextConfig {
         self.width
     }
 
+    /// Roughly how many values one prompt's forward pass keeps for the backward pass.
+    pub fn activations(&self) -> f64 {
+        (self.layers * self.positions) as f64 * (10 * self.width + 2 * self.mlp_width) as f64
+    }
+
     /// Its place in a pipeline: `text_encoder_2` if it has a projection, and otherwise `text_encoder`.
     pub fn component(&self) -> &'static str {
         if self.pooling.is_some() { "text_encoder_2" } else { "text_encoder" }

@@ -160,7 +160,7 @@ impl ClipText {
     ) -> Result<(Tensor<3>, Tensor<2>), InputError> {
         let of_second = |error: InputError| error.of("input_ids_2");
         let end_token = self.config.pooling.and_then(|pooling| pooling.end_token);
-        let ends = tokens.ends(end_token, self.config.vocabulary).map_err(of_second)?;
+        let ends = tokens.ends(end_token).map_err(of_second)?;
         let states = self.begin(tokens, skipped).map_err(of_second)?;
 
         let normed: Tensor<2> = self.finish(states.clone(), skipped).flatten(0, 1);

@@ -106,6 +106,13 @@ impl HalloConfig {
         &self.schedule
     }
 
+    /// Roughly how many values a clip of these `frames` keeps for the backward pass, at a latent of this `side`.
+    pub fn activations(&self, side: usize, frames: usize) -> f64 {
+        // The reference UNet keeps no graph. It sees an image and two motion frames, and the locator the whole image.
+        let face = (side as f64 * self.locator.scale() as f64).powi(2) * 4.0 * self.locator.widths[0] as f64;
+        frames as f64 * self.denoiser.activations(side) + 3.0 * self.reference.activations(side) / 10.0 + face
+    }
+
     /// The most frames that a clip may have, its motion frames included.
     pub fn max_frames(&self) -> usize {
         self.layers.max_frames

@@ -66,7 +66,7 @@ impl ImageProjection {
 pub(super) struct FaceLocatorConfig {
     pub(super) json: JsonFile,
     pub(super) in_channels: usize,
-    widths: Vec<usize>,
+    pub(super) widths: Vec<usize>,
     pub(super) out_channels: usize,
 }
 

@@ -43,8 +43,10 @@ impl StableDiffusionConfig {
             }
             encoders.push(second);
         }
-        let marked = folder.single_file.as_ref().and_then(marked_schedule);
-        let schedule = marked.or(NoiseSchedule::from_folder(folder)?).unwrap_or_else(NoiseSchedule::epsilon);
+        let mut schedule = NoiseSchedule::from_folder(folder)?.unwrap_or_else(NoiseSchedule::epsilon);
+        if let Some(file) = &folder.single_file {
+            schedule = as_marked(schedule, file)?;
+        }
         Self { encoders, unet, schedule }.fitted()
     }
 
@@ -60,10 +62,7 @@ impl StableDiffusionConfig {
                 return Err(file.refuse_signature(expected));
             }
         };
-        Ok(match marked_schedule(file) {
-            Some(schedule) => config.with_schedule(schedule),
-            None => config,
-        })
+        Ok(Self { schedule: as_marked(config.schedule, file)?, ..config })
     }
 
     /// Refuses encoders that do not give what the UNet takes. The pooled vector's width settles the number of time ids.
@@ -153,6 +152,12 @@ impl StableDiffusionConfig {
         Ok(Self { unet: self.unet.inflated()?, ..self })
     }
 
+    /// Roughly how many values a sample of these `frames` keeps for the backward pass, at a latent of this `side`.
+    pub fn activations(&self, side: usize, frames: usize) -> f64 {
+        frames as f64 * self.unet.activations(side)
+            + self.encoders.iter().map(ClipTextConfig::activations).sum::<f64>()
+    }
+
     /// The same for prompts that are already encoded.
     pub fn without_text_encoders(self) -> Self {
         Self { encoders: Vec::new(), ..self }
@@ -179,9 +184,10 @@ impl StableDiffusionConfig {
     }
 }
 
-fn marked_schedule(file: &SingleFile) -> Option<NoiseSchedule> {
-    if !file.has_mark("v_pred") {
-        return None;
+/// What a single file says of itself goes before the `schedule`.
+fn as_marked(mut schedule: NoiseSchedule, file: &SingleFile) -> Result<NoiseSchedule, FileError> {
+    if let Some(predicts_velocity) = file.marked_velocity()? {
+        schedule = schedule.predicting_velocity(predicts_velocity);
     }
-    Some(if file.has_mark("ztsnr") { NoiseSchedule::zero_snr() } else { NoiseSchedule::velocity() })
+    if file.has_zero_snr() { schedule.without_last_signal() } else { Ok(schedule) }
 }

@@ -81,6 +81,16 @@ impl VaeConfig {
         1 << (self.widths.len() - 1)
     }
 
+    /// Roughly how many values are alive at once while it encodes or decodes an image of this many `pixels`.
+    pub fn activations(&self, pixels: usize) -> f64 {
+        // The decoder enters each level with the channels of the one below it.
+        let at_level = |level: usize| {
+            let channels = self.widths[level..].iter().take(2).max().copied().unwrap_or(0);
+            4.0 * channels as f64 * pixels as f64 / 4f64.powi(level as i32)
+        };
+        (0..self.widths.len()).map(at_level).fold(0.0, f64::max)
+    }
+
     /// The channels of the latent.
     pub fn latent_channels(&self) -> usize {
         self.latent_channels

@@ -129,3 +129,24 @@ fn a_file_that_cannot_be_used_whole_is_refused(#[case] parts: &[&str], #[case] w
     let error = adapted("sd15", &path).unwrap_err().to_string();
     assert!(error.contains("changed.safetensors") && error.contains(words), "{error}");
 }
+
+#[rstest]
+fn the_adapters_of_a_unet_alone_load_into_its_pipeline_and_back(
+    #[values("sd15", "sdxl")] case: &str,
+    #[values(Dialect::Kohya, Dialect::Diffusers)] dialect: Dialect,
+) {
+    let (scratch, unet) = (TempDir::new().unwrap(), base(case).unet().clone());
+    let (path, lora) =
+        (scratch.path().join("lora.safetensors"), Lora::new(2, 3.0).targets(["to_v", "conv1"]));
+    let (alone, matches) = lora.attach(unet.clone(), &Rng::new(0)).unwrap();
+    save(&alone, &path, dialect).unwrap();
+    assert!(
+        TensorFile::open(&path)
+            .unwrap()
+            .names()
+            .all(|key| key.trim_start_matches("lora_").starts_with("unet"))
+    );
+    let stored = Lora::from_path(&path).unwrap();
+    assert_eq!(stored.attach(base(case), &Rng::new(0)).unwrap().1.layers(), matches.layers());
+    assert_eq!(stored.attach(unet, &Rng::new(0)).unwrap().1.layers(), matches.layers());
+}

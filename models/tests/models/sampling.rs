@@ -36,12 +36,60 @@ fn the_trajectory_is_that_of_diffusers(
     assert_eq!(timesteps, Vec::from_iter(file.data(&format!("{name}.timesteps")).unwrap().iter::<f32>()));
 }
 
+/// Every sampler, with each key that changes it.
+#[test]
+fn each_sampler_follows_its_config_as_diffusers_does() {
+    let file = TensorFile::open(&fixture("samplers.safetensors")).unwrap();
+    let row = |key: &str, index| file.floats(key, &device()).unwrap().into_ranked::<4>().narrow(0, index, 1);
+    let (runs, mut departures) = (JsonFile::open(&fixture("samplers.json")).unwrap(), Vec::new());
+    for (number, run) in runs.keys()["runs"].as_array().unwrap().iter().enumerate() {
+        let sampler =
+            Sampler::usual(&schedule(&run["config"]), run["steps"].as_u64().unwrap() as usize).unwrap();
+        let timesteps = run["timesteps"].as_array().unwrap();
+        assert_eq!(sampler.calls(), timesteps.len(), "{run}");
+        let (mut calls, mut draws, mut worst) = (0, 0.., 0f64);
+        let draw = || row("noise", draws.next().unwrap());
+        let sample = sampler.run_with(row("start", 0), draw, |input, timestep| {
+            assert!(
+                (f64::from(timestep) - timesteps[calls].as_f64().unwrap()).abs() < 2e-3,
+                "{timestep} in {run}"
+            );
+            worst = worst.max(distance(&input, &row(&number.to_string(), calls)));
+            calls += 1;
+            Ok::<_, ()>(row("outputs", calls - 1))
+        });
+        let worst = worst.max(distance(&sample.unwrap(), &row(&number.to_string(), calls)));
+        if worst >= 1e-5 {
+            departures.push(format!("{worst:.1e} in {} steps of {}", run["steps"], run["config"]));
+        }
+    }
+    assert!(departures.is_empty(), "{departures:#?}");
+}
+
+#[rstest]
+#[case(json!({"_class_name": "EDMEulerScheduler"}), "EDM")]
+#[case(json!({"_class_name": "FlowMatchEulerDiscreteScheduler"}), "_class_name")]
+#[case(json!({"_class_name": "LCMScheduler"}), "beta_start")]
+#[case(json!({"use_flow_sigmas": true}), "use_flow_sigmas")]
+#[case(json!({"timestep_type": "continuous", "prediction_type": "v_prediction"}), "timestep_type")]
+fn a_model_that_was_noised_in_another_way_is_refused(#[case] config: Value, #[case] words: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    write_json(file.path(), &config).unwrap();
+    assert!(NoiseSchedule::from_file(file.path()).unwrap_err().to_string().contains(words));
+}
+
 #[rstest]
 #[case(json!({}), 0, "num_inference_steps")]
 #[case(json!({"steps_offset": 1}), 1000, "num_inference_steps")]
 #[case(json!({"timestep_spacing": "odd"}), 4, "timestep_spacing")]
 #[case(json!({"timestep_spacing": "trailing", "rescale_betas_zero_snr": true}), 4, "prediction_type")]
-#[case(json!({"_class_name": "EulerDiscreteScheduler", "use_karras_sigmas": true}), 4, "use_karras_sigmas")]
+#[case(json!({"_class_name": "EulerDiscreteScheduler", "use_beta_sigmas": true}), 4, "use_beta_sigmas")]
+#[case(json!({"_class_name": "UniPCMultistepScheduler"}), 4, "--sampler")]
+#[case(json!({"_class_name": "DPMSolverMultistepScheduler", "algorithm_type": "sde-dpmsolver++"}), 4, "algorithm_type")]
+#[case(json!({"_class_name": "DPMSolverMultistepScheduler", "solver_order": 3}), 4, "solver_order")]
+#[case(json!({"_class_name": "PNDMScheduler"}), 3, "num_inference_steps")]
+#[case(json!({"thresholding": true}), 4, "thresholding")]
+#[case(json!({"steps_offset": null}), 4, "steps_offset")]
 fn a_sampler_that_cannot_be_is_refused(#[case] config: Value, #[case] steps: usize, #[case] key: &str) {
     assert!(Sampler::usual(&schedule(&config), steps).unwrap_err().to_string().contains(key));
 }

@@ -109,3 +109,14 @@ fn one_encoder_is_not_enough(#[values("text_encoder", "text_encoder_2")] lost: &
     std::fs::remove_dir_all(folder.path().join(lost)).unwrap();
     assert!(load(folder.path()).unwrap_err().to_string().ends_with(&format!("no `{lost}` in it")));
 }
+
+/// With the published `eos_token_id`, transformers pools at the largest id, which an added token has.
+#[test]
+fn the_pooled_vector_is_taken_at_an_added_token() {
+    let folder = copy_of("sdxl");
+    edit(&folder.path().join("text_encoder_2/config.json"), json!({"eos_token_id": 2}));
+    let model = load(folder.path()).unwrap().add_tokens(0, normal([1, 8], 0)).unwrap();
+    let clip = model.add_tokens(1, normal([1, 12], 0)).unwrap().dual_clip().unwrap();
+    let pooled = |ids: &[usize]| clip.forward(&tokens(ids), &tokens(ids)).unwrap().1;
+    assert!(distance(&pooled(&[98, 100, 7, 99]), &pooled(&[98, 100])) < 1e-6);
+}

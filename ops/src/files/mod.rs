@@ -1,11 +1,8 @@
 //! Strict reading and atomic writing of the files that models and adapters are kept in.
 
-mod raw;
-mod shards;
 mod tensors;
 mod write;
 
-use gradzoo_common::files::size_of_file;
 pub use gradzoo_common::files::{
     FileError, JsonFile, Mismatch, lfs_pointer, read_text, write_atomically, write_json,
 };

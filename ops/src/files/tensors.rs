@@ -1,19 +1,15 @@
-//! Safetensors and PyTorch files, read through burn-store and checked in full before anything is loaded.
+//! Safetensors and PyTorch files as Burn's tensors, checked in full before anything is loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use burn::store::burn_pack::Tensor as Stored;
-use burn::store::{ModuleStore, PytorchStore, SafetensorsStore};
 use burn::tensor::{Bytes, DType, Device, Shape, TensorData};
+use gradzoo_common::files::{Element, StoredFile, StoredTensor};
 
-use super::raw::{Contents, diagnose, placeholder};
-use super::{FileError, Mismatch, shards, size_of_file};
+use super::{FileError, Mismatch};
 use crate::AnyTensor;
 
-/// An open file of named tensors. Tensors are read when asked for.
+/// An open file of named tensors. Tensors are read when asked for, and 8-bit floats are widened to f32.
 #[derive(Clone)]
 pub struct TensorFile {
     path: PathBuf,
@@ -24,9 +20,7 @@ pub struct TensorFile {
 /// A stored tensor, or a stretch of one under another shape.
 #[derive(Clone)]
 struct Entry {
-    stored: Stored,
-    /// A PyTorch file has none: its tensors read themselves.
-    contents: Option<Arc<Contents>>,
+    stored: StoredTensor,
     dtype: DType,
     shape: Shape,
     /// The stored element at which it begins.
@@ -36,61 +30,36 @@ struct Entry {
 impl TensorFile {
     /// Opens a safetensors file and checks that its header describes exactly its contents.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        let (size, unreadable) = (size_of_file(path)?, |source| FileError::read(path, source));
-        match SafetensorsStore::from_file(path).get_all_tensors() {
-            Ok(tensors) => Ok(Self::new(path, tensors, Some(Contents::open(path).map_err(unreadable)?))),
-            Err(error) => Err(broken(
-                path,
-                "a whole safetensors file",
-                diagnose(path, size).map_err(unreadable)?,
-                error,
-            )),
-        }
+        Self::new(StoredFile::open_safetensors(path)?)
     }
 
     /// Opens a dictionary of tensors that `torch.save` wrote. Nothing in the file is executed.
     pub fn open_pytorch(path: &Path) -> Result<Self, FileError> {
-        size_of_file(path)?;
-        // By default the store closes gaps in indices, and would turn `net.2` into `net.1`.
-        match PytorchStore::from_file(path).map_indices_contiguous(false).get_all_tensors() {
-            Ok(tensors) => Ok(Self::new(path, tensors, None)),
-            Err(error) => {
-                let found = placeholder(path).map_err(|source| FileError::read(path, source))?;
-                Err(broken(path, "a whole file from `torch.save`", found, error))
-            }
-        }
+        Self::new(StoredFile::open_pytorch(path)?)
     }
 
     /// Opens what the name's ending says: a PyTorch file, all the shards of a JSON index, or a safetensors file.
     pub fn open_any(path: &Path) -> Result<Self, FileError> {
-        match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
-            Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
-            Some("json") => Self::open_shards(path),
-            _ => Self::open(path),
-        }
+        Self::new(StoredFile::open(path)?)
     }
 
-    fn open_shards(index: &Path) -> Result<Self, FileError> {
+    fn new(file: StoredFile) -> Result<Self, FileError> {
         let mut tensors = BTreeMap::new();
-        for shard in shards::listed_in(index)? {
-            let file = Self::open_any(&shard.path)?;
-            shard.check(&file.tensors.keys().cloned().collect())?;
-            tensors.extend(file.tensors);
+        for (name, stored) in file.tensors {
+            let Some(dtype) = dtype_of(stored.element()) else {
+                return Err(FileError::value(
+                    &file.path,
+                    &name,
+                    "floats, integers or booleans",
+                    stored.element(),
+                ));
+            };
+            tensors.insert(name, Entry { dtype, shape: stored.shape().to_vec().into(), stored, start: 0 });
         }
-        Ok(Self { path: index.to_owned(), tensors, metadata: BTreeMap::new() })
+        Ok(Self { path: file.path, tensors, metadata: file.metadata })
     }
 
-    fn new(path: &Path, tensors: &BTreeMap<String, Stored>, contents: Option<Contents>) -> Self {
-        let metadata = contents.as_ref().map(|contents| contents.metadata.clone()).unwrap_or_default();
-        let contents = contents.map(Arc::new);
-        let entry = |(name, stored): (&String, &Stored)| {
-            let (contents, dtype, shape) = (contents.clone(), stored.dtype, stored.shape.clone());
-            (name.clone(), Entry { stored: stored.clone(), contents, dtype, shape, start: 0 })
-        };
-        Self { path: path.to_owned(), tensors: tensors.iter().map(entry).collect(), metadata }
-    }
-
-    /// An entry of the metadata in a safetensors header.
+    /// An entry of the metadata in a safetensors header, or a text at the top of a PyTorch file.
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key).map(String::as_str)
     }
@@ -208,29 +177,13 @@ impl TensorFile {
 
     /// Reads a tensor as it is stored.
     pub fn data(&self, name: &str) -> Result<TensorData, FileError> {
-        let tensor = self.stored(name)?;
-        self.decode(tensor, self.bytes(tensor, 0..tensor.shape.num_elements())?, tensor.shape.clone())
-    }
-
-    /// Reads a tensor flat, in pieces of at most `length` elements.
-    ///
-    /// Of a safetensors file only one piece is in memory at a time, and of a PyTorch file one tensor.
-    pub fn pieces(
-        &self,
-        name: &str,
-        length: usize,
-    ) -> Result<impl Iterator<Item = Result<TensorData, FileError>> + use<'_>, FileError> {
-        let (tensor, length) = (self.stored(name)?, length.max(1));
-        let (count, size) = (tensor.shape.num_elements(), tensor.dtype.size());
-        let whole = tensor.contents.is_none().then(|| self.bytes(tensor, 0..count)).transpose()?;
-        Ok((0..count).step_by(length).map(move |start| {
-            let end = count.min(start.saturating_add(length));
-            let bytes = match &whole {
-                Some(whole) => Bytes::from_bytes_vec(whole[start * size..end * size].to_vec()),
-                None => self.bytes(tensor, start..end)?,
-            };
-            self.decode(tensor, bytes, [end - start].into())
-        }))
+        let Entry { stored, dtype, shape, start } = self.stored(name)?;
+        let elements = *start..start + shape.num_elements();
+        if stored.element().size() != dtype.size() {
+            return Ok(TensorData::new(stored.floats(elements)?, shape.clone()));
+        }
+        TensorData::try_from_bytes(Bytes::from_bytes_vec(stored.bytes(elements)?), shape.clone(), *dtype)
+            .map_err(|error| FileError::value(&self.path, name, "the bytes of its shape", error))
     }
 
     fn typed(&self, name: &str, kind: &str, accepts: fn(DType) -> bool) -> Result<TensorData, FileError> {
@@ -248,28 +201,6 @@ impl TensorFile {
     fn stored(&self, name: &str) -> Result<&Entry, FileError> {
         self.tensors.get(name).ok_or_else(|| FileError::value(&self.path, name, "a tensor", "no such tensor"))
     }
-
-    /// The bytes of some `elements`.
-    fn bytes(&self, tensor: &Entry, elements: Range<usize>) -> Result<Bytes, FileError> {
-        let place = |element: usize| (tensor.start + element) * tensor.dtype.size();
-        let range = place(elements.start)..place(elements.end);
-        let bytes = match &tensor.contents {
-            Some(contents) => contents.read(&tensor.stored.name, range).map(Bytes::from_bytes_vec),
-            None => match tensor.stored.to_bytes() {
-                Ok(whole) if whole.len() > range.len() => {
-                    Ok(Bytes::from_bytes_vec(whole.get(range).unwrap_or_default().to_vec()))
-                }
-                other => other.map_err(|error| std::io::Error::other(error.to_string())),
-            },
-        };
-        bytes.map_err(|source| FileError::read(&self.path, source))
-    }
-
-    fn decode(&self, tensor: &Entry, bytes: Bytes, shape: Shape) -> Result<TensorData, FileError> {
-        TensorData::try_from_bytes(bytes, shape, tensor.dtype).map_err(|error| {
-            FileError::value(&self.path, &tensor.stored.name, "the bytes of its shape", error)
-        })
-    }
 }
 
 impl std::fmt::Debug for TensorFile {
@@ -278,10 +209,21 @@ impl std::fmt::Debug for TensorFile {
     }
 }
 
-fn broken(path: &Path, expected: &str, found: Option<String>, error: impl std::fmt::Display) -> FileError {
-    FileError::malformed(
-        path,
-        expected,
-        found.unwrap_or_else(|| format!("one that cannot be read ({error})")),
-    )
+/// The type that a tensor of this kind is read as.
+fn dtype_of(element: Element) -> Option<DType> {
+    Some(match element {
+        Element::F64 => DType::F64,
+        Element::F16 => DType::F16,
+        Element::BF16 => DType::BF16,
+        _ if element.is_float() => DType::F32,
+        Element::I64 => DType::I64,
+        Element::I32 => DType::I32,
+        Element::I16 => DType::I16,
+        Element::I8 => DType::I8,
+        Element::U64 => DType::U64,
+        Element::U32 => DType::U32,
+        Element::U16 => DType::U16,
+        Element::U8 | Element::Bool => DType::U8,
+        _ => return None,
+    })
 }

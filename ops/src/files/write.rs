@@ -74,6 +74,14 @@ impl<'a> TensorWriter<'a> {
             let [name, shape, offsets] =
                 [json!(tensor.name), json!(tensor.shape), json!([end, end + size(tensor)])];
             entries.push(format!(r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}"#));
+            if tensor.name == "__metadata__" {
+                return Err(FileError::value(
+                    path,
+                    &tensor.name,
+                    "a tensor's name",
+                    "the one that the format reserves",
+                ));
+            }
             if !names.insert(&tensor.name) {
                 return Err(FileError::value(path, &tensor.name, "one tensor of this name", "two"));
             }

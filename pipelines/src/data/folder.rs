@@ -1,21 +1,23 @@
-//! The pictures in a folder, and their captions.
+//! The files of a data folder.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use gradzoo_ops::files::{FileError, JsonFile, read_text};
+use gradzoo_ops::files::FileError;
 use walkdir::{DirEntry, WalkDir};
 
 const PICTURES: [&str; 7] = ["png", "jpg", "jpeg", "jfif", "webp", "bmp", "gif"];
 const UNSUPPORTED: [&str; 10] = ["heic", "heif", "avif", "jxl", "tif", "tiff", "psd", "dng", "mp4", "mov"];
-const MOST_CAPTION: u64 = 1 << 16;
-const MOST_METADATA: u64 = 1 << 28;
+/// As in Hugging Face's `imagefolder`.
+const TABLES: [&str; 3] = ["metadata.jsonl", "metadata.csv", "metadata.parquet"];
 
 pub(super) struct Listing {
     /// In the order of their names, with numbers by value.
     pub(super) pictures: Vec<PathBuf>,
     /// Files that look like data and cannot be read.
     pub(super) left_out: Vec<PathBuf>,
+    /// Files that list captions.
+    pub(super) tables: Vec<PathBuf>,
     /// By their path, with its ending in lower case.
     texts: HashMap<PathBuf, PathBuf>,
 }
@@ -30,7 +32,8 @@ impl Listing {
             entry.depth() == 0
                 || !(is_hidden || (entry.file_type().is_dir() && entry.path().canonicalize().ok() == except))
         };
-        let mut listing = Self { pictures: Vec::new(), left_out: Vec::new(), texts: HashMap::new() };
+        let mut listing =
+            Self { pictures: Vec::new(), left_out: Vec::new(), tables: Vec::new(), texts: HashMap::new() };
         for entry in WalkDir::new(root)
             .follow_links(true)
             .max_depth(depth)
@@ -44,6 +47,9 @@ impl Listing {
             })?;
             match entry.path().extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
                 _ if !entry.file_type().is_file() => {}
+                _ if TABLES.iter().any(|name| entry.file_name() == *name) => {
+                    listing.tables.push(entry.into_path())
+                }
                 ending @ ("txt" | "caption") => {
                     drop(listing.texts.insert(entry.path().with_extension(ending), entry.into_path()))
                 }
@@ -67,40 +73,7 @@ impl Listing {
         Ok(listing)
     }
 
-    pub(super) fn has_captions(&self) -> bool {
-        self.pictures.iter().any(|picture| self.caption_file(picture).is_some())
-    }
-
-    /// Each picture's caption and the file that has it: one beside the picture, or the folder's `metadata.jsonl`.
-    pub(super) fn captions(&self, root: &Path, column: &str) -> Result<Vec<(String, PathBuf)>, FileError> {
-        let (table, mut listed) = (root.join("metadata.jsonl"), HashMap::new());
-        let lines =
-            if table.exists() { read_text(&table, "JSON lines", MOST_METADATA)? } else { String::new() };
-        for (number, line) in (1..).zip(lines.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-            let row = serde_json::from_str(line)
-                .map_err(|error| FileError::value(&table, &format!("line {number}"), "JSON", error))?;
-            let row = JsonFile::from_value(format!("{}:{number}", table.display()).as_ref(), row)?;
-            let picture = root.join(row.require::<String>("file_name", "a file's name")?.replace('\\', "/"));
-            listed.insert(picture, row.require::<String>(column, "a caption")?);
-        }
-        if let Some(absent) = listed.keys().filter(|picture| !picture.exists()).min() {
-            return Err(FileError::malformed(&table, "names of pictures that are there", absent.display()));
-        }
-        let caption = |picture: &PathBuf| match (self.caption_file(picture), listed.get(picture)) {
-            (Some(file), _) => Ok((read_caption(file)?, file.to_owned())),
-            (None, Some(text)) => Ok((text.clone(), picture.clone())),
-            (None, None) => {
-                let expected = format!(
-                    "a caption in {}, or --instance_prompt for all pictures",
-                    picture.with_extension("txt").display()
-                );
-                Err(FileError::malformed(picture, expected, "neither"))
-            }
-        };
-        self.pictures.iter().map(caption).collect()
-    }
-
-    fn caption_file(&self, picture: &Path) -> Option<&Path> {
+    pub(super) fn caption_file(&self, picture: &Path) -> Option<&Path> {
         let names = [
             picture.with_extension("txt"),
             picture.with_added_extension("txt"),
@@ -108,11 +81,6 @@ impl Listing {
         ];
         names.iter().find_map(|name| self.texts.get(name)).map(PathBuf::as_path)
     }
-}
-
-/// Line ends and runs of spaces are all the same to the tokenizer.
-fn read_caption(path: &Path) -> Result<String, FileError> {
-    Ok(Vec::from_iter(read_text(path, "a caption", MOST_CAPTION)?.split_whitespace()).join(" "))
 }
 
 /// A key that puts `2` before `10`: each run of digits counts by its length first.

@@ -1,6 +1,8 @@
 //! What a model is fine-tuned on, and the order in which it is seen.
 
+mod captions;
 mod folder;
+mod layout;
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::error::{refuse, within};
 use crate::picture::{self, Fitted};
 use crate::{Event, PipelineError, Size};
+pub(crate) use captions::Caption;
 use folder::Listing;
 
 const CENTRE: f64 = 0.5;
@@ -29,7 +32,7 @@ pub struct Data {
     pub is_clip: bool,
     /// One prompt for all. Without it, each picture needs a caption.
     pub prompt: Option<String>,
-    /// The key of the captions in a `metadata.jsonl`. The default is `text`.
+    /// The key of the captions in a `metadata.jsonl` or `metadata.csv`. The default is `text`.
     pub caption_column: String,
     /// The default is what the model was made for.
     pub size: Option<Size>,
@@ -76,8 +79,10 @@ pub(crate) struct Catalogue {
     data: Data,
     /// None for a GIF.
     pictures: Vec<PathBuf>,
-    /// For each sample, with the file that it is from.
-    pub(crate) captions: Vec<(String, PathBuf)>,
+    /// One for each sample.
+    pub(crate) captions: Vec<Caption>,
+    /// The samples of one pass. One that counts several times is there as often.
+    pass: Vec<usize>,
 }
 
 /// Data that has been read in full once, so no file can spoil a run that has begun.
@@ -106,34 +111,73 @@ impl Catalogue {
     pub(crate) fn of(data: &Data, output: &Path, tell: &dyn Fn(Event<'_>)) -> Result<Self, PipelineError> {
         within("sample_frame_rate", data.frame_step, 1..=1_000_000)?;
         within("n_sample_frames", data.frames.unwrap_or(2), 2..=256)?;
-        let prompts = |count| {
-            data.prompt
-                .as_ref()
-                .map(|prompt| vec![(prompt.clone(), PathBuf::from("--instance_prompt")); count])
+        let prompt = data
+            .prompt
+            .as_ref()
+            .map(|prompt| Caption::new(vec![prompt.clone()], "--instance_prompt".as_ref()));
+        let list = |depth| {
+            let listing = Listing::of(&data.path, depth, output)?;
+            for path in &listing.left_out {
+                tell(Event::Note(&format!(
+                    "{} is left out, since its format is not supported",
+                    path.display()
+                )));
+            }
+            Ok::<_, FileError>(listing)
         };
-        let is_gif = data.is_clip && data.path.is_file();
-        let listing = (!is_gif)
-            .then(|| Listing::of(&data.path, if data.is_clip { 1 } else { usize::MAX }, output))
-            .transpose()?;
-        for path in listing.iter().flat_map(|listing| &listing.left_out) {
-            tell(Event::Note(&format!("{} is left out, since its format is not supported", path.display())));
+        if data.is_clip {
+            let pictures = if data.path.is_file() { Vec::new() } else { list(1)?.pictures };
+            let Some(prompt) = prompt else {
+                return refuse("instance_prompt", "what the clip shows", "nothing");
+            };
+            return Ok(Self { data: data.clone(), pictures, captions: vec![prompt], pass: vec![0] });
         }
-        let captions = match (listing.as_ref().filter(|_| !data.is_clip), &data.prompt) {
-            (None, None) => return refuse("instance_prompt", "what the clip shows", "nothing"),
-            (None, Some(_)) => prompts(1),
-            (Some(listing), None) => Some(listing.captions(&data.path, &data.caption_column)?),
-            (Some(listing), Some(_)) => {
-                if listing.has_captions() {
+
+        let mut listing = list(usize::MAX)?;
+        for note in layout::keep_subjects(&data.path, &mut listing.pictures) {
+            tell(Event::Note(&note));
+        }
+        let captions = match prompt {
+            None => captions::read(&listing, &data.path, &data.caption_column)?,
+            Some(prompt) => {
+                if !listing.tables.is_empty()
+                    || listing.pictures.iter().any(|picture| listing.caption_file(picture).is_some())
+                {
                     tell(Event::Note("the captions are not used, since there is an --instance_prompt"));
                 }
-                prompts(listing.pictures.len())
+                vec![prompt; listing.pictures.len()]
             }
         };
-        Ok(Self {
-            data: data.clone(),
-            pictures: listing.map(|listing| listing.pictures).unwrap_or_default(),
-            captions: captions.unwrap_or_default(),
-        })
+        let mut pass = Vec::new();
+        for (index, picture) in listing.pictures.iter().enumerate() {
+            let repeats =
+                layout::counted_folder(&data.path, picture).map_or(1, |(repeats, _)| repeats.max(1));
+            pass.extend(std::iter::repeat_n(index, repeats));
+        }
+        let catalogue = Self { data: data.clone(), pictures: listing.pictures, captions, pass };
+        catalogue.summarise(tell);
+        Ok(catalogue)
+    }
+
+    fn summarise(&self, tell: &dyn Fn(Event<'_>)) {
+        let mut summary = format!("pictures in {}: {}", self.data.path.display(), self.pictures.len());
+        if self.pass.len() != self.pictures.len() {
+            summary += &format!(
+                ", which the numbers before their folders' names make {} in a pass",
+                self.pass.len()
+            );
+        }
+        tell(Event::Note(&summary));
+        let note = |what: &str, has_it: fn(&Caption) -> bool| {
+            let found: Vec<_> = self.captions.iter().filter(|caption| has_it(caption)).collect();
+            if let Some(first) = found.first() {
+                tell(Event::Note(&format!("{what}: {}, first {}", found.len(), first.source.display())));
+            }
+        };
+        note("captions that are empty", |caption| caption.joined().trim().is_empty());
+        note("pictures with several captions, of which each use takes one", |caption| {
+            caption.choices.len() > 1
+        });
     }
 
     /// Reads every picture, and encodes them if their latents are to be cached.
@@ -146,8 +190,8 @@ impl Catalogue {
     ) -> Result<Dataset, PipelineError> {
         let (vae, device) = (vae.clone(), device.clone().without_autodiff());
         let mut set = Dataset { catalogue: self, vae, device, size, cache: Vec::new(), digest: 0, frames: 1 };
-        let (Catalogue { data, pictures, captions }, mut hash) = (&set.catalogue, Xxh3::new());
-        for (index, (caption, _)) in captions.iter().enumerate() {
+        let (Catalogue { data, pictures, captions, .. }, mut hash) = (&set.catalogue, Xxh3::new());
+        for (index, caption) in captions.iter().enumerate() {
             tell(Event::Reading { done: index, of: captions.len() });
             let mut fit = |picture: image::DynamicImage| {
                 hash.update(picture.as_bytes());
@@ -158,7 +202,7 @@ impl Catalogue {
             } else {
                 vec![fit(picture::open(&pictures[index])?)]
             };
-            hash.update(caption.as_bytes());
+            hash.update(caption.joined().as_bytes());
             set.frames = frames.len();
             if data.cache_latents || data.is_clip {
                 let mirrored =
@@ -209,8 +253,9 @@ impl Catalogue {
 }
 
 impl Dataset {
+    /// The samples in one pass.
     pub(crate) fn len(&self) -> usize {
-        self.catalogue.captions.len()
+        self.catalogue.pass.len()
     }
 
     /// The sample at this `position` of a run, which shuffles them anew for each pass: its latents
@@ -221,10 +266,12 @@ impl Dataset {
         position: usize,
     ) -> Result<(Tensor<5>, &str, Framing), PipelineError> {
         let (mut order, mut shuffle) =
-            (Vec::from_iter(0..self.len()), rng.fork(&format!("pass {}", position / self.len())));
+            (self.catalogue.pass.clone(), rng.fork(&format!("pass {}", position / self.len())));
         (1..order.len()).for_each(|index| order.swap(index, shuffle.below(index + 1)));
         let (index, mut rng) = (order[position % self.len()], rng.fork(&format!("sample {position}")));
-        let Catalogue { data, pictures, captions } = &self.catalogue;
+        let Catalogue { data, pictures, captions, .. } = &self.catalogue;
+        let choices = &captions[index].choices;
+        let caption = &choices[rng.fork("caption").below(choices.len())];
         let (is_mirrored, place) = (rng.below(2) == 1 && data.random_flip, rng.below(1025) as f64 / 1024.0);
         let Encoded { mean, deviation, framing } = match self.cache.get(index) {
             Some(versions) => versions[usize::from(is_mirrored)].clone(),
@@ -238,7 +285,7 @@ impl Dataset {
             }
         };
         let noise = rng.normal(&mean.dims(), 1.0, &self.device).into_ranked::<5>();
-        Ok(((mean + deviation * noise) * self.vae.config().scaling_factor(), &captions[index].0, framing))
+        Ok(((mean + deviation * noise) * self.vae.config().scaling_factor(), caption, framing))
     }
 
     fn encode(&self, frames: &[Fitted]) -> Result<Encoded, PipelineError> {

@@ -12,6 +12,8 @@ use serde_json::json;
 use stored::{END, START, Stored};
 use tokenizers::{AddedToken, NormalizedString, Tokenizer};
 
+/// Far more than any token of CLIP's has, added ones included.
+const LETTERS_A_TOKEN: usize = 64;
 const WORDS: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 
@@ -23,17 +25,36 @@ pub struct ClipTokenizer {
     merges: Vec<[String; 2]>,
     pad: String,
     /// Tokens that are found in the text before it is split, each with the ids that it stands for.
-    added: Vec<(String, Range<usize>)>,
+    added: Vec<Added>,
     /// The ids of those and of the special tokens, by their text as the engine normalises it.
     whole: HashMap<String, Range<usize>>,
     engine: Tokenizer,
+}
+
+#[derive(Clone, Debug)]
+struct Added {
+    text: String,
+    ids: Range<usize>,
+    spelling: Spelling,
+}
+
+/// Where in a prompt an added token counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Spelling {
+    /// Also inside a word, as in transformers. It must be new to the vocabulary.
+    Anywhere,
+    /// Only as whole words, as in the web UIs, where it may take the place of known ones.
+    Words,
 }
 
 impl ClipTokenizer {
     /// Reads `vocab.json` and `merges.txt`, or else `tokenizer.json`, and the padding and added tokens beside them.
     pub fn open(folder: &Path) -> Result<Self, FileError> {
         let Stored { vocabulary, merges, pad, added } = Stored::read(folder)?;
-        let added = added.into_iter().map(|(token, id)| (token, id as usize..id as usize + 1)).collect();
+        let added = added
+            .into_iter()
+            .map(|(text, id)| Added { text, ids: id as usize..id as usize + 1, spelling: Spelling::Anywhere })
+            .collect();
         Self::build(folder, vocabulary, merges, pad, added)
     }
 
@@ -53,21 +74,26 @@ impl ClipTokenizer {
     }
 
     /// The same with a `token` that stands for these `ids`.
-    pub(crate) fn with_token(mut self, token: &str, ids: Range<usize>) -> Result<Self, FileError> {
+    pub(crate) fn with_token(
+        mut self,
+        token: &str,
+        ids: Range<usize>,
+        spelling: Spelling,
+    ) -> Result<Self, FileError> {
         let lower = token.to_lowercase();
         let is_known =
-            [lower.clone(), format!("{lower}</w>")].iter().any(|own| self.vocabulary.contains_key(own))
-                || self.added.iter().any(|(own, _)| own.to_lowercase() == lower);
-        if is_known || token.is_empty() || token.contains(char::is_whitespace) {
-            return Err(FileError::value(
-                &self.folder,
-                token,
-                "a new token without spaces, such as `<my-cat>`",
-                "a known or an invalid one",
-            ));
+            self.vocabulary.contains_key(&lower) || self.vocabulary.contains_key(&format!("{lower}</w>"));
+        let is_unfit = spelling == Spelling::Anywhere && (is_known || token.contains(char::is_whitespace));
+        if is_unfit || token.trim().is_empty() || self.has_added(token) {
+            let expected = "a new token without spaces, such as `<my-cat>`";
+            return Err(FileError::value(&self.folder, token, expected, "a known or an invalid one"));
         }
-        self.added.push((token.to_owned(), ids));
+        self.added.push(Added { text: token.to_owned(), ids, spelling });
         Self::build(&self.folder, self.vocabulary, self.merges, self.pad, self.added)
+    }
+
+    pub(crate) fn has_added(&self, token: &str) -> bool {
+        self.added.iter().any(|added| added.text.to_lowercase() == token.to_lowercase())
     }
 
     fn build(
@@ -75,7 +101,7 @@ impl ClipTokenizer {
         vocabulary: BTreeMap<String, u32>,
         merges: Vec<[String; 2]>,
         pad: String,
-        added: Vec<(String, Range<usize>)>,
+        added: Vec<Added>,
     ) -> Result<Self, FileError> {
         let description = json!({
             "normalizer": {"type": "Sequence", "normalizers": [
@@ -89,15 +115,18 @@ impl ClipTokenizer {
         });
         let malformed = |error| FileError::malformed(folder, "a CLIP tokenizer", error);
         let mut engine = Tokenizer::from_str(&description.to_string()).map_err(malformed)?;
-        let special = [START, END, &pad]
-            .map(|token| (token.to_owned(), vocabulary[token] as usize..vocabulary[token] as usize + 1));
-        let mut whole = HashMap::new();
-        for (token, ids) in special.iter().chain(&added) {
-            let mut text = NormalizedString::from(token.as_str());
+        let special = [START, END, &pad].map(|token| {
+            let id = vocabulary[token] as usize;
+            Added { text: token.to_owned(), ids: id..id + 1, spelling: Spelling::Anywhere }
+        });
+        let (mut whole, mut tokens) = (HashMap::new(), Vec::new());
+        for token in special.iter().chain(&added) {
+            let mut text = NormalizedString::from(token.text.as_str());
             text.nfc().lowercase();
-            whole.insert(text.get().to_owned(), ids.clone());
+            whole.insert(text.get().to_owned(), token.ids.clone());
+            tokens.push(AddedToken::from(text.get(), false).single_word(token.spelling == Spelling::Words));
         }
-        engine.add_tokens(whole.keys().map(|token| AddedToken::from(token, false))).map_err(malformed)?;
+        engine.add_tokens(tokens).map_err(malformed)?;
         Ok(Self { folder: folder.to_owned(), vocabulary, merges, pad, added, whole, engine })
     }
 
@@ -107,8 +136,11 @@ impl ClipTokenizer {
         let pieces = pieces
             .map_err(|error| FileError::malformed(&self.folder, "a tokenizer that reads any text", error))?;
         let mut ids = Vec::new();
-        for (piece, &id) in pieces.get_tokens().iter().zip(pieces.get_ids()) {
-            match self.whole.get(piece) {
+        for (number, (piece, &id)) in pieces.get_tokens().iter().zip(pieces.get_ids()).enumerate() {
+            // The first part of a longer word may be spelt like a token that counts only as a whole one.
+            let word = pieces.get_word_ids()[number];
+            let is_part = pieces.get_word_ids().get(number + 1) == Some(&word);
+            match self.whole.get(piece).filter(|_| !is_part) {
                 Some(own) => ids.extend(own.clone()),
                 None => ids.push(id as usize),
             }
@@ -118,15 +150,24 @@ impl ClipTokenizer {
 
     /// The ids of `text` between those of a start and an end, cut or padded to `length`, which is at least 2.
     pub fn encode(&self, text: &str, length: usize) -> Result<Vec<usize>, FileError> {
-        let words = self.words(text)?.into_iter().take(length.saturating_sub(2));
+        let words = self.first_words(text, length.saturating_sub(2))?;
         let ids = [self.id(START)].into_iter().chain(words).chain([self.id(END)]);
         Ok(ids.chain(std::iter::repeat(self.id(&self.pad))).take(length).collect())
+    }
+
+    /// The first `count` of the [`words`](Self::words). Only so much of the text is read as can matter to those.
+    pub(crate) fn first_words(&self, text: &str, count: usize) -> Result<Vec<usize>, FileError> {
+        let longest = self.added.iter().map(|added| added.text.len()).fold(LETTERS_A_TOKEN, usize::max);
+        let letters = text.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+        let mut ids = self.words(&String::from_iter(letters.take((count + 2).saturating_mul(longest))))?;
+        ids.truncate(count);
+        Ok(ids)
     }
 
     /// One more than its largest id.
     pub(crate) fn size(&self) -> usize {
         let own = self.vocabulary.values().map(|&id| id as usize + 1);
-        own.chain(self.added.iter().map(|(_, ids)| ids.end)).max().unwrap_or(0)
+        own.chain(self.added.iter().map(|added| added.ids.end)).max().unwrap_or(0)
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -141,7 +182,7 @@ impl ClipTokenizer {
         if !self.added.is_empty() {
             write_json(
                 &folder.join("added_tokens.json"),
-                &self.added.iter().map(|(token, ids)| (token.clone(), ids.start)).collect(),
+                &self.added.iter().map(|added| (added.text.clone(), added.ids.start)).collect(),
             )?;
         }
         let settings = json!({

@@ -19,7 +19,7 @@ use run::Run;
 pub use selection::Selection;
 use settings::{Derived, Settings};
 
-use crate::data::Catalogue;
+use crate::data::{Caption, Catalogue};
 use crate::error::refuse;
 use crate::{Ending, Event, Pipeline, PipelineError};
 
@@ -51,7 +51,7 @@ impl FineTune {
         }
 
         let device = self.transport.share(&devices)[0].clone().without_autodiff().autodiff();
-        let pipeline = Pipeline::load(&self.model, &device)?;
+        let pipeline = Pipeline::load_telling(&self.model, &device, tell)?;
         pipeline.notes().iter().for_each(|note| tell(Event::Note(note)));
         let prepared =
             self.selection.apply(pipeline, self.data.is_clip, self.recompute, &Rng::new(self.seed))?;
@@ -102,20 +102,18 @@ impl FineTune {
     ) -> Result<(), PipelineError> {
         let (tokenizer, room, mut long) =
             (&pipeline.prompter.tokenizers[0], pipeline.prompter.room(), Vec::new());
-        for (caption, file) in &catalogue.captions {
-            let ids = tokenizer.words(caption)?;
-            if ids.len() > room {
-                long.push(file);
-            }
-            if let Some((token, _)) = &self.selection.token
-                && !ids.iter().take(room).any(|&id| id + 1 == tokenizer.size())
-            {
-                return Err(FileError::malformed(
-                    file,
-                    format!("`{token}` among the first {room} tokens"),
-                    format!("`{caption:.200}`"),
-                )
-                .into());
+        for Caption { choices, source } in &catalogue.captions {
+            for caption in choices {
+                let ids = tokenizer.first_words(caption, room + 1)?;
+                if ids.len() > room {
+                    long.push(source);
+                }
+                if let Some((token, _)) = &self.selection.token
+                    && !ids.iter().take(room).any(|&id| id + 1 == tokenizer.size())
+                {
+                    let expected = format!("`{token}` among the first {room} tokens");
+                    return Err(FileError::malformed(source, expected, format!("`{caption:.200}`")).into());
+                }
             }
         }
         if let Some(first) = long.first() {

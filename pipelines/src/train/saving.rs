@@ -50,6 +50,7 @@ impl Surroundings {
             device: self.device.clone(),
             has_zero_negative: self.has_zero_negative,
             notes: Vec::new(),
+            embedded: Vec::new(),
         })
     }
 }

@@ -180,6 +180,13 @@ impl Selection {
             let option = if self.full { "full" } else { "lora" };
             return refuse(option, "no options for new adapters beside it", "some");
         }
+        if self.token.as_ref().is_some_and(|(token, _)| token == "__metadata__") {
+            return refuse(
+                "placeholder_token",
+                "a name that its file can hold",
+                "`__metadata__`, which safetensors reserves",
+            );
+        }
         if !self.text_layers.is_empty() && !self.text_encoders {
             return refuse("text_lora_layers", "--train_text_encoder beside it", "none");
         }

@@ -13,6 +13,8 @@ use crate::{FineTune, Pipeline, PipelineError, Size};
 
 const FILE: &str = "run.json";
 const FROZEN: &str = "frozen weights";
+/// A stored run may lack this one.
+const PASS: &str = "samples in a pass";
 /// How many values of each frozen tensor version 1 has hashed.
 const FIRST_VALUES: usize = 256;
 /// The keys of a config that say how it was saved. So do those that begin with an underscore.
@@ -61,6 +63,7 @@ impl Settings {
             (FROZEN, format!("{:x}", frozen.digest())),
             ("trainable set", format!("{:x}", trained.digest())),
             ("pictures and captions", format!("{:x}", derived.data.digest)),
+            (PASS, derived.data.len().to_string()),
             ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
             ("prediction_type", prediction.to_owned()),
             ("seed", tune.seed.to_string()),
@@ -100,14 +103,18 @@ impl Settings {
     pub(super) fn check(&self, checkpoint: &Path) -> Result<(), FileError> {
         let run = JsonFile::open(&checkpoint.join(FILE))?;
         let saved = |key| JsonFile::from_value(run.path(), run.require(key, "those of the run")?);
-        match run.require::<u64>("version", "1 or 2")? {
+        let (version, settings) = (run.require::<u64>("version", "1 or 2")?, saved("settings"));
+        let mut options = self.options.clone();
+        if settings.as_ref().is_ok_and(|settings| !settings.keys().contains_key(PASS)) {
+            options.remove(PASS);
+        }
+        match version {
             1 => {
-                let mut options = self.options.clone();
                 options.insert(FROZEN.to_owned(), self.first_values.clone());
-                compare(&saved("settings")?, &options)
+                compare(&settings?, &options)
             }
             2 => {
-                compare(&saved("settings")?, &self.options)?;
+                compare(&settings?, &options)?;
                 compare(&saved("configs")?, &self.configs)
             }
             _ => Err(run.refuse("version", "1 or 2")),
@@ -148,9 +155,11 @@ fn hash_of_first_values(value: &AnyTensor) -> u128 {
 /// What the tokenizers make of the captions.
 pub(super) fn hash_of_tokens(pipeline: &Pipeline, catalogue: &Catalogue) -> Result<u128, PipelineError> {
     let mut hash = Xxh3::new();
-    for (caption, _) in &catalogue.captions {
+    for caption in &catalogue.captions {
         for tokenizer in &pipeline.prompter.tokenizers {
-            hash.update(format!("{:?}", tokenizer.encode(caption, pipeline.prompter.positions)?).as_bytes());
+            hash.update(
+                format!("{:?}", tokenizer.encode(&caption.joined(), pipeline.prompter.positions)?).as_bytes(),
+            );
         }
     }
     Ok(hash.digest128())

@@ -43,23 +43,96 @@ fn in_a_table(scratch: &Scratch) {
     scratch.write("data/metadata.jsonl", format!("\u{feff}{}", [3, 1, 2].map(line).join("\r\n")));
 }
 
+fn in_a_csv(scratch: &Scratch) {
+    let row = |number| {
+        fs::remove_file(scratch.path(&format!("data/{number}.txt"))).unwrap();
+        format!("\"a <new>\ncat {number}\",{number}.png,\"x, \"\"y\"\"\"\r\n")
+    };
+    scratch.write(
+        "data/metadata.csv",
+        format!("\u{feff}text,file_name,other\r\n{}", [3, 1, 2].map(row).concat()),
+    );
+}
+
+fn in_a_split(scratch: &Scratch) {
+    in_a_table(scratch);
+    fs::rename(scratch.path("data"), scratch.path("train")).unwrap();
+    add_pictures(scratch, &["test/1.png"]);
+    fs::rename(scratch.path("train"), scratch.path("data/train")).unwrap();
+}
+
+fn add_pictures(scratch: &Scratch, names: &[&str]) {
+    for name in names {
+        picture(7).save(scratch.write(&format!("data/{name}"), "")).unwrap();
+    }
+}
+
+#[test]
+fn a_folder_of_kohyas_says_how_often_its_pictures_count_and_what_they_show() {
+    let scratch = Scratch::new();
+    add_pictures(&scratch, &["more/5_the cat/1.png", "more/2024_holiday/1.png"]);
+    scratch.write("data/more/2024_holiday/1.txt", "");
+    let mut tune = scratch.tune("sd", "out");
+    (tune.steps, tune.epochs, tune.data.path) = (None, Some(1), scratch.path("data/more"));
+    let events = finish(&tune);
+    assert_eq!(events.iter().filter(|event| event.starts_with("Step")).count(), 6);
+    for words in
+        ["more: 2, which the numbers before their folders' names make 6", "captions that are empty: 1"]
+    {
+        assert!(events.iter().any(|event| event.contains(words)), "{events:#?}");
+    }
+}
+
+#[rstest]
+#[case::lines("2.txt", "a cat\n\na hat\n")]
+#[case::list("metadata.jsonl", r#"{"file_name": "2.png", "text": ["a cat", "a hat"]}"#)]
+fn each_use_of_a_picture_takes_one_of_its_captions(#[case] file: &str, #[case] text: &str) {
+    let scratch = Scratch::new();
+    let seeds: [fn(&mut FineTune); 4] =
+        [|tune| tune.seed = 0, |tune| tune.seed = 1, |tune| tune.seed = 2, |tune| tune.seed = 3];
+    let results = |caption: &str| {
+        scratch.write("data/2.txt", caption);
+        seeds.map(|seed| result(&scratch, seed))
+    };
+    let (cats, hats) = (results("a cat"), results("a hat"));
+    fs::remove_file(scratch.path("data/2.txt")).unwrap();
+    scratch.write(&format!("data/{file}"), text);
+    let found = seeds.map(|seed| result(&scratch, seed));
+    assert!((0..4).all(|seed| found[seed] == cats[seed] || found[seed] == hats[seed]));
+    assert!(found != cats && found != hats);
+}
+
+#[test]
+fn a_huge_picture_is_made_small_before_it_is_widened() {
+    let scratch = Scratch::new();
+    replace(&scratch, "2.png", image::GrayImage::from_pixel(16, 16, [255].into()), ImageFormat::Png);
+    let small = result(&scratch, |_| {});
+    replace(&scratch, "2.png", image::GrayImage::from_pixel(7700, 7700, [255].into()), ImageFormat::Png);
+    assert!(result(&scratch, |_| {}) == small);
+}
+
 #[rstest]
 #[case::webp(|scratch: &Scratch| replace(scratch, "2.WEBP", picture(2), ImageFormat::WebP))]
 #[case::misnamed(|scratch: &Scratch| replace(scratch, "2.JPG", picture(2), ImageFormat::Bmp))]
 #[case::opaque_rgba(|scratch: &Scratch| replace(scratch, "2.png", DynamicImage::from(picture(2)).into_rgba8(), ImageFormat::Png))]
 #[case::sixteen_bits(|scratch: &Scratch| replace(scratch, "2.png", DynamicImage::from(picture(2)).into_rgb16(), ImageFormat::Png))]
 #[case::turned(turned)]
-#[case::windows_caption(|scratch: &Scratch| drop(scratch.write("data/2.txt", "\u{feff}A <new>\r\ncat 2\r\n")))]
+#[case::windows_caption(|scratch: &Scratch| drop(scratch.write("data/2.txt", "\u{feff}A <new>  cat 2\r\n\r\n")))]
 #[case::no_newline(|scratch: &Scratch| drop(scratch.write("data/2.txt", "a <new> cat 2")))]
 #[case::caption_in_capitals(|scratch: &Scratch| fs::rename(scratch.path("data/2.txt"), scratch.path("data/2.png.TXT")).unwrap())]
 #[case::table(in_a_table)]
+#[case::csv(in_a_csv)]
+#[case::split(in_a_split)]
+#[case::masks(|scratch: &Scratch| add_pictures(scratch, &["2-masklabel.png", "1_mask.png", "masks/1.png"]))]
+#[case::regularisation(|scratch: &Scratch| add_pictures(scratch, &["reg/1_cat/1.png", "0_unused/1.png"]))]
 #[case::strays(|scratch: &Scratch| drop(["._2.png", "Thumbs.db", "notes.txt", ".cache/4.png", "__MACOSX/5.jpg", "6.heic"].map(|name| scratch.write(&format!("data/{name}"), "x"))))]
 fn a_variant_gives_the_clean_result(#[case] vary: fn(&Scratch)) {
     let scratch = Scratch::new();
     let clean = result(&scratch, |_| {});
     vary(&scratch);
     assert!(result(&scratch, |_| {}) == clean);
-    scratch.write("data/2.txt", "a dog");
+    scratch
+        .write(if scratch.path("data/train").exists() { "data/train/2.txt" } else { "data/2.txt" }, "a dog");
     assert!(result(&scratch, |_| {}) != clean);
 }
 

@@ -4,6 +4,7 @@ mod corruption;
 mod data;
 mod endings;
 mod files;
+mod foreign;
 mod training;
 
 use std::path::{Path, PathBuf};

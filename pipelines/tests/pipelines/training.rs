@@ -69,6 +69,19 @@ fn a_tuned_refiner_is_saved_as_a_refiner() {
 }
 
 #[test]
+fn the_refiner_takes_the_second_half_of_a_token_of_the_base_model() {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune("sdxl", "out");
+    with_token(&mut tune);
+    finish(&tune);
+    let rows = |name: &str| {
+        let refiner = load(&fixture("sdxl-refiner")).with_embedding(&scratch.path("out").join(name)).unwrap();
+        refiner.model().text_encoders()[0].added_tokens().unwrap().into_data()
+    };
+    assert_eq!(rows(""), rows("learned_embeds_2.safetensors"));
+}
+
+#[test]
 fn all_of_sdxl_trains_but_the_tail_that_the_loss_cannot_reach() {
     let scratch = Scratch::new();
     let mut tune = scratch.tune("sdxl", "out");

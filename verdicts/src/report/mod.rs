@@ -17,5 +17,6 @@ mod text;
 pub use cell::{CellReport, Status};
 pub(crate) use cell::{LeftOut, Measures, ParamReport};
 pub use finding::{Cause, Finding};
+pub(crate) use html::{STYLE, prose};
 pub use matrix::Report;
 pub use slices::DeadSlices;

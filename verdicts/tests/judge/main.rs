@@ -1,5 +1,6 @@
 //! The judge and its reports, on tables of numbers.
 
+mod audit;
 mod declarations;
 mod evidence;
 mod live;

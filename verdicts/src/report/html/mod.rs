@@ -9,12 +9,13 @@ use std::path::Path;
 
 use gradzoo_common::files::{FileError, write_atomically};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use prose::prose;
+pub(crate) use prose::prose;
 
 use super::{CellReport, Finding, Report, Status};
 use crate::Axes;
 use crate::names::{grouped, printable};
 
+pub(crate) const STYLE: &str = include_str!("style.css");
 /// With more trainable tensors than this, a row for each would make a page of tens of megabytes.
 const MAX_TENSORS: usize = 10_000;
 /// In such a page the trees go this deep where nothing failed.
@@ -42,7 +43,7 @@ fn render(report: &Report) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 title { "gradzoo: " (report.totals()) }
-                style { (PreEscaped(include_str!("style.css"))) }
+                style { (PreEscaped(STYLE)) }
             }
             body {
                 h1 { "gradzoo " span.tag.(class(report.status())) { (report.totals()) } }
