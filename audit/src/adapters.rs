@@ -52,7 +52,11 @@ impl Group<'_> {
         let rank = ["down", "w1_b", "w2_b", "d"]
             .iter()
             .find_map(|part| self.parts.get(part)?.shape.first().copied());
-        let rank = rank.filter(|&rank| rank > 0);
+        let is_pruned_in_training = self.has("singular values");
+        // Sharded training leaves empty tensors too, but flat ones, and need not empty all parts.
+        let is_empty_matrix = |part: &&Weight| part.count() == 0 && part.shape.len() == 2;
+        let is_pruned_away = is_pruned_in_training && self.parts.values().all(is_empty_matrix);
+        let rank = rank.filter(|&rank| rank > 0 || is_pruned_away);
         let scale = match (alpha, rank) {
             (Some(alpha), Some(rank)) if settings.is_rank_stabilised => alpha / (rank as f64).sqrt(),
             (Some(alpha), Some(rank)) => alpha / rank as f64,
@@ -64,12 +68,20 @@ impl Group<'_> {
             method: if self.method == LORA && self.has("magnitude") { "DoRA" } else { self.method },
             lacks: self.lacks(settings.has_magnitudes),
             rank,
+            is_pruned_in_training,
             // A LoKr of two whole matrices ignores its alpha.
             alpha: alpha.filter(|_| rank.is_some()),
             norm: size.map(|size| size.norm * scale.abs()),
             count: size.map_or(0, |size| size.count),
             ..Adapter::default()
         })
+    }
+
+    /// Whether its product has the rows of this weight, or of its transpose, which GPT-2 and embeddings store.
+    pub(crate) fn has_the_rows_of(&self, weight: &Weight) -> bool {
+        let left = if self.method == LOHA { "w1_a" } else { "up" };
+        let rows = self.parts.get(left).and_then(|factor| factor.shape.first());
+        rows.is_none_or(|rows| weight.shape.iter().take(2).any(|size| size == rows))
     }
 
     fn has(&self, part: &str) -> bool {

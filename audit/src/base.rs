@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 
+use gradzoo_common::single_file::UNET;
+
 use crate::adapters;
 use crate::model::Model;
 use crate::spelling::{self, Shared};
+use crate::unet::DiffusersNames;
 use crate::weight::Weight;
 
 /// What adapter files call a component, and what a folder calls it, with underscores for dots.
@@ -23,19 +26,23 @@ const COMPONENTS: [(&str, &str); 9] = [
 /// A model's layers by their names with underscores for dots, which is all that a kohya file keeps.
 pub(crate) struct Layers<'a>(HashMap<String, &'a Weight>);
 
-/// Whether `adapted` has adapters without the weights that they adapt, and `base` has no adapters.
+/// Whether `adapted` has adapters, most of them without the weights that they adapt, and `base` has no adapters.
+/// PEFT saves an adapted embedding beside its adapter.
 pub(crate) fn is_base_of(base: &Model, adapted: &Model) -> bool {
     let (groups, own) = (adapters::groups(adapted), Layers::of(adapted));
-    !groups.is_empty()
-        && adapters::groups(base).is_empty()
-        && groups.iter().all(|group| own.get(group.layer).is_none())
+    let bare = groups.iter().filter(|group| own.get(group.layer).is_none()).count();
+    2 * bare > groups.len() && adapters::groups(base).is_empty()
 }
 
 impl<'a> Layers<'a> {
     pub(crate) fn of(model: &'a Model) -> Self {
         let (shared, mut layers) = (Shared::of(model), HashMap::new());
+        let in_unet = |name: &'a String| Some(name.split_once(UNET)?.1);
+        let diffusers = DiffusersNames::of_unet(model.weights.keys().filter_map(in_unet));
         for (name, weight) in &model.weights {
-            for name in [spelling::plain(name), shared.name(name)] {
+            let in_folder =
+                in_unet(name).and_then(|name| diffusers.of(name)).map(|name| format!("unet.{name}"));
+            for name in [spelling::plain(name), shared.name(name)].into_iter().chain(in_folder) {
                 if let Some(layer) = name.strip_suffix(".weight") {
                     layers.insert(layer.replace('.', "_"), weight);
                 }

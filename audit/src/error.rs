@@ -2,25 +2,18 @@
 
 use gradzoo_common::PatternError;
 use gradzoo_common::files::FileError;
-use gradzoo_verdicts::names::printable;
 
 /// Bad input. Findings are never errors.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AuditError {
     /// A file cannot be used.
-    #[error("{}", printable(&.0.to_string()))]
-    File(FileError),
+    #[error(transparent)]
+    File(#[from] FileError),
     /// A pattern does not parse.
     #[error(transparent)]
     Pattern(#[from] PatternError),
     /// A pattern selects nothing.
     #[error("the pattern `{0}` matches no tensor")]
     NoMatch(String),
-}
-
-impl From<FileError> for AuditError {
-    fn from(error: FileError) -> Self {
-        Self::File(error)
-    }
 }

@@ -4,6 +4,8 @@ use gradzoo_common::files::Element;
 
 /// Independent accumulators. One alone would have to add in order.
 const LANES: usize = 32;
+/// So many elements refute most false guesses about a tensor.
+pub(crate) const PROBE: usize = 256;
 
 /// A float type. Values are read as `f32`, so f64 counts as that.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +62,13 @@ pub(crate) fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -
 /// At how many places in two slices of one length `holds` is true.
 pub(crate) fn count(left: &[f32], right: &[f32], holds: impl Fn(f32, f32) -> bool) -> usize {
     sum(left, right, |left, right| if holds(left, right) { 1.0 } else { 0.0 }) as usize
+}
+
+/// Whether `holds` is true at all places in two slices of one length. It is quick if that fails near the start.
+pub(crate) fn everywhere(left: &[f32], right: &[f32], holds: impl Fn(f32, f32) -> bool + Copy) -> bool {
+    let probe = left.len().min(PROBE);
+    let parts = [(&left[..probe], &right[..probe]), (&left[probe..], &right[probe..])];
+    parts.into_iter().all(|(left, right)| count(left, right, move |left, right| !holds(left, right)) == 0)
 }
 
 /// The greatest `term` over two slices of one length.

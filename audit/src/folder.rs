@@ -1,6 +1,6 @@
 //! Which files in a folder are the result of a run.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use gradzoo_common::files::FileError;
@@ -23,6 +23,10 @@ const STATE_FILES: [&str; 10] = [
 ];
 /// Each is followed by a number in the name of a checkpoint.
 const CHECKPOINTS: [&str; 6] = ["checkpoint", "ckpt", "global_step", "steps", "step", "epoch"];
+/// What may follow `checkpoint` in the name of one, besides numbers and the words above.
+const CHECKPOINT_MARKS: [&str; 6] = ["", "last", "latest", "best", "iter", "ep"];
+/// A file with one of these in its name is meant to hold weights.
+const WEIGHT_WORDS: [&str; 6] = [".safetensors", "model", "weights", "lora", "adapter", "learned_embeds"];
 const VARIANTS: [&str; 5] = [".fp16", ".bf16", ".fp32", ".non_ema", ".ema"];
 
 #[derive(Default)]
@@ -54,7 +58,7 @@ pub(crate) fn list(root: &Path) -> Result<Listing, FileError> {
                 last_checkpoint = Some(path.to_owned());
                 walk.skip_current_dir();
             }
-        } else if OTHER_FORMATS.contains(&ending.as_str()) {
+        } else if OTHER_FORMATS.contains(&ending.as_str()) || is_openvino(path) {
             leave_out(path, "a format that is not read");
         } else if is_index(path) || is_pytorch(path) || ending == "safetensors" {
             found.push(entry.into_path());
@@ -86,7 +90,30 @@ pub(crate) fn list(root: &Path) -> Result<Listing, FileError> {
         let found = format!("only checkpoints; name one, such as {}", checkpoint.display());
         return Err(FileError::malformed(root, "the result of a run", found));
     }
+    check_shards(&files)?;
     Ok(Listing { files, ..listing })
+}
+
+/// Without an index, the names of shards still say how many there are.
+fn check_shards(files: &[PathBuf]) -> Result<(), FileError> {
+    let mut sets: BTreeMap<_, Vec<&Path>> = BTreeMap::new();
+    for path in files {
+        let name = file_name(path);
+        let Some((start, end)) = name.rsplit_once("-of-") else { continue };
+        let total = end.split('.').next().and_then(|total| total.parse::<usize>().ok());
+        if let Some(total) = total.filter(|_| without_number(start) != start) {
+            let others = path.with_file_name(format!("{}-of-{end}", without_number(start)));
+            sets.entry((others, total)).or_default().push(path);
+        }
+    }
+    match sets.into_iter().find(|((_, total), shards)| shards.len() < *total) {
+        Some(((_, total), shards)) => Err(FileError::malformed(
+            shards[0],
+            format!("all {total} shards in its folder"),
+            shards.len().to_string(),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// What the shards of one model, and its files in other formats, have in common.
@@ -100,7 +127,21 @@ pub(crate) fn family(path: &Path) -> PathBuf {
 }
 
 pub(crate) fn is_pytorch(path: &Path) -> bool {
-    PYTORCH.contains(&ending(path).as_str()) || file_name(path).contains(".bin.index.")
+    is_pickle(path) || file_name(path).contains(".bin.index.")
+}
+
+pub(crate) fn is_pickle(path: &Path) -> bool {
+    PYTORCH.contains(&ending(path).as_str())
+}
+
+pub(crate) fn is_named_like_weights(path: &Path) -> bool {
+    let name = file_name(path).to_lowercase();
+    WEIGHT_WORDS.iter().any(|word| name.contains(word))
+}
+
+/// OpenVINO keeps raw numbers in a `.bin` file, beside an XML file of the same name.
+fn is_openvino(path: &Path) -> bool {
+    ending(path) == "bin" && (file_name(path).starts_with("openvino") || path.with_extension("xml").is_file())
 }
 
 fn is_index(path: &Path) -> bool {
@@ -140,10 +181,14 @@ fn index_of(name: &str) -> Option<String> {
 }
 
 fn is_checkpoint(folder: &str) -> bool {
-    let is_numbered = folder.ends_with(|letter: char| letter.is_ascii_digit());
-    folder == "checkpoints"
-        || folder.ends_with("-state")
-        || (is_numbered && CHECKPOINTS.contains(&without_number(folder)))
+    if folder == "checkpoints" || folder.ends_with("-state") {
+        return true;
+    }
+    // transformers writes `tmp-checkpoint-5`, and renames it when it is whole.
+    let folder = folder.strip_prefix("tmp-").unwrap_or(folder);
+    let Some(rest) = CHECKPOINTS.iter().find_map(|word| folder.strip_prefix(word)) else { return false };
+    let is_mark = |word: &str| CHECKPOINT_MARKS.contains(&word) || CHECKPOINTS.contains(&word);
+    !rest.is_empty() && rest != "s" && rest.split(['-', '_', '=']).map(without_number).all(is_mark)
 }
 
 fn is_state(path: &Path) -> bool {
@@ -152,12 +197,13 @@ fn is_state(path: &Path) -> bool {
     is_ours || stem.ends_with("_optim_states") || STATE_FILES.contains(&without_number(&stem))
 }
 
-/// What the result is called if this is a save on the way, as `a-000002`, `a-step00000500` or `a-steps-500` are.
+/// What the result is called if this is a save on the way, as `a-000002`, `a_000000500`, `a-step00000500` or `a-steps-500` are.
 fn final_name(name: &str) -> Option<String> {
     let (stem, ending) = name.rsplit_once('.')?;
     let start = without_number(stem);
     let counted = CHECKPOINTS.iter().find_map(|word| start.strip_suffix(word)?.strip_suffix(['-', '_']));
-    let has_six_digits = stem.len() - start.len() == "-000002".len();
-    let start = counted.or(has_six_digits.then_some(start))?;
+    let number = stem[start.len()..].trim_start_matches(['-', '_', '=']);
+    let is_padded = number.len() == 6 || (number.len() > 6 && number.starts_with('0'));
+    let start = counted.or(is_padded.then_some(start))?;
     Some(format!("{start}.{ending}"))
 }

@@ -11,19 +11,25 @@
 
 mod adapters;
 mod base;
+mod casts;
 mod error;
 mod floats;
 mod folder;
 mod measure;
 mod methods;
 mod model;
+mod movement;
 mod observe;
 mod pairing;
 mod parallel;
 mod product;
 mod roles;
 mod settings;
+mod shrinking;
 mod spelling;
+mod ties;
+mod trainer;
+mod unet;
 mod unread;
 mod weight;
 
@@ -41,10 +47,11 @@ pub fn inspect(path: &Path) -> Result<Audit, AuditError> {
 }
 
 /// Compares the weights `before` and `after` training. If `after` holds only adapters for `before`, it inspects them
-/// and measures them against that base.
+/// and measures them, and any whole tensors beside them, against that base.
 ///
 /// `trained` has [patterns](Pattern) for what should have moved, and then nothing else may have. Without any, it is
-/// enough that something moved and nothing only decayed.
+/// enough that something moved and nothing only decayed. If one side has two copies of the other, the patterns must
+/// select one.
 pub fn compare(before: &Path, after: &Path, trained: &[impl AsRef<str>]) -> Result<Audit, AuditError> {
     let patterns: Vec<_> =
         trained.iter().map(|text| Pattern::new(text.as_ref())).collect::<Result<_, _>>()?;

@@ -10,7 +10,7 @@ pub(crate) const VERA: &str = "VeRA";
 /// A segment of a name, its method, the part that it is, and its role.
 ///
 /// Libraries differ in which factor of a LoHa or a LoKr they start at zero, so each counts as that one.
-const PARTS: [(&str, &str, &str, Role); 44] = [
+const PARTS: [(&str, &str, &str, Role); 43] = [
     ("lora_A", LORA, "down", Factor),
     ("lora_down", LORA, "down", Factor),
     ("lora_B", LORA, "up", StartsAtZero),
@@ -48,7 +48,6 @@ const PARTS: [(&str, &str, &str, Role); 44] = [
     ("waveft_spectrum", "WaveFT", "spectrum", StartsAtZero),
     ("bone_block", "Bone", "block", StartsAtZero),
     ("miss_block", "MiSS", "block", StartsAtZero),
-    ("c3a_kernel", "C3A", "kernel", StartsAtZero),
     ("shira_weight", "SHiRA", "weight", StartsAtZero),
     ("randlora_lambda", "RandLoRA", "lambda", StartsAtZero),
     ("road_theta", "RoAd", "angles", StartsAtZero),

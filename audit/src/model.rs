@@ -1,30 +1,15 @@
 //! The tensors of a file, or of all weight files in a folder.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use gradzoo_common::files::{FileError, StoredFile};
 
 use crate::settings::Settings;
+use crate::trainer::Layout;
 use crate::weight::Weight;
 use crate::{folder, roles};
 
-/// The keys beside the weights in a trainer's checkpoint.
-const STATE_KEYS: [&str; 13] = [
-    "optimizer",
-    "optimizers",
-    "optimizer_states",
-    "optimizer_state_dict",
-    "optim",
-    "opt",
-    "lr_scheduler",
-    "lr_schedulers",
-    "scheduler_state_dict",
-    "callbacks",
-    "loops",
-    "scaler",
-    "hyper_parameters",
-];
 const SCALES: [&str; 3] = ["weight_scale", "scale_weight", "weight_scale_inv"];
 
 pub(crate) struct Model {
@@ -34,7 +19,7 @@ pub(crate) struct Model {
     pub(crate) weights: BTreeMap<String, Weight>,
     /// The other floats, and every `alpha`.
     pub(crate) buffers: BTreeMap<String, Weight>,
-    /// The files in a folder that have no tensors at all.
+    /// The files in a folder that should have weights, and have no tensors at all.
     pub(crate) empty_files: Vec<String>,
     pub(crate) left_out: Vec<String>,
 }
@@ -64,8 +49,13 @@ impl Model {
             empty_files: Vec::new(),
             left_out,
         };
+        let mut opened = Vec::new();
         for path in files {
-            model.add(StoredFile::open(&path)?)?;
+            opened.extend(model.read(&path)?);
+        }
+        let repeats = model.repeat_names(&opened);
+        for (file, repeats_names) in opened.into_iter().zip(repeats) {
+            model.add(file, repeats_names)?;
         }
         if model.weights.is_empty() {
             return Err(FileError::malformed(
@@ -77,27 +67,75 @@ impl Model {
         Ok(model)
     }
 
-    fn add(&mut self, file: StoredFile) -> Result<(), FileError> {
-        let within = file.path.strip_prefix(&self.root).unwrap_or(&file.path);
-        let file_name = file.path.file_name().unwrap_or_default().to_string_lossy();
-        let shown = within.parent().unwrap_or(within).join(&*file_name).display().to_string();
-        let mut prefix: String =
-            within.parent().into_iter().flatten().map(|own| format!("{}.", own.display())).collect();
-        // Shards share their folder's names. Files that are other versions of each other cannot.
-        if file.tensors.keys().any(|name| self.weights.contains_key(&format!("{prefix}{name}"))) {
-            prefix = format!("{prefix}{file_name}.");
-        }
+    fn shown(&self, path: &Path) -> String {
+        let within = path.strip_prefix(&self.root).unwrap_or(path);
+        within.parent().unwrap_or(within).join(path.file_name().unwrap_or_default()).display().to_string()
+    }
+
+    fn subfolders(&self, path: &Path) -> String {
+        let within = path.strip_prefix(&self.root).unwrap_or(path);
+        within.parent().into_iter().flatten().map(|own| format!("{}.", own.display())).collect()
+    }
+
+    /// A file without the trainer's state in it. None if it is no file of weights.
+    fn read(&mut self, path: &Path) -> Result<Option<StoredFile>, FileError> {
+        let (mut file, unsupported) = if folder::is_pickle(path) {
+            StoredFile::open_pytorch_in_part(path)?
+        } else {
+            (StoredFile::open(path)?, Vec::new())
+        };
+        let shown = self.shown(path);
         if file.tensors.is_empty() {
-            self.empty_files.push(shown.clone());
-        }
-        let (is_pytorch, mut state, mut quantised) = (folder::is_pytorch(&file.path), BTreeSet::new(), 0);
-        for (own, stored) in &file.tensors {
-            if let Some((key, _)) =
-                own.split_once('.').filter(|(key, _)| is_pytorch && STATE_KEYS.contains(key))
-            {
-                state.insert(key);
-                continue;
+            if path != self.root && !folder::is_named_like_weights(path) {
+                self.left_out.push(format!("`{shown}`: it holds no named weights"));
+                return Ok(None);
             }
+            // This refuses whatever it holds instead.
+            let file = StoredFile::open(path)?;
+            self.empty_files.push(shown);
+            return Ok(Some(file));
+        }
+        let layout = Layout::of(&file);
+        for name in unsupported.iter().filter(|name| !layout.is_state_by_name(name)) {
+            if name.ends_with("weight") || name.ends_with("bias") {
+                return Err(FileError::value(path, name, "a dense tensor of real numbers", "another kind"));
+            }
+            self.left_out.push(format!("`{name}` in `{shown}`: not a dense tensor of real numbers"));
+        }
+        let state = file.tensors.values().filter(|tensor| layout.is_state(tensor));
+        let state: BTreeSet<_> = state.map(|tensor| tensor.name().to_owned()).collect();
+        let keys: BTreeSet<_> = state.iter().filter_map(|name| name.split('.').next()).collect();
+        self.left_out.extend(keys.iter().map(|key| format!("`{key}` in `{shown}`: a trainer's state")));
+        file.tensors.retain(|name, _| !state.contains(name));
+        Ok(Some(file))
+    }
+
+    /// For each file, whether another in its folder has a weight of the same name.
+    fn repeat_names(&self, files: &[StoredFile]) -> Vec<bool> {
+        let (mut repeats, mut owners) = (vec![false; files.len()], HashMap::new());
+        for (index, file) in files.iter().enumerate() {
+            let subfolders = self.subfolders(&file.path);
+            for (name, stored) in &file.tensors {
+                if stored.element().is_float()
+                    && !is_buffer(name, file)
+                    && let Some(other) = owners.insert(format!("{subfolders}{name}"), index)
+                {
+                    (repeats[index], repeats[other]) = (true, true);
+                }
+            }
+        }
+        repeats
+    }
+
+    fn add(&mut self, file: StoredFile, repeats_names: bool) -> Result<(), FileError> {
+        let (shown, mut prefix) = (self.shown(&file.path), self.subfolders(&file.path));
+        // Shards share their folder's names. Files that are other versions of each other cannot.
+        if repeats_names {
+            let stem = file.path.file_stem().unwrap_or_default().to_string_lossy().replace('.', "_");
+            prefix += &format!("{stem}.{}.", file.path.extension().unwrap_or_default().display());
+        }
+        let mut quantised = 0;
+        for (own, stored) in &file.tensors {
             if !stored.element().is_float() && !own.ends_with(".alpha") {
                 quantised += usize::from(own.ends_with("weight"));
                 continue;
@@ -108,7 +146,7 @@ impl Model {
                 weight.is_scaled =
                     SCALES.iter().any(|scale| file.tensors.contains_key(&format!("{layer}{scale}")));
             }
-            let is_buffer = roles::is_buffer(own) || SCALES.iter().any(|scale| own.ends_with(scale));
+            let is_buffer = is_buffer(own, &file);
             let list = if is_buffer { &mut self.buffers } else { &mut self.weights };
             if list.insert(name.clone(), weight).is_some() && !is_buffer {
                 return Err(FileError::value(
@@ -119,7 +157,6 @@ impl Model {
                 ));
             }
         }
-        self.left_out.extend(state.iter().map(|key| format!("`{key}` in `{shown}`: a trainer's state")));
         if quantised > 0 {
             self.left_out.push(format!("{quantised} weights in `{shown}`: they are quantised to integers"));
         }
@@ -127,4 +164,10 @@ impl Model {
         self.files.push(File { path: file.path, prefix, metadata: file.metadata, settings });
         Ok(())
     }
+}
+
+fn is_buffer(name: &str, file: &StoredFile) -> bool {
+    roles::is_buffer(name)
+        || SCALES.iter().any(|scale| name.ends_with(scale))
+        || roles::is_of_spectral_norm(name, |other| file.tensors.contains_key(other))
 }

@@ -12,7 +12,7 @@ use crate::error::AuditError;
 use crate::model::Model;
 use crate::pairing::{self, Pair};
 use crate::weight::Weight;
-use crate::{measure, methods, parallel, roles, unread};
+use crate::{measure, methods, parallel, roles, ties, unread};
 
 /// A new module of at most this many tensors, outside the numbered blocks, is a head whatever it is called.
 const LARGEST_HEAD: usize = 4;
@@ -23,11 +23,23 @@ pub(crate) fn alone(
     base: Option<&Model>,
     patterns: &[Pattern],
 ) -> Result<Weights, AuditError> {
-    let whole =
-        |weight: &Weight| Pair { name: weight.name.clone(), before: None, after: Some(weight.clone()) };
-    let pairs: Vec<_> = model.weights.values().map(whole).collect();
+    let pairs = match base {
+        Some(base) => pair_with_base(base, model, patterns)?,
+        None => model.weights.values().map(by_itself).collect(),
+    };
     check_patterns(patterns, &pairs)?;
-    let tensors = parallel::map(&pairs, |pair| observe(pair, patterns, Pairing::Alone))?;
+    let tensors = parallel::map(&pairs, |pair| {
+        let is_a_new_head =
+            base.is_some() && methods::part(&pair.name).is_none() && roles::role(&pair.name) == Role::Head;
+        let pairing = match pair.before {
+            Some(_) => Pairing::Unlike,
+            None if is_a_new_head && !pair.name.contains(".base_layer.") => {
+                Pairing::OnlyAfter(Unpaired::default())
+            }
+            None => Pairing::Alone,
+        };
+        observe(pair, patterns, pairing)
+    })?;
     let mut weights = complete(model, tensors)?;
     if let Some(base) = base {
         measure_base(base, model, &mut weights)?;
@@ -35,12 +47,36 @@ pub(crate) fn alone(
     Ok(weights)
 }
 
+fn by_itself(weight: &Weight) -> Pair {
+    Pair { name: weight.name.clone(), before: None, after: Some(weight.clone()) }
+}
+
+/// The tensors of an adapter's file. The whole ones, such as PEFT's `modules_to_save`, are paired with the base's.
+fn pair_with_base(base: &Model, adapted: &Model, patterns: &[Pattern]) -> Result<Vec<Pair>, FileError> {
+    let mut pairs = pairing::pair(base, adapted, patterns)?;
+    pairs.retain(|pair| pair.after.is_some());
+    for pair in &mut pairs {
+        let Some(own) = &pair.after else { continue };
+        if own.name.ends_with(".base_layer.weight") {
+            // A pattern for its layer means the adapter.
+            pair.before = None;
+        } else if pair.before.is_none() {
+            pair.before = ties::table_of(own, base.weights.values()).cloned();
+        }
+    }
+    Ok(pairs)
+}
+
 pub(crate) fn both(before: &Model, after: &Model, patterns: &[Pattern]) -> Result<Weights, AuditError> {
-    let pairs = pairing::pair(before, after);
+    let mut pairs = pairing::pair(before, after, patterns)?;
+    ties::pair_dropped(&mut pairs)?;
     check_patterns(patterns, &pairs)?;
-    let is_saved_empty =
-        |pair: &Pair| pair.before.is_some() && pair.after.as_ref().is_some_and(|own| own.count() == 0);
-    if !pairs.iter().any(|pair| comparable(pair).is_some() || is_saved_empty(pair)) {
+    // Sharded training empties a tensor, and AdaLoRA prunes one.
+    let has_lost_elements = |pair: &Pair| {
+        pair.before.is_some()
+            && pair.after.as_ref().is_some_and(|own| own.count() == 0 || own.name.contains(".lora_E"))
+    };
+    if !pairs.iter().any(|pair| comparable(pair).is_some() || has_lost_elements(pair)) {
         return Err(unrelated(before, after).into());
     }
     let only_before: Vec<_> =
@@ -200,10 +236,12 @@ fn measure_base(base: &Model, adapted: &Model, weights: &mut Weights) -> Result<
             .left_out
             .push(format!("the base of {absent} of {} adapters: it lacks their layers", found.len()));
     }
-    for (adapter, values) in weights.adapters.iter_mut().zip(found) {
+    for ((adapter, values), group) in weights.adapters.iter_mut().zip(found).zip(adapters::groups(adapted)) {
         let Some(values) = values.filter(|values| values.bits > 8) else { continue };
         adapter.base_norm = Some(values.norm);
-        adapter.misfits_base = adapter.norm.is_some() && adapter.count != values.count;
+        adapter.base_epsilon = Some(values.epsilon);
+        let has_its_rows = layers.get(group.layer).is_some_and(|weight| group.has_the_rows_of(weight));
+        adapter.misfits_base = adapter.norm.is_some() && (adapter.count != values.count || !has_its_rows);
     }
     Ok(())
 }

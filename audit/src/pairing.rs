@@ -1,6 +1,9 @@
 //! Finding the same tensor on both sides, under whatever name. Each step sees only what the earlier ones left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+
+use gradzoo_common::Pattern;
+use gradzoo_common::files::FileError;
 
 use crate::model::Model;
 use crate::spelling::{self, Shared};
@@ -23,6 +26,11 @@ const FUSED: [(&str, &[&str]); 11] = [
 /// The segments that a prefix may have, and the prefixes that one side may have.
 const LONGEST_PREFIX: usize = 3;
 const MOST_PREFIXES: usize = 8;
+/// Tensors under another prefix are a second copy if they would pair with this share of the same ones. A ControlNet has
+/// about half the names of its UNet.
+const SECOND_COPY: f64 = 0.75;
+/// Of the copies, an error names so many.
+const MOST_NAMED: usize = 8;
 const BEFORE: usize = 0;
 const AFTER: usize = 1;
 
@@ -40,8 +48,8 @@ struct Pairs {
     open: [BTreeMap<String, Weight>; 2],
 }
 
-/// Sorted by name.
-pub(crate) fn pair(before: &Model, after: &Model) -> Vec<Pair> {
+/// Sorted by name. If one side has several copies of the other, the `patterns` must select one.
+pub(crate) fn pair(before: &Model, after: &Model, patterns: &[Pattern]) -> Result<Vec<Pair>, FileError> {
     let mut pairs = Pairs { found: Vec::new(), open: [before.weights.clone(), after.weights.clone()] };
     pairs.pair_equal_names();
     for side in [BEFORE, AFTER] {
@@ -59,11 +67,24 @@ pub(crate) fn pair(before: &Model, after: &Model) -> Vec<Pair> {
     }
     pairs.pair_equal_names();
     // A prefix can keep one side from being translated.
-    if pairs.found.len() == count && pairs.commonest_prefix().is_none() {
+    if pairs.found.len() == count && pairs.prefixes().is_empty() {
         pairs.open = plain;
     }
+    if pairs.found.is_empty() && pairs.prefixes().is_empty() {
+        pairs.remove_an_own_prefix();
+    }
     for _ in 0..MOST_PREFIXES {
-        let Some(prefix) = pairs.commonest_prefix() else { break };
+        let mut copies = pairs.commonest_prefixes();
+        let Some(side) = copies.first().map(|(prefix, _)| prefix.side) else { break };
+        let is_selected =
+            |name: &String| patterns.iter().any(|own| own.matches(&pairs.open[side][name].name));
+        let selected: Vec<_> =
+            (0..copies.len()).filter(|&index| copies[index].1.iter().any(is_selected)).collect();
+        let (prefix, _) = match selected[..] {
+            [index] => copies.swap_remove(index),
+            _ if copies.len() == 1 => copies.swap_remove(0),
+            _ => return Err(pairs.refuse_copies([before, after][side], &copies)),
+        };
         pairs.rename(prefix.side, |name, _| prefix.removed_from(name));
         pairs.pair_equal_names();
     }
@@ -80,8 +101,11 @@ pub(crate) fn pair(before: &Model, after: &Model) -> Vec<Pair> {
         after: Some(own),
     }));
     found.sort_by(|left, right| left.name.cmp(&right.name));
-    found
+    Ok(found)
 }
+
+/// A prefix, and the open names that it would pair.
+type Claim = (Prefix, Vec<String>);
 
 /// Segments that only one side has, at the start of its names or after a component's folder.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -154,9 +178,63 @@ impl Pairs {
         }
     }
 
-    /// The prefix without which the most tensors have the name and the shape of one on the other side.
-    fn commonest_prefix(&self) -> Option<Prefix> {
-        let mut votes: BTreeMap<Prefix, usize> = BTreeMap::new();
+    /// For `net.` against `model.`. It changes nothing unless most tensors of both sides would then pair.
+    fn remove_an_own_prefix(&mut self) {
+        for side in [BEFORE, AFTER] {
+            let first = self.open[side].keys().next().and_then(|name| name.split_once('.'));
+            let Some((first, _)) = first.filter(|(first, _)| first.parse::<usize>().is_err()) else {
+                continue;
+            };
+            let prefix = Prefix { side, long: format!("{first}."), short: String::new() };
+            let is_a_model =
+                |name: &String| name.strip_prefix(&prefix.long).is_some_and(|rest| rest.contains('.'));
+            if !self.open[side].keys().all(is_a_model) {
+                continue;
+            }
+            let old = self.open[side].clone();
+            self.rename(side, |name, _| prefix.removed_from(name));
+            let paired: usize = self.commonest_prefixes().iter().map(|(_, names)| names.len()).sum();
+            if self.open.iter().all(|open| 2 * paired > open.len()) {
+                return;
+            }
+            self.open[side] = old;
+        }
+    }
+
+    /// The prefix that pairs the most tensors, and then those of other copies of these tensors.
+    fn commonest_prefixes(&self) -> Vec<Claim> {
+        let mut claims = Vec::from_iter(self.prefixes());
+        claims.sort_by_key(|(_, names)| std::cmp::Reverse(names.len()));
+        let Some((best, names)) = claims.first() else { return claims };
+        let side = best.side;
+        let partners: HashSet<_> = names.iter().map(|name| best.removed_from(name)).collect();
+        let mut taken = HashSet::new();
+        claims.retain(|(prefix, names)| {
+            let is_rival =
+                |name: &&String| !taken.contains(*name) && partners.contains(&prefix.removed_from(name));
+            let is_copy = prefix.side == side
+                && names.iter().filter(is_rival).count() as f64 >= SECOND_COPY * partners.len() as f64;
+            if is_copy {
+                taken.extend(names.iter().cloned());
+            }
+            is_copy
+        });
+        claims
+    }
+
+    fn refuse_copies(&self, model: &Model, copies: &[Claim]) -> FileError {
+        let example = |(prefix, names): &Claim| format!("`{}`", self.open[prefix.side][&names[0]].name);
+        let examples = Vec::from_iter(copies.iter().take(MOST_NAMED).map(example)).join(", ");
+        let found = format!(
+            "{}, as in {examples}; name one file, or select one copy by its prefix with --expect",
+            copies.len()
+        );
+        FileError::malformed(&model.root, "one copy of the other side's tensors", found)
+    }
+
+    /// The prefixes without which tensors have the name and the shape of one on the other side, each with those tensors.
+    fn prefixes(&self) -> BTreeMap<Prefix, Vec<String>> {
+        let mut votes: BTreeMap<Prefix, Vec<String>> = BTreeMap::new();
         for side in [BEFORE, AFTER] {
             for (name, weight) in &self.open[side] {
                 let starts = name.match_indices('.').map(|(dot, _)| dot + 1).take(LONGEST_PREFIX + 1);
@@ -174,12 +252,12 @@ impl Pairs {
                         {
                             let prefix =
                                 Prefix { side, long: name[..end].to_owned(), short: short.to_owned() };
-                            *votes.entry(prefix).or_default() += 1;
+                            votes.entry(prefix).or_default().push(name.clone());
                         }
                     }
                 }
             }
         }
-        votes.into_iter().rev().max_by_key(|(_, votes)| *votes).map(|(prefix, _)| prefix)
+        votes
     }
 }

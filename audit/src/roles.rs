@@ -5,7 +5,10 @@ use gradzoo_verdicts::audit::facts::Role;
 use gradzoo_verdicts::names::paths;
 
 /// The endings of float tensors that no optimizer trains.
-const BUFFERS: [&str; 14] = [
+const BUFFERS: [&str; 17] = [
+    "final_logits_bias",
+    ".0._u",
+    ".0._v",
     ".alpha",
     ".running_mean",
     ".running_var",
@@ -49,6 +52,8 @@ const HEADS: [&str; 14] = [
     "regressor",
     "logits",
 ];
+/// What textual inversion calls an embedding, if not by its token, such as `<cat>`.
+const TOKENS: [&str; 3] = ["emb_params", "clip_l", "clip_g"];
 
 pub(crate) const FIRST_ENCODER: &str = "the text encoder";
 pub(crate) const SECOND_ENCODER: &str = "the second text encoder";
@@ -60,8 +65,18 @@ pub(crate) fn is_buffer(name: &str) -> bool {
     is_schedule || BUFFERS.iter().any(|ending| name.ends_with(ending))
 }
 
+/// Spectral norm updates two vectors in each forward pass. Weight norm's `weight_v` has no `weight_u` beside it.
+pub(crate) fn is_of_spectral_norm(name: &str, has: impl Fn(&str) -> bool) -> bool {
+    let Some(weight) = name.strip_suffix("_u").or(name.strip_suffix("_v")) else { return false };
+    has(&format!("{weight}_orig"))
+        || (weight.ends_with("weight") && has(&format!("{weight}_u")) && has(&format!("{weight}_v")))
+}
+
 pub(crate) fn role(name: &str) -> Role {
     let segments: Vec<_> = name.split('.').collect();
+    if name.ends_with('>') || segments.last().is_some_and(|last| TOKENS.contains(last)) {
+        return Role::Token;
+    }
     let is_head = |segment: &&str| {
         HEADS.contains(segment) || segment.ends_with("_head") || segment.ends_with("_classifier")
     };

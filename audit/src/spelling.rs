@@ -17,6 +17,13 @@ const WRAPPERS: [&str; 8] = [
     "base_layer",
     "text_model",
 ];
+/// PEFT's wrappers of several segments, and PyTorch's newer names for the two parts of weight norm.
+const SPELLINGS: [(&str, &str); 4] = [
+    ("base_model.model.", ""),
+    ("modules_to_save.default.", ""),
+    ("parametrizations.weight.original0", "weight_g"),
+    ("parametrizations.weight.original1", "weight_v"),
+];
 /// The VAE's attention in early diffusers.
 const OLD_ATTENTION: [(&str, &str); 4] = [
     ("attentions.0.query.", "attentions.0.to_q."),
@@ -27,7 +34,7 @@ const OLD_ATTENTION: [(&str, &str); 4] = [
 
 /// A name without its wrappers, and with today's words.
 pub(crate) fn plain(name: &str) -> String {
-    let name = name.replacen("base_model.model.", "", 1);
+    let name = SPELLINGS.iter().fold(name.to_owned(), |name, (old, new)| name.replacen(old, new, 1));
     let mut segments: Vec<_> = name.split('.').filter(|segment| !WRAPPERS.contains(segment)).collect();
     match segments.last_mut() {
         Some(last @ &mut "gamma") => *last = "weight",

@@ -164,3 +164,46 @@ fn an_adapter_is_measured_against_its_base() {
     let error = compare(&fixture("vae"), &fixture("pipelines/checkpoint-2"), NONE).unwrap_err();
     assert!(error.to_string().contains("none of its names"), "{error}");
 }
+
+#[test]
+fn vectors_that_diverged_and_tokens_that_are_zero_are_found() {
+    assert_blames(&model().trained("up.norm", 1e30).inspect(), State::Exploded, "up.norm");
+    assert_passes(&model().trained("up.norm", 3e3).with_values("mask_value", &[], vec![-1e9]).inspect());
+    let tokens = Tensors::default().with("<cat>", &[768], 0.02).with("<dog>", &[768], 0.02);
+    assert_passes(&tokens.inspect());
+    assert_blames(&tokens.clone().trained("cat", 1e4).inspect(), State::Exploded, "cat");
+    assert_blames(&tokens.zeroed("cat").inspect(), State::ZeroMatrix, "cat");
+    assert_blames(&Tensors::default().with("sks", &[768], 0.0).inspect(), State::ZeroMatrix, "sks");
+}
+
+#[test]
+fn an_adapter_that_lost_layers_of_its_start_fails() {
+    let (start, end) = (peft().zeroed("lora_B"), peft().trained("", 1e-3).without("to_k"));
+    assert_blames(&audit(&start, &end, NONE), State::Missing, "to_k");
+    let both = Tensors::default().with_loras(["unet.to_k", "text_encoder.q"]);
+    assert_passes(&audit(&both, &both.clone().without("text_encoder").trained("", 1e-3), NONE));
+}
+
+#[test]
+fn adalora_may_prune_layers_but_not_all() {
+    let of_rank = |layer: &str, rank: usize| {
+        let factors = Tensors::default().with("lora_A", &[rank, 8], 0.1).with("lora_B", &[8, rank], 0.1);
+        factors.with("lora_E", &[rank, 1], 0.1).under(layer)
+    };
+    let start = of_rank("q", 4).and(of_rank("v", 4)).zeroed("lora_E");
+    for pruned in [0, 1].map(|rank| of_rank("q", rank).and(of_rank("v", 2))) {
+        assert_passes(&pruned.inspect());
+        assert_passes(&audit(&start, &pruned, &["*"]));
+        assert_blames(&audit(&start, &pruned.zeroed("v.lora_E"), NONE), State::ZeroUp, "v.lora_E");
+    }
+    assert_blames(&of_rank("q", 0).inspect(), State::Empty, "q");
+    let ungathered = of_rank("q", 0).with("q.lora_A", &[0], 0.0).and(of_rank("v", 2));
+    assert_blames(&ungathered.inspect(), State::Empty, "q");
+}
+
+#[test]
+fn a_method_that_starts_at_random_is_not_taken_to_have_trained() {
+    let kernel = Tensors::default().with("q.c3a_kernel", &[4, 4, 8], 0.1);
+    assert!(kernel.inspect().to_string().contains("not checked: whether it trained"));
+    assert!(!audit(&model(), &model().and(kernel), NONE).passed());
+}

@@ -102,6 +102,20 @@ impl Tensors {
         self.all[name].values.clone()
     }
 
+    /// The name, the shape and the values of each tensor.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &[usize], &[f32])> {
+        self.all.iter().map(|(name, own)| (name.as_str(), own.shape.as_slice(), own.values.as_slice()))
+    }
+
+    pub(crate) fn under(self, prefix: &str) -> Self {
+        self.renamed(|name| format!("{prefix}.{name}"))
+    }
+
+    pub(crate) fn and(mut self, others: Self) -> Self {
+        self.all.extend(others.all);
+        self
+    }
+
     pub(crate) fn without(mut self, part: &str) -> Self {
         self.all.retain(|name, _| !name.contains(part));
         self
@@ -197,6 +211,10 @@ fn round(value: f32, element: Element) -> f32 {
     match element {
         Element::F16 => f16::from_f32(value).to_f32(),
         Element::BF16 => bf16::from_f32(value).to_f32(),
+        Element::F8E5M2 => {
+            let step = 2_f32.powf(value.abs().log2().floor().max(-14.0) - 2.0);
+            (value / step).round_ties_even() * step
+        }
         _ => value,
     }
 }

@@ -5,6 +5,7 @@ use gradzoo_common::files::Element;
 use tempfile::TempDir;
 
 use crate::files::{NONE, Tensors, assert_blames, assert_passes, fixture, model};
+use crate::pickles::{dict, vector};
 
 fn lora() -> Tensors {
     Tensors::default().with_loras(["q"])
@@ -92,4 +93,45 @@ fn a_folder_may_have_more_files_than_may_be_open() {
         tensors.write(&folder, &format!("{index}/w.safetensors"));
     }
     assert_eq!(inspect(folder.path()).unwrap().tensors_with(State::Sound).len(), 1100);
+}
+
+#[test]
+fn checkpoints_are_known_by_the_names_of_many_trainers() {
+    let with_a_dead_one = |name: &str| {
+        let folder = TempDir::new().unwrap();
+        lora().write(&folder, "a.safetensors");
+        lora().zeroed("lora_B").write(&folder, name);
+        inspect(folder.path()).unwrap()
+    };
+    for name in
+        ["checkpoint-last", "checkpoint-epoch-1", "checkpoint-1-500", "tmp-checkpoint-5", "epoch=1-step=2"]
+    {
+        assert_passes(&with_a_dead_one(&format!("{name}/a.safetensors")));
+    }
+    assert_passes(&with_a_dead_one("a_000000250.safetensors"));
+    for name in ["checkpoint", "checkpoint_encoder", "stepper"] {
+        assert_blames(&with_a_dead_one(&format!("{name}/a.safetensors")), State::ZeroUp, name);
+    }
+}
+
+#[test]
+fn a_lost_shard_is_noticed_without_an_index() {
+    let folder = TempDir::new().unwrap();
+    model().without("up").write(&folder, "model-00001-of-00002.safetensors");
+    assert!(inspect(folder.path()).unwrap_err().to_string().contains("all 2 shards"));
+    model().without("down").write(&folder, "model-00002-of-00002.safetensors");
+    assert_passes(&inspect(folder.path()).unwrap());
+}
+
+#[test]
+fn files_without_weights_are_left_out_unless_named_like_weights() {
+    let folder = TempDir::new().unwrap();
+    lora().write(&folder, "a.safetensors");
+    dict([]).write(&folder, "trainer_state.pt");
+    vector(&[1.0, 2.0]).write(&folder, "0.pt");
+    std::fs::write(folder.path().join("openvino_model.bin"), "raw numbers").unwrap();
+    let audit = inspect(folder.path()).unwrap();
+    assert_eq!((audit.passed(), audit.facts().left_out.len()), (true, 3), "{audit}");
+    dict([]).write(&folder, "pytorch_model.bin");
+    assert_blames(&inspect(folder.path()).unwrap(), State::Empty, "pytorch_model.bin");
 }

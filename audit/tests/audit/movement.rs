@@ -131,3 +131,9 @@ fn a_sparse_update_in_bf16_is_sound() {
     });
     assert_passes(&audit(&before, &after, NONE));
 }
+
+#[test]
+fn equal_gains_that_parted_have_trained_however_far_an_average_drifted() {
+    let drifted = model().changed("down.weight", |value| if value > 0.05 { value * 1.0001 } else { value });
+    assert_passes(&audit(&model(), &drifted.trained("up.norm", 5e-5), &["up.norm"]));
+}

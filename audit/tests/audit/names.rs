@@ -88,3 +88,24 @@ fn the_vae_is_not_called_the_unet() {
     let text = vae.zeroed("decoder.mid_block").inspect().to_string();
     assert!(text.contains("in the VAE") && !text.contains("UNet"), "{text}");
 }
+
+#[test]
+fn each_side_may_have_a_prefix_of_its_own() {
+    let (before, after) = (model().under("net"), model().trained("up", 1e-3).under("model"));
+    assert_passes(&audit(&before, &after, &["up"]));
+    assert_blames(&audit(&before, &after, &["*"]), State::NotMoved, "down");
+}
+
+#[test]
+fn a_tied_tensor_that_one_side_dropped_is_not_missing() {
+    let tied = |own: &Tensors| {
+        own.clone().with_values("decoder.embed_tokens.weight", &[9, 8], own.values("shared.weight"))
+    };
+    let saved = model().with("shared.weight", &[9, 8], 0.1).with("final_logits_bias", &[1, 9], 0.0);
+    let trained = saved.clone().trained("weight", 1e-3);
+    assert_passes(&trained.inspect());
+    assert_passes(&audit(&tied(&saved), &trained, &["weight"]));
+    assert_passes(&audit(&saved, &tied(&trained), &["weight"]));
+    let untied = saved.with("decoder.embed_tokens.weight", &[9, 8], 0.1);
+    assert_blames(&audit(&untied, &trained, &["weight"]), State::Missing, "embed_tokens");
+}

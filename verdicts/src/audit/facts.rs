@@ -44,6 +44,8 @@ pub enum Role {
     Weight,
     /// An embedding table, of which a run reaches only some rows.
     Table,
+    /// The embedding of a new token, as textual inversion learns it.
+    Token,
     /// A task's output layer, which fine-tuning often replaces.
     Head,
     /// No optimizer trains it.
@@ -110,13 +112,17 @@ impl Values {
 /// How a tensor differs from its earlier version.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Difference {
-    /// Whether it is the same but for a cast: a direct one, or one by way of f16 or bf16.
+    /// Whether it is the same but for a cast: a direct one, or one by way of narrower types.
     pub is_cast: bool,
+    /// Absent unless the earlier type is narrow and not the later one, and one share nearly explains every element.
+    pub residue: Option<Residue>,
+    /// Whether two elements of a vector were equal and no longer are, though its type is the same.
+    pub has_split: bool,
     /// The L2 norm of the earlier version.
     pub norm_before: f64,
     /// The L2 norm of the difference.
     pub norm: f64,
-    /// The elements that differ from the earlier ones, when those are cast to the later type.
+    /// The elements that differ from the earlier ones, when those are cast to the narrowest type that holds the later ones.
     pub changed: usize,
     /// The most that an element changed, as a share of itself. Absent if that is more than an eighth.
     pub largest_share: Option<f64>,
@@ -126,9 +132,22 @@ pub struct Difference {
     pub coarse: Option<Coarse>,
 }
 
-/// What the elements lost, in a tensor in which none grew.
+/// How a tensor differs from an original of which the earlier version may be only a narrow copy.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Residue {
+    /// The share of itself that each element of the original lost.
+    pub share: Bounds,
+    /// The mean square of the differences between the two versions, in steps of the coarser type and at most half of one.
+    pub mean_square: f64,
+}
+
+/// What the elements lost, in a tensor in which none grew. It may count from a 16-bit cast of the earlier version.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Shrinking {
+    /// The L2 norm of the loss.
+    pub norm: f64,
+    /// The elements that shrank.
+    pub changed: usize,
     /// The changed elements that were negative.
     pub negative: usize,
     /// The share of itself that each lost.
@@ -168,6 +187,8 @@ pub struct Adapter {
     pub lacks: Option<&'static str>,
     /// The inner size of its product.
     pub rank: Option<usize>,
+    /// Whether training prunes its rank, as in AdaLoRA. That may leave a rank of 0.
+    pub is_pruned_in_training: bool,
     /// From the file or its config.
     pub alpha: Option<f64>,
     /// The L2 norm of what it adds to the weight, with its scale.
@@ -176,6 +197,8 @@ pub struct Adapter {
     pub count: usize,
     /// The L2 norm of the weight that it adapts.
     pub base_norm: Option<f64>,
+    /// The distance from 1 to the next number of that weight's type.
+    pub base_epsilon: Option<f64>,
     /// Whether the base has this layer in a size that the adapter does not fit.
     pub misfits_base: bool,
 }
@@ -184,6 +207,12 @@ impl Adapter {
     /// The root mean square of what it adds to the weight.
     pub fn typical(&self) -> Option<f64> {
         Some(self.norm? / (self.count.max(1) as f64).sqrt())
+    }
+
+    /// The root mean square of the weight that it adapts, if it fits that.
+    pub fn typical_of_base(&self) -> Option<f64> {
+        let norm = self.base_norm.filter(|_| self.count > 0 && !self.misfits_base)?;
+        Some(norm / (self.count as f64).sqrt())
     }
 }
 

@@ -35,7 +35,7 @@ pub enum State {
     Missing,
     /// One side lacks it or has another shape, and nothing depends on it.
     Unmatched,
-    /// It did not train, and is in a layer that no loss reads.
+    /// It did not train, and is in a layer that no loss reads or an adapter that training pruned away.
     Unread,
     /// It did not move, and did not have to.
     Unchanged,

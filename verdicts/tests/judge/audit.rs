@@ -1,7 +1,7 @@
 //! Each rule of the audit on a table of numbers, on both sides of its threshold.
 
 use gradzoo_verdicts::audit::facts::{
-    Adapter, Bounds, Coarse, Difference, Pairing, Role, Shrinking, Tensor, Unpaired, Values, Weights,
+    Adapter, Bounds, Coarse, Difference, Pairing, Residue, Role, Shrinking, Tensor, Unpaired, Values, Weights,
 };
 use gradzoo_verdicts::audit::{Audit, State};
 use rstest::rstest;
@@ -21,6 +21,8 @@ const IN_F16: Values = Values { bits: 16, epsilon: 1.0 / 1024.0, ..MATRIX };
 const ZERO: Values = Values { is_zero: true, norm: 0.0, ..MATRIX };
 const TRAINED: Difference = Difference {
     is_cast: false,
+    residue: None,
+    has_split: false,
     norm_before: 2.0,
     norm: 0.02,
     changed: 10_000,
@@ -43,9 +45,22 @@ fn adding(typical: f64) -> Adapter {
     Adapter { norm: Some(100.0 * typical), count: 10_000, ..Adapter::default() }
 }
 
+fn on_bf16(adapter: Adapter) -> Adapter {
+    Adapter { base_norm: Some(MATRIX.norm), base_epsilon: Some(1.0 / 128.0), ..adapter }
+}
+
 fn decayed(least: f64, most: f64) -> Difference {
     let bounds = Bounds { least, most };
-    Difference { shrinking: Some(Shrinking { negative: 5000, share: bounds, amount: bounds }), ..TRAINED }
+    Difference {
+        shrinking: Some(Shrinking {
+            norm: 0.02,
+            changed: 10_000,
+            negative: 5000,
+            share: bounds,
+            amount: bounds,
+        }),
+        ..TRAINED
+    }
 }
 
 /// Some of the elements changed, whose mean is `size` times that of all.
@@ -53,6 +68,14 @@ fn in_bf16(changed: usize, size: f64, norm: f64) -> Difference {
     let coarse =
         Coarse { epsilon: 1.0 / 128.0, magnitudes: 160.0, changed_magnitudes: changed as f64 * 0.016 * size };
     Difference { changed, norm, coarse: Some(coarse), ..TRAINED }
+}
+
+/// The earlier version is narrower, and each element lost this `share` beyond its rounding.
+fn beside_a_copy(mean_square: f64, share: f64) -> Difference {
+    Difference {
+        residue: Some(Residue { share: Bounds { least: share, most: share }, mean_square }),
+        ..TRAINED
+    }
 }
 
 fn drifted(changed: usize, largest: f64) -> Difference {
@@ -92,6 +115,10 @@ fn a_tensor_alone(#[case] role: Role, #[case] values: Values, #[case] state: Sta
 #[case(IN_F16, adding(4e-8), State::Sound)]
 #[case(MATRIX, adding(15.0), State::Sound)]
 #[case(MATRIX, adding(25.0), State::Exploded)]
+#[case(MATRIX, on_bf16(adding(1.9)), State::Sound)]
+#[case(MATRIX, on_bf16(adding(2.1)), State::Exploded)]
+#[case(MATRIX, on_bf16(adding(2e-7)), State::Sound)]
+#[case(MATRIX, on_bf16(adding(1e-7)), State::NoEffect)]
 #[case(Values { bits: 8, ..MATRIX }, adding(1e4), State::Sound)]
 #[case(MATRIX, Adapter { misfits_base: true, ..adding(1.0) }, State::Missing)]
 fn an_up_matrix(#[case] values: Values, #[case] adapter: Adapter, #[case] state: State) {
@@ -114,6 +141,11 @@ fn an_up_matrix(#[case] values: Values, #[case] adapter: Adapter, #[case] state:
 #[case(drifted(10_000, 2e-5), Some(false), State::Unchanged)]
 #[case(drifted(10_000, 5e-4), Some(false), State::FrozenMoved)]
 #[case(drifted(3, 2e-5), Some(false), State::FrozenMoved)]
+#[case(Difference { has_split: true, ..drifted(1500, 2e-5) }, Some(false), State::FrozenMoved)]
+#[case(beside_a_copy(0.083, 0.0), Some(true), State::NotMoved)]
+#[case(beside_a_copy(0.09, 5e-4), None, State::Unchanged)]
+#[case(beside_a_copy(0.2, 2e-3), None, State::DecayOnly)]
+#[case(beside_a_copy(0.02, 0.0), Some(false), State::FrozenMoved)]
 #[case(in_bf16(1000, 0.1, 1e-3), None, State::RoundedAway)]
 #[case(in_bf16(4000, 0.3, 0.05), None, State::RoundedAway)]
 fn a_paired_tensor(#[case] difference: Difference, #[case] is_expected: Option<bool>, #[case] state: State) {

@@ -27,8 +27,15 @@ impl StoredFile {
 
     /// Opens a dictionary of tensors that `torch.save` wrote. Nothing in the file is executed.
     pub fn open_pytorch(path: &Path) -> Result<Self, FileError> {
-        let (tensors, metadata) = pytorch::open(path)?;
-        Ok(Self::new(path, tensors, metadata))
+        let contents = pytorch::open_whole(path)?;
+        Ok(Self::new(path, contents.tensors, contents.metadata))
+    }
+
+    /// Like [`open_pytorch`](Self::open_pytorch), but returns the names of sparse, complex and quantised tensors
+    /// instead of refusing them. If the file holds no dictionary, the one name is empty.
+    pub fn open_pytorch_in_part(path: &Path) -> Result<(Self, Vec<String>), FileError> {
+        let contents = pytorch::open(path)?;
+        Ok((Self::new(path, contents.tensors, contents.metadata), contents.unsupported))
     }
 
     /// Opens what the name's ending says: a PyTorch file, all the shards of a JSON index, or a safetensors file.

@@ -23,6 +23,7 @@ const MAX_PICKLE: u64 = 100 << 20;
 const MAX_REPEATED: usize = 1 << 28;
 /// The number in the first pickle of the older container.
 const MAGIC: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
+const WHOLE_FILE: &str = "a whole file from `torch.save`";
 
 struct Container {
     pickle: Pickle,
@@ -30,9 +31,26 @@ struct Container {
     storages: HashMap<String, (Storage, u64)>,
 }
 
-pub(super) fn open(path: &Path) -> Result<(Vec<StoredTensor>, BTreeMap<String, String>), FileError> {
+pub(super) struct Contents {
+    pub(super) tensors: Vec<StoredTensor>,
+    pub(super) metadata: BTreeMap<String, String>,
+    pub(super) unsupported: Vec<String>,
+}
+
+/// Refuses a file that holds anything but dense tensors of real numbers in a dictionary.
+pub(super) fn open_whole(path: &Path) -> Result<Contents, FileError> {
+    let contents = open(path)?;
+    let cause = match contents.unsupported.first().map(String::as_str) {
+        None => return Ok(contents),
+        Some("") => "it holds no dictionary of tensors".to_owned(),
+        Some(name) => format!("`{name}` is not a dense tensor of real numbers"),
+    };
+    Err(FileError::malformed(path, WHOLE_FILE, format!("one that cannot be read ({cause})")))
+}
+
+pub(super) fn open(path: &Path) -> Result<Contents, FileError> {
     let source = Arc::new(Source::new(path)?);
-    let broken = |found: &str| FileError::malformed(path, "a whole file from `torch.save`", found);
+    let broken = |found: &str| FileError::malformed(path, WHOLE_FILE, found);
     let unreadable = |error: Error| broken(&format!("one that cannot be read ({error})"));
     let start = source.first_bytes()?;
     if let Some(found) = placeholder(&start) {
@@ -41,12 +59,12 @@ pub(super) fn open(path: &Path) -> Result<(Vec<StoredTensor>, BTreeMap<String, S
     let container = source.with(|file| Ok(read_container(file, &start, source.size())))?;
     let Container { pickle, storages } = container.map_err(unreadable)?;
 
-    let mut tensors = Vec::new();
-    for (name, tensor) in state_dict::tensors(&pickle).map_err(unreadable)? {
+    let (found, mut tensors) = (state_dict::tensors(&pickle).map_err(unreadable)?, Vec::new());
+    for (name, tensor) in found.tensors {
         let Some(&(storage, _)) = storages.get(&tensor.key).filter(|(_, size)| fits(&tensor, *size)) else {
             return Err(unreadable(Error::other(format!("it lacks data of `{name}`"))));
         };
-        tensors.push(StoredTensor::new(name, &source, storage, tensor.view));
+        tensors.push(StoredTensor::new(name, &source, storage, tensor.view).held_by(tensor.holder));
     }
     let (mut metadata, mut bytes) = (BTreeMap::new(), 0);
     for &[key, value] in pickle.items(pickle.root) {
@@ -58,7 +76,7 @@ pub(super) fn open(path: &Path) -> Result<(Vec<StoredTensor>, BTreeMap<String, S
         }
         metadata.insert(key.to_owned(), value.to_owned());
     }
-    Ok((tensors, metadata))
+    Ok(Contents { tensors, metadata, unsupported: found.unsupported })
 }
 
 /// Whether a tensor lies within a storage of `size` bytes.

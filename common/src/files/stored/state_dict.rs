@@ -17,6 +17,16 @@ const WORK_FOR_A_TENSOR: usize = 200;
 pub(super) struct Described {
     pub(super) key: String,
     pub(super) view: View,
+    /// The bytes of its name that lead to the dict or the outermost module that holds it.
+    pub(super) holder: usize,
+}
+
+/// What is below the root of a pickle.
+#[derive(Default)]
+pub(super) struct Found {
+    pub(super) tensors: BTreeMap<String, Described>,
+    /// The names of sparse, complex and quantised tensors. A root that is no dictionary has the empty name.
+    pub(super) unsupported: Vec<String>,
 }
 
 /// A storage that the pickle refers to.
@@ -27,15 +37,23 @@ pub(super) struct StorageId<'a> {
 }
 
 /// Every tensor in the dicts, lists and modules below the root, by the keys that lead to it.
-pub(super) fn tensors(pickle: &Pickle) -> Result<BTreeMap<String, Described>> {
-    let mut walk = Walk { pickle, found: BTreeMap::new(), name: String::new(), within: Vec::new(), work: 0 };
+pub(super) fn tensors(pickle: &Pickle) -> Result<Found> {
+    let mut walk = Walk {
+        pickle,
+        found: Found::default(),
+        name: String::new(),
+        within: Vec::new(),
+        work: 0,
+        holder: 0,
+        is_in_module: false,
+    };
     let is_dict = match pickle.objects[pickle.root] {
         Object::Dict(_) => true,
         Object::Call { function, .. } => !pickle.global(function).is_some_and(is_rebuild),
         _ => false,
     };
     if !is_dict {
-        return Err(Error::other("it holds no dictionary of tensors"));
+        return Ok(Found { unsupported: vec![String::new()], ..Found::default() });
     }
     walk.visit(pickle.root)?;
     Ok(walk.found)
@@ -53,12 +71,14 @@ pub(super) fn storage_id(pickle: &Pickle, id: Id) -> Option<StorageId<'_>> {
 
 struct Walk<'a> {
     pickle: &'a Pickle,
-    found: BTreeMap<String, Described>,
+    found: Found,
     /// The keys so far, each followed by a dot.
     name: String,
     /// The objects on the way to this one.
     within: Vec<Id>,
     work: usize,
+    holder: usize,
+    is_in_module: bool,
 }
 
 impl Walk<'_> {
@@ -90,13 +110,23 @@ impl Walk<'_> {
                     let Some(state) = *state else { break };
                     self.work += pickle.items(state).len();
                     if let Some(members) = pickle.item(state, part) {
-                        self.visit(members)?;
+                        self.visit_members(members)?;
                     }
                 }
             }
             _ => {}
         }
         self.within.pop();
+        Ok(())
+    }
+
+    fn visit_members(&mut self, members: Id) -> Result<()> {
+        let was_in_module = std::mem::replace(&mut self.is_in_module, true);
+        if !was_in_module {
+            self.holder = self.name.len();
+        }
+        self.visit(members)?;
+        self.is_in_module = was_in_module;
         Ok(())
     }
 
@@ -117,6 +147,9 @@ impl Walk<'_> {
 
     fn visit_under(&mut self, key: &str, id: Id) -> Result<()> {
         let length = self.name.len();
+        if !self.is_in_module {
+            self.holder = length;
+        }
         self.work += key.len();
         self.name.extend([key, "."]);
         self.visit(id)?;
@@ -151,10 +184,17 @@ impl Walk<'_> {
     fn add(&mut self, function: &str, arguments: &[Id]) -> Result<()> {
         let name = self.name.strip_suffix('.').unwrap_or("");
         let Some(tensor) = describe(self.pickle, function, arguments) else {
-            return Err(Error::other(format!("`{name}` is not a dense tensor of real numbers")));
+            self.work += WORK_FOR_A_TENSOR + name.len();
+            self.found.unsupported.push(name.to_owned());
+            return Ok(());
         };
         self.work += WORK_FOR_A_TENSOR + name.len() + tensor.key.len() + 16 * tensor.view.shape.len();
-        if self.found.insert(name.to_owned(), tensor).is_some() {
+        if self
+            .found
+            .tensors
+            .insert(name.to_owned(), Described { holder: self.holder.min(name.len()), ..tensor })
+            .is_some()
+        {
             return Err(Error::other(format!("it has `{name}` twice")));
         }
         Ok(())
@@ -195,6 +235,7 @@ fn describe(pickle: &Pickle, function: &str, arguments: &[Id]) -> Option<Describ
     Some(Described {
         key: storage.key.to_owned(),
         view: View { element, shape, offset: pickle.size(offset)?, strides },
+        holder: 0,
     })
 }
 

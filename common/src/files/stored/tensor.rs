@@ -38,6 +38,8 @@ pub(super) struct View {
 
 struct Entry {
     name: String,
+    /// The length of [`StoredTensor::holder`].
+    holder: usize,
     source: Arc<Source>,
     storage: Storage,
     view: View,
@@ -61,7 +63,28 @@ impl View {
 impl StoredTensor {
     /// The caller has checked that the view lies within the storage.
     pub(super) fn new(name: String, source: &Arc<Source>, storage: Storage, view: View) -> Self {
-        Self(Arc::new(Entry { name, source: source.clone(), storage, view, kept: Mutex::new(None) }))
+        Self(Arc::new(Entry {
+            name,
+            holder: 0,
+            source: source.clone(),
+            storage,
+            view,
+            kept: Mutex::new(None),
+        }))
+    }
+
+    /// For a handle that has not been cloned yet.
+    pub(super) fn held_by(mut self, holder: usize) -> Self {
+        if let Some(entry) = Arc::get_mut(&mut self.0) {
+            entry.holder = holder;
+        }
+        self
+    }
+
+    /// The start of its name that leads to the dict or the model that holds it in a PyTorch file, such as
+    /// `state_dict.`. It is empty at the top level, and in a safetensors file.
+    pub fn holder(&self) -> &str {
+        &self.0.name[..self.0.holder]
     }
 
     /// What the file calls it.

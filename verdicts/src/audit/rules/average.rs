@@ -2,16 +2,17 @@
 //! itself, and most not at all. An optimizer's step does not shrink with the element, so however low the rate it
 //! changes the smallest elements of a matrix by a large share.
 
+use super::copy;
 use crate::audit::facts::Tensor;
 
 /// An EMA at 0.9999 comes to rest within 5,000 steps of f32's spacing, which is 6e-4 of a value.
-const LARGEST_DRIFT: f64 = 7e-4;
+pub(super) const LARGEST_DRIFT: f64 = 7e-4;
 /// In a narrower type that tips some elements over to a neighbour.
 const NARROW_SPACINGS: f64 = 2.0;
 /// In f32, fewer changed elements than this are an edit. In 300 updates at 0.999, about 15% drift.
 const FEWEST: f64 = 0.01;
 /// Drift is in proportion if the largest share is within this many times the typical one.
-const IN_PROPORTION: f64 = 4.0;
+pub(super) const IN_PROPORTION: f64 = 4.0;
 /// Equal steps on this many normal elements are in proportion about once in a million.
 const MANY: usize = 64;
 
@@ -23,7 +24,8 @@ struct Drift {
 
 fn drift(tensor: &Tensor, has_decayed: bool) -> Option<Drift> {
     let (difference, values) = (tensor.difference().filter(|own| !own.is_cast)?, tensor.values?);
-    let share = difference.largest_share?;
+    // An average rounds equal elements alike.
+    let share = difference.largest_share.filter(|_| !difference.has_split)?;
     if share > LARGEST_DRIFT.max(NARROW_SPACINGS * values.epsilon) {
         return None;
     }
@@ -46,17 +48,21 @@ fn drift(tensor: &Tensor, has_decayed: bool) -> Option<Drift> {
 ///
 /// Gains near 1 train by tiny shares too. They have only drifted if another tensor certainly did, about as far.
 pub(super) fn still(tensors: &[Tensor], has_decayed: impl Fn(&Tensor) -> bool) -> Vec<bool> {
-    let drifts: Vec<_> = tensors.iter().map(|tensor| drift(tensor, has_decayed(tensor))).collect();
+    let copies = copy::copies(tensors);
+    let mut drifts = Vec::new();
+    for (tensor, &is_copy) in tensors.iter().zip(&copies) {
+        drifts.push(if is_copy { None } else { drift(tensor, has_decayed(tensor)) });
+    }
     let certain = drifts.iter().flatten().filter(|own| own.is_certain);
     let farthest = certain.map(|own| own.share).fold(0.0, f64::max);
     let mut still = Vec::new();
-    for (tensor, drift) in tensors.iter().zip(drifts) {
+    for ((tensor, drift), is_copy) in tensors.iter().zip(drifts).zip(copies) {
         // One step of a narrow type is as much as sound training may show.
         let is_narrow = tensor.values.is_some_and(|values| values.bits < 32);
         let may_follow = !is_narrow || tensor.is_expected != Some(true);
         let has_drifted =
             drift.is_some_and(|own| own.is_certain || (may_follow && own.share <= IN_PROPORTION * farthest));
-        still.push(has_drifted || tensor.difference().is_some_and(|own| own.is_cast));
+        still.push(has_drifted || is_copy || tensor.difference().is_some_and(|own| own.is_cast));
     }
     still
 }

@@ -1,5 +1,7 @@
 //! What a rule is shown of a tensor, and what it says.
 
+use std::collections::HashSet;
+
 use crate::audit::facts::{Adapter, Tensor};
 use crate::audit::state::State;
 
@@ -22,6 +24,12 @@ pub(super) struct Run {
     pub(super) is_rounded_away: bool,
     /// Whether the later weights have a head that the earlier ones lack.
     pub(super) has_new_head: bool,
+    /// The components in which the later weights have adapters.
+    pub(super) adapted: HashSet<Option<&'static str>>,
+    /// Whether an adapter has a rank above 0.
+    pub(super) has_a_rank: bool,
+    /// Whether all the later weights are zero.
+    pub(super) is_all_zeros: bool,
 }
 
 /// A tensor's state, and what it means here.

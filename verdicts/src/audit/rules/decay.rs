@@ -2,6 +2,7 @@
 //! same share. Training moves about half of the elements away from zero.
 
 use super::case::{Answer, Case, answer};
+use super::copy;
 use crate::audit::facts::{Bounds, Tensor};
 use crate::audit::state::State;
 
@@ -24,14 +25,14 @@ struct Shrunk {
 
 fn shrunk(tensor: &Tensor) -> Option<Shrunk> {
     let difference = tensor.difference().filter(|difference| !difference.is_cast)?;
-    let (own, changed) = (difference.shrinking?, difference.changed);
+    let own = difference.shrinking?;
     let holds = |bounds: Bounds, slack: f64| bounds.least <= slack * bounds.most;
     if !holds(own.share, LOOSE) || own.share.least - own.share.most > WIDEST {
         return None;
     }
-    let is_many = own.negative > 0 && own.negative < changed && changed >= MANY;
-    let is_exact = holds(own.share, TIGHT) && !holds(own.amount, TIGHT) && changed >= FEW;
-    Some(Shrunk { share: difference.norm / difference.norm_before, is_certain: is_many || is_exact })
+    let is_many = own.negative > 0 && own.negative < own.changed && own.changed >= MANY;
+    let is_exact = holds(own.share, TIGHT) && !holds(own.amount, TIGHT) && own.changed >= FEW;
+    Some(Shrunk { share: own.norm / difference.norm_before, is_certain: is_many || is_exact })
 }
 
 pub(super) fn certain_shares(tensors: &[Tensor]) -> Vec<f64> {
@@ -42,6 +43,9 @@ pub(super) fn certain_shares(tensors: &[Tensor]) -> Vec<f64> {
 }
 
 pub(super) fn has_decayed(tensor: &Tensor, certain: &[f64]) -> bool {
+    if copy::has_decayed(tensor) {
+        return true;
+    }
     let Some(Shrunk { share, .. }) = shrunk(tensor) else { return false };
     let nearest = certain.get(certain.partition_point(|&other| other < share / SAME_DECAY));
     nearest.is_some_and(|&other| other <= share * SAME_DECAY)

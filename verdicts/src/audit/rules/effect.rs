@@ -8,6 +8,9 @@ use crate::audit::state::State;
 const LEAST_IN_F16: f64 = 2.98e-8;
 /// Half the spacing of f32 at 0.02. A product below it leaves a usual weight as it is, in any type.
 const LEAST_IN_F32: f64 = 9.3e-10;
+/// In steps of the base's type. Merged or not, a product below it changes about one rounded number in a thousand.
+/// One step of Adam at a rate of 1e-5 adds twice as much to a usual bf16 weight.
+const LEAST_OF_A_STEP: f64 = 1e-3;
 const F16_EPSILON: f64 = 1.0 / 1024.0;
 
 pub(super) fn judge(case: &Case<'_>) -> Option<Answer> {
@@ -30,6 +33,13 @@ pub(super) fn judge(case: &Case<'_>) -> Option<Answer> {
         return answer(
             State::NoEffect,
             "what these adapters add is too small for their type, and rounds to zero",
+        );
+    }
+    let step = adapter.typical_of_base()? * adapter.base_epsilon?;
+    if adapter.typical()? < LEAST_OF_A_STEP * step {
+        return answer(
+            State::NoEffect,
+            "what these adapters add is too small for their base's type, and rounds away",
         );
     }
     None

@@ -6,9 +6,11 @@ use crate::audit::state::State;
 
 /// For what an adapter adds. Weights are near 0.02, and factors of 0.5 and 0.3 at rank 64 add about 1.
 const LARGEST_PRODUCT: f64 = 20.0;
-/// For a matrix or a part of an adapter, by itself.
+/// For a matrix, a token or a part of an adapter, by itself.
 const LARGEST_ALONE: f64 = 1000.0;
-/// How many times its earlier size a tensor may have.
+/// For another vector by itself. Gains can be in the hundreds, and this is far beyond f16. A scalar may be a mask's value.
+const LARGEST_VECTOR: f64 = 1e6;
+/// How many times its earlier size a tensor may have, or an adapter's product that of its base.
 const MOST_GROWTH: f64 = 100.0;
 /// What starts near zero grows by any factor, so growth counts from the usual size of a matrix or of a gain.
 const USUAL_MATRIX: f64 = 0.02;
@@ -27,9 +29,16 @@ pub(super) fn judge(case: &Case<'_>) -> Option<Answer> {
             let before = difference.norm_before / (values.count as f64).sqrt();
             values.typical() > MOST_GROWTH * before.max(usual)
         }
-        None => (values.is_matrix || case.adapter.is_some()) && values.typical() > LARGEST_ALONE,
+        None if values.is_matrix || case.adapter.is_some() || case.tensor.role == Role::Token => {
+            values.typical() > LARGEST_ALONE
+        }
+        None => values.count > 1 && values.typical() > LARGEST_VECTOR,
     };
-    if is_too_large || product.is_some_and(|product| product > LARGEST_PRODUCT) {
+    let largest_product = match case.adapter.and_then(|adapter| adapter.typical_of_base()) {
+        Some(base) => LARGEST_PRODUCT.min(MOST_GROWTH * base.max(USUAL_MATRIX)),
+        None => LARGEST_PRODUCT,
+    };
+    if is_too_large || product.is_some_and(|product| product > largest_product) {
         return answer(
             State::Exploded,
             "training diverged; lower the learning rate, or go back to an earlier save",

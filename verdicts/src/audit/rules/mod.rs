@@ -2,6 +2,7 @@
 
 mod average;
 mod case;
+mod copy;
 mod decay;
 mod effect;
 mod evidence;
@@ -45,6 +46,9 @@ pub(super) fn judge(weights: &Weights) -> Vec<Answer> {
         decays,
         is_rounded_away: rounding::is_rounded_away(changed.map(|(tensor, _)| tensor)),
         has_new_head: paired::has_new_head(&weights.tensors),
+        adapted: paired::adapted_components(&weights.tensors),
+        has_a_rank: weights.adapters.iter().any(|adapter| adapter.rank > Some(0)),
+        is_all_zeros: weights.tensors.iter().filter_map(|tensor| tensor.values).all(|values| values.is_zero),
     };
     let zero = weights.tensors.iter().filter(|tensor| tensor.values.is_some_and(|values| values.is_zero));
     let with_a_zero_part: HashSet<_> = zero.filter_map(|tensor| tensor.adapter).collect();

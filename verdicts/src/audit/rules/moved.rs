@@ -28,6 +28,9 @@ pub(super) fn judge(case: &Case<'_>) -> Option<Answer> {
     } else if difference.is_cast {
         answer(State::Unchanged, "")
     } else {
-        answer(State::Unchanged, "they differ only by rounding, as in an EMA of frozen weights")
+        answer(
+            State::Unchanged,
+            "they differ only by rounding, as in a narrower copy or an EMA of frozen weights",
+        )
     }
 }

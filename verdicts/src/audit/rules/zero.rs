@@ -10,13 +10,14 @@ pub(super) fn judge(case: &Case<'_>) -> Option<Answer> {
     if case.is_still && case.tensor.is_expected.is_some() {
         return None;
     }
+    let is_plain_vector = !values.is_matrix && case.adapter.is_none() && case.tensor.role != Role::Token;
     match case.tensor.role {
         Role::StartsAtZero => answer(
             State::ZeroUp,
             "these adapters never trained and have no effect; check their gradients under checkpointing",
         ),
         Role::Buffer => None,
-        _ if case.is_still || (!values.is_matrix && case.adapter.is_none()) => None,
+        _ if case.is_still || (is_plain_vector && !case.run.is_all_zeros) => None,
         _ => answer(
             State::ZeroMatrix,
             "a layer that starts at zero never trained, or its weights were lost in saving",
