@@ -81,7 +81,7 @@ fn list(faults: bool) -> Outcome {
 fn check(options: &Check, device: Option<&str>, transport: &Transport) -> Outcome {
     if transport.process() == 0 {
         let files = [&options.json, &options.junit, &options.html].into_iter().flatten().map(AsRef::as_ref);
-        outputs::check(&Vec::from_iter(files), options.model.as_deref().as_slice())?;
+        gradzoo_ops::files::check_outputs(&Vec::from_iter(files), options.model.as_deref().as_slice())?;
         transport.notes().iter().for_each(|note| say(format_args!("note: {note}")));
     }
     let bar = spinner("loading");
@@ -129,7 +129,7 @@ fn publish(report: &Report, options: &Check) -> Result<(), Box<dyn Error>> {
 fn run_audit(options: &Audit) -> Outcome {
     let inputs: Vec<&Path> = [options.file.as_path()].into_iter().chain(options.after.as_deref()).collect();
     let files: Vec<&Path> = options.json.as_deref().into_iter().chain(options.html.as_deref()).collect();
-    outputs::check(&files, &inputs)?;
+    gradzoo_ops::files::check_outputs(&files, &inputs)?;
     let bar = spinner("reading");
     let audit = match &options.after {
         Some(after) => audit::compare(&options.file, after, &options.expect)?,

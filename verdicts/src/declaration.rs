@@ -107,14 +107,42 @@ impl Declaration {
             {
                 return Err(DeclarationError::NoSuchRow(row, name));
             }
-            let own = exemptions.iter().filter(|exemption| exemption.params.contains(&name));
-            let exemptions = own
-                .map(|exemption| Excuse { verdict: exemption.verdict, reason: exemption.reason.clone() })
-                .collect();
+            let exemptions = excuses(&exemptions, &name);
             let is_expected = expected.contains(&name);
             declared.push(Declared { name, shape, role, factor, is_expected, rows, exemptions });
         }
         Ok(Scope::new(declared, exemptions, self.is_adapted))
+    }
+
+    /// Applies the exemptions to some of a model's tensors, of which those that are `expected` should train.
+    ///
+    /// A pattern need not match any of them. The tensors that are `averaged` count as declared so.
+    pub fn resolve_part(
+        &self,
+        params: Vec<Param>,
+        expected: impl Fn(&str) -> bool,
+        averaged: BTreeSet<String>,
+    ) -> Result<Scope, DeclarationError> {
+        let reason = "the loop changes them without a gradient".to_owned();
+        let mut exemptions = vec![Exempted { verdict: Verdict::Averaged, reason, params: averaged }];
+        for Exemption { verdict, patterns, reason } in &self.exemptions {
+            let patterns: Vec<_> =
+                patterns.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
+            let names = params.iter().map(|param| param.name.clone());
+            let params = names.filter(|name| patterns.iter().any(|pattern| pattern.matches(name))).collect();
+            exemptions.push(Exempted { verdict: *verdict, reason: reason.clone(), params });
+        }
+        exemptions.retain(|exemption| !exemption.params.is_empty());
+        let mut declared = Vec::new();
+        for Param { name, shape, role, factor } in params {
+            let exemptions = excuses(&exemptions, &name);
+            let rests =
+                exemptions.iter().any(|own| matches!(own.verdict, Verdict::Frozen | Verdict::Averaged));
+            let is_expected = expected(&name) && !rests;
+            declared.push(Declared { name, shape, role, factor, is_expected, rows: None, exemptions });
+        }
+        // As with adapters, an exemption that this part does not need may be there for another.
+        Ok(Scope::new(declared, exemptions, true))
     }
 
     fn select_expected(
@@ -129,6 +157,11 @@ impl Declaration {
             select(patterns, expected, EXPECTED)
         }
     }
+}
+
+fn excuses(exemptions: &[Exempted], name: &str) -> Vec<Excuse> {
+    let own = exemptions.iter().filter(|exemption| exemption.params.contains(name));
+    own.map(|exemption| Excuse { verdict: exemption.verdict, reason: exemption.reason.clone() }).collect()
 }
 
 fn select(

@@ -54,6 +54,31 @@ pub struct Facts {
     pub ends_as_it_began: bool,
     /// At the end of a live run: whether it holds an infinity or a NaN.
     pub ends_broken: bool,
+    /// What has kept every one of its gradients from taking effect.
+    pub withheld: Option<Withheld>,
+    /// The steps that got the gradient of the step before on top of their own.
+    pub uncleared_steps: usize,
+    /// In half precision: the largest share of its elements that any step has changed, and of how many such steps.
+    pub moved_share: Option<(f64, usize)>,
+    /// Whether a step has changed it while it was frozen for a time.
+    pub has_moved_while_frozen: bool,
+    /// The other place that had the same tensor, and has its own now.
+    pub lost_tie: Option<String>,
+}
+
+/// Why a gradient that has arrived does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Withheld {
+    /// It is cleared before the step.
+    Cleared,
+    /// The learning rate is zero.
+    NoRate,
+    /// No optimizer has the parameter.
+    NoOptimizer,
+    /// Its optimizer takes no step.
+    NoStep,
+    /// A loss scaler skips the steps, for the gradients of others.
+    Skipped,
 }
 
 impl Facts {
@@ -154,6 +179,8 @@ pub struct RunFacts {
     pub broken_loss: Option<(usize, f64)>,
     /// Why the ranks of a live run could not be compared.
     pub lost_rank: Option<String>,
+    /// The most steps in a row of a live run in which clipping was called and got no gradient.
+    pub idle_clips: usize,
 }
 
 /// A bias that holds some units down: dead ReLUs, or the experts that a router shuts out.

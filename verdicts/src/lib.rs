@@ -27,6 +27,7 @@ mod declaration;
 pub mod facts;
 mod judge;
 mod live;
+pub mod measure;
 pub mod names;
 pub mod observation;
 mod report;

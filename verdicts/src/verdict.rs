@@ -32,6 +32,8 @@ pub enum Verdict {
 
     /// Two trainable parameters are clones of one.
     SharedId,
+    /// It was one tensor with another parameter, and the two now train apart.
+    BrokenTie,
     /// It is declared trainable, but is not a leaf that autodiff tracks.
     Untracked,
     /// On some rank the loss does not reach it.

@@ -149,7 +149,7 @@ pub(crate) fn sample(options: Sample, device: &Device) -> Outcome {
     if let Some(output) = &options.output {
         let others = options.lora.iter().chain(&options.embedding).chain(&options.latents);
         Frames::check_path(output)?;
-        outputs::check(
+        gradzoo_ops::files::check_outputs(
             &[output],
             &Vec::from_iter(source.paths().into_iter().chain(others.map(AsRef::as_ref))),
         )?;

@@ -2,6 +2,7 @@
 
 mod error;
 mod json;
+mod outputs;
 mod stored;
 mod text;
 mod write;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
+pub use outputs::check_outputs;
 pub use stored::{Element, StoredFile, StoredTensor};
 pub use text::{lfs_pointer, read_text};
 pub use write::{replace, write_atomically, write_json};

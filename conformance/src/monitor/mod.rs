@@ -2,12 +2,10 @@
 
 #[cfg(feature = "learner")]
 mod learner;
-mod peers;
+mod measured;
 mod replicas;
 mod resting;
-mod sample;
 mod skips;
-mod watch;
 mod watching;
 
 use burn::module::Module;
@@ -124,7 +122,7 @@ impl Monitor {
     ) -> Result<(Step, Option<Report>), TrainError> {
         // Before the forward pass, after which the trainer commits the running statistics.
         self.begin(trainer.model());
-        let is_looking = matches!(&self.state, State::Watching(watching) if watching.live.is_looking());
+        let is_looking = matches!(&self.state, State::Watching(watching) if watching.steps.live.is_looking());
         let model = is_looking.then(|| trainer.model().clone());
         let step = trainer.step_observed(objective, micro_batches, &mut Observer { monitor: self, model })?;
         if step.is_skipped() {
@@ -143,7 +141,7 @@ impl Monitor {
         let cell = match self.state {
             State::Watching(mut watching) => {
                 if let Some(replicas) = &mut self.replicas {
-                    replicas.compare(model, watching.live.judge(), true);
+                    replicas.compare(model, watching.steps.live.judge(), true);
                 }
                 watching.finish(model)?
             }
@@ -189,7 +187,7 @@ impl Monitor {
             _ => return None,
         };
         watching.update(model, learning_rate);
-        let live = &mut watching.live;
+        let live = &mut watching.steps.live;
         if let Some(loss) =
             loss.filter(|loss| !loss.is_finite() && live.judge().run_facts().broken_loss.is_none())
         {

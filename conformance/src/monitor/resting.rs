@@ -4,6 +4,7 @@ use burn::module::Module;
 use gradzoo_ops::{AnyTensor, stats};
 use gradzoo_verdicts::{Judge, Role, Scope, Verdict};
 
+use super::measured::Measured;
 use crate::tensors::{self, Fingerprints};
 
 /// Hashing a whole frozen model is the monitor's largest cost, and a change does not go away. So it is done each time
@@ -51,11 +52,11 @@ impl Resting {
     }
 
     /// Only for what is declared to change without a gradient, until it has.
-    pub(super) fn compare_averaged(&self, values: &[(String, AnyTensor)], judge: &mut Judge) {
+    pub(super) fn compare_averaged(&self, values: &[(String, Measured)], judge: &mut Judge) {
         for (name, value) in values {
             let is_averaged = judge.scope().get(name).is_some_and(|param| param.is_exempt(Verdict::Averaged));
             if is_averaged && judge.facts(name).is_some_and(|facts| facts.has_changed != Some(true)) {
-                self.show(name, stats::fingerprint(value), judge);
+                self.show(name, stats::fingerprint(&value.0), judge);
             }
         }
     }

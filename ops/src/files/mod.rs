@@ -4,7 +4,7 @@ mod tensors;
 mod write;
 
 pub use gradzoo_common::files::{
-    FileError, JsonFile, Mismatch, lfs_pointer, read_text, write_atomically, write_json,
+    FileError, JsonFile, Mismatch, check_outputs, lfs_pointer, read_text, write_atomically, write_json,
 };
 pub use tensors::TensorFile;
 pub use write::{TensorWriter, write_tensors};

@@ -6,6 +6,7 @@ mod coverage;
 mod finding;
 mod fold;
 mod html;
+mod join;
 mod json;
 mod junit;
 mod left_out;

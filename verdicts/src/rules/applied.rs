@@ -9,6 +9,10 @@ use crate::observation::{Effect, Stage};
 const LEAST_SHARE: f64 = 0.875;
 /// After this many steps that should have shown, a warm-up is no excuse.
 const OVERDUE_STEPS: usize = 8;
+/// If no step changes this share of the elements, only those near zero can move.
+const LEAST_LIVE_SHARE: f64 = 0.2;
+/// So many steps show that.
+const SHARE_STEPS: usize = 6;
 
 pub(super) const ADVICE: &[Advice] = &[
     Advice {
@@ -52,6 +56,20 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         Some(seen) if overdue >= OVERDUE_STEPS => Answer::Suspect(Need::Steps, standstill(seen)),
         Some(seen) => Answer::Suspect(Need::Steps, standstill(seen).unless_warming_up()),
         None => Answer::Pass,
+    }
+}
+
+/// In half precision a tensor can move in every step while most of its elements stand still for ever.
+pub(super) fn judge_share(case: &Case<'_>) -> Answer {
+    match case.facts.moved_share {
+        Some((share, steps)) if share < LEAST_LIVE_SHARE && steps < SHARE_STEPS => {
+            Answer::Undecided(Need::Steps, None)
+        }
+        Some((share, _)) if share < LEAST_LIVE_SHARE => {
+            let detail = format!("no step changed over {:.0}% of its elements", 100.0 * share);
+            Answer::Suspect(Need::Steps, Failure::new(Verdict::RoundedAway, detail).unless_warming_up())
+        }
+        _ => Answer::Pass,
     }
 }
 

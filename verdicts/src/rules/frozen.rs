@@ -12,6 +12,9 @@ pub(super) const ADVICE: &[Advice] = &[Advice {
 }];
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
+    if case.facts.has_moved_while_frozen {
+        return fail(Verdict::FrozenMoved, "it was frozen on the way, and the optimizer went on moving it");
+    }
     if case.facts.has_changed != Some(true) || case.param.is_exempt(Verdict::Averaged) {
         return Answer::Pass;
     }

@@ -24,6 +24,7 @@ pub(crate) mod slope;
 mod staged;
 mod start;
 mod tracked;
+mod withheld;
 
 use answer::Advice;
 pub(crate) use answer::Answer;
@@ -45,6 +46,8 @@ pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
             kept::judge,
             lasting::judge_standstill,
             lasting::judge,
+            applied::judge_share,
+            own_step::judge,
             frozen::judge,
         ];
     }
@@ -55,6 +58,7 @@ pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
         staged::judge,
         tracked::judge,
         finite::judge,
+        withheld::judge,
         reached::judge,
         ranks::judge,
         reference::judge,
@@ -62,6 +66,7 @@ pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
         slope::judge,
         slices::judge,
         applied::judge,
+        applied::judge_share,
         kept::judge,
         downhill::judge,
         lasting::judge_standstill,
@@ -74,7 +79,12 @@ pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
 
 /// The failures of the whole run, at most one of each kind.
 pub(crate) fn of_run(steps: &[StepObservation], facts: &RunFacts) -> Vec<Finding> {
-    let mut all = vec![listed::judge(facts), loss::judge_live(facts), ranks::judge_live(facts)];
+    let mut all = vec![
+        listed::judge(facts),
+        loss::judge_live(facts),
+        ranks::judge_live(facts),
+        own_step::judge_clipping(facts),
+    ];
     for step in steps {
         all.extend([loss::judge(step), ranks::judge_step(step), recomputed::judge_step(step)]);
     }

@@ -3,8 +3,12 @@
 
 use super::answer::{Advice, Answer, fail};
 use super::case::Case;
-use crate::Verdict;
-use crate::facts::Departure;
+use crate::facts::{Departure, RunFacts};
+use crate::{Finding, Verdict};
+
+/// One such step may be left over from a trial before the loop.
+const UNCLEARED_STEPS: usize = 2;
+const IDLE_CLIPS: usize = 3;
 
 pub(super) const ADVICE: &[Advice] = &[Advice {
     verdict: Verdict::WrongStep,
@@ -20,6 +24,9 @@ impl Departure {
 }
 
 pub(super) fn judge(case: &Case<'_>) -> Answer {
+    if case.facts.uncleared_steps >= UNCLEARED_STEPS {
+        return fail(Verdict::WrongStep, "a step gets the gradient of the step before on top of its own");
+    }
     match case.facts.departure.filter(Departure::is_wrong) {
         None => Answer::Pass,
         Some(Departure { stands_still: true, .. }) => {
@@ -30,4 +37,9 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
             format!("in step {step} its update differs from the optimizer's by {:.0}%", 100.0 * error),
         ),
     }
+}
+
+pub(super) fn judge_clipping(facts: &RunFacts) -> Option<Finding> {
+    let detail = "the gradients are not clipped, since the call that should clip them gets none";
+    (facts.idle_clips >= IDLE_CLIPS).then(|| Finding::of_cell(Verdict::WrongStep, detail))
 }

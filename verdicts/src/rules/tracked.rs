@@ -11,6 +11,11 @@ pub(super) const ADVICE: &[Advice] = &[
         fix: "keep one parameter and use it twice in the forward pass, or initialise each on its own",
     },
     Advice {
+        verdict: Verdict::BrokenTie,
+        cause: "the model was moved or loaded in a way that gives each place a new tensor",
+        fix: "tie the two again after that, and before the optimizer is made",
+    },
+    Advice {
         verdict: Verdict::Untracked,
         cause: "the weight was frozen, imported as a constant, moved with `to_device`, or cast after it was built",
         fix: "move the model with `fork`, and make the weight trainable last, as `Techniques::train` does",
@@ -26,5 +31,10 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
     if case.facts.shares_id {
         return fail(Verdict::SharedId, "another trainable parameter has the same id");
     }
-    Answer::Pass
+    match &case.facts.lost_tie {
+        Some(other) => {
+            fail(Verdict::BrokenTie, format!("it was one tensor with `{other}`, and now each has its own"))
+        }
+        None => Answer::Pass,
+    }
 }

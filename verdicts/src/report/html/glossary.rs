@@ -104,6 +104,7 @@ pub(super) fn meaning(verdict: Verdict) -> &'static str {
         Verdict::SharedId => {
             "Two trainable tensors are clones of one, and the optimizer updates only the first."
         }
+        Verdict::BrokenTie => "Two parameters were one tensor, and now train apart.",
         Verdict::Untracked => "The tensor should train, but autodiff does not track it.",
         Verdict::NoGradient => "The tensor should train, but the loss does not reach it.",
         Verdict::NonFinite => "A weight, a gradient or the loss holds an infinity or a NaN.",

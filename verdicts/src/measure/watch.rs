@@ -1,11 +1,8 @@
-//! What a monitor measures on one parameter that should train.
-
-use gradzoo_ops::{AnyTensor, stats};
-use gradzoo_verdicts::observation::{Effect, Observation, Signal, Update};
+//! What is measured on one parameter that should train.
 
 use super::sample::{Pace, Rates, Sample};
-use crate::movement::spacing;
-use crate::tensors::pick;
+use super::values::Values;
+use crate::observation::{Effect, Observation, Signal, Update};
 
 /// The share of one update that optimizers usually carry over into the next.
 const MOMENTUM: f64 = 0.9;
@@ -13,6 +10,8 @@ const MOMENTUM: f64 = 0.9;
 const NOISY_PASSES: usize = 4;
 /// It then stays so until it is this many times as large.
 const ABOVE_NOISE: f64 = 100.0;
+/// A share of fewer elements says little.
+const LEAST_SAMPLES: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -27,6 +26,7 @@ pub(super) struct Watch {
     has_trained: bool,
     noisy_passes: usize,
     largest_noise: f64,
+    moved_share: Option<f64>,
     first_hash: Option<u128>,
     /// The hash of the weight after the last step that was watched, if that did not change it.
     resting_hash: Option<u128>,
@@ -63,8 +63,8 @@ impl Watch {
     }
 
     /// Forgets the gradients so far. If the last step moved the weight, it says whether that has been kept.
-    pub(super) fn begin_step(&mut self, weight: &AnyTensor) -> Option<bool> {
-        let hash = stats::fingerprint(weight);
+    pub(super) fn begin_step(&mut self, weight: &impl Values) -> Option<bool> {
+        let hash = weight.fingerprint();
         self.first_hash.get_or_insert(hash);
         self.step = Step { hash: Some(hash), ..Step::default() };
         let last = self.last.as_ref()?;
@@ -74,8 +74,8 @@ impl Watch {
     /// Takes the gradient of one backward pass, which `is_faint` beside the others, and says what it amounts to.
     pub(super) fn see(
         &mut self,
-        weight: &AnyTensor,
-        gradient: &AnyTensor,
+        weight: &impl Values,
+        gradient: &impl Values,
         norm: f64,
         is_faint: bool,
     ) -> Signal {
@@ -106,24 +106,34 @@ impl Watch {
         signal
     }
 
-    pub(super) fn is_as_at_first(&self, weight: &AnyTensor) -> bool {
-        self.first_hash == Some(stats::fingerprint(weight))
+    /// Where the last step's gradient was large, if that step moved the weight.
+    pub(super) fn last_places(&self) -> &[usize] {
+        self.last.as_ref().map_or(&[], |last| &last.places)
+    }
+
+    /// Of the elements that were sampled in the last step that moved it, the share that changed.
+    pub(super) fn moved_share(&self) -> Option<f64> {
+        self.moved_share
+    }
+
+    pub(super) fn is_as_at_first(&self, weight: &impl Values) -> bool {
+        self.first_hash == Some(weight.fingerprint())
     }
 
     /// Whether `weight` is no longer what it was when this step began.
-    pub(super) fn has_changed(&self, weight: &AnyTensor) -> bool {
-        self.step.hash.is_some_and(|hash| hash != stats::fingerprint(weight))
+    pub(super) fn has_changed(&self, weight: &impl Values) -> bool {
+        self.step.hash.is_some_and(|hash| hash != weight.fingerprint())
     }
 
     /// Whether `weight` has changed since a step in which it stood still.
-    pub(super) fn has_moved_unseen(&self, weight: &AnyTensor) -> bool {
-        self.resting_hash.is_some_and(|hash| hash != stats::fingerprint(weight))
+    pub(super) fn has_moved_unseen(&self, weight: &impl Values) -> bool {
+        self.resting_hash.is_some_and(|hash| hash != weight.fingerprint())
     }
 
     /// What this step has shown, now that it has left this `weight`. Nothing, if that has been told before.
     ///
     /// The gradients of a weight that has not changed are kept, since another optimizer may take them yet.
-    pub(super) fn end_step(&mut self, weight: &AnyTensor, rates: Rates) -> Option<Observation> {
+    pub(super) fn end_step(&mut self, weight: &impl Values, rates: Rates) -> Option<Observation> {
         let hash = self.step.hash?;
         let mut update = Update {
             is_finite: true,
@@ -136,7 +146,7 @@ impl Watch {
             agreement_of_change: None,
             agreement_of_turn: None,
         };
-        update.is_finite = !update.has_changed || stats::norm(weight).is_finite();
+        update.is_finite = !update.has_changed || weight.is_finite();
         self.last = self.measure(weight, hash, rates, &mut update);
         self.resting_hash = (!update.has_changed).then_some(hash);
         let Step { signal, gradient_norm, .. } = self.step;
@@ -149,28 +159,30 @@ impl Watch {
     /// Fills in what the sample shows. If the step has moved it, it returns what the next one is compared with.
     fn measure(
         &mut self,
-        weight: &AnyTensor,
+        weight: &impl Values,
         hash: u128,
         rates: Rates,
         update: &mut Update,
     ) -> Option<LastStep> {
         let sample = self.step.sample.as_ref()?;
-        let after = if update.has_changed { pick(weight, &sample.places) } else { sample.before.clone() };
+        let after = if update.has_changed { weight.pick(&sample.places) } else { sample.before.clone() };
         let moves: Vec<_> = after.iter().zip(&sample.before).map(|(after, before)| after - before).collect();
         update.size = Some(length(&moves) / length(&sample.before));
         update.only_shrinks = sample.only_shrinks(&moves);
         update.agreement = sample.agreement(&moves);
-        update.effect = sample.effect(&after, weight.dtype(), rates.now, update.agreement);
+        update.effect = sample.effect(&after, weight.float(), rates.now, update.agreement);
         let is_at_a_bound = self.has_trained && sample.is_at_a_bound();
         if update.effect != Effect::Moved {
-            update.is_overdue = sample.must_show(rates.now, weight.dtype());
-            if is_at_a_bound || sample.has_faded(self.pace, rates, weight.dtype()) {
+            update.is_overdue = sample.must_show(rates.now, weight.float());
+            if is_at_a_bound || sample.has_faded(self.pace, rates, weight.float()) {
                 update.effect = Effect::Faded;
             }
             if after == sample.before {
                 return None;
             }
         }
+        let moved = moves.iter().filter(|&&own| own != 0.0).count();
+        self.moved_share = (moves.len() >= LEAST_SAMPLES).then(|| moved as f64 / moves.len() as f64);
         let mut own = None;
         if rates.now > 0.0 {
             let new: Vec<_> = moves.iter().map(|own| own / rates.now).collect();
@@ -179,7 +191,7 @@ impl Watch {
                 let change: Vec<_> = new.iter().zip(&last).map(|(new, last)| new - MOMENTUM * last).collect();
                 update.agreement_of_change = sample.agreement(&change);
                 let beyond_rounding = |((new, last), value): ((&f64, &f64), &f64)| {
-                    let rounding = 4.0 * spacing(*value, weight.dtype()) / rates.now;
+                    let rounding = 4.0 * weight.float().spacing(*value) / rates.now;
                     if (new - last).abs() > rounding { new - last } else { 0.0 }
                 };
                 let turn: Vec<_> = new.iter().zip(&last).zip(&after).map(beyond_rounding).collect();

@@ -2,10 +2,9 @@
 
 use std::collections::HashSet;
 
-use gradzoo_verdicts::Judge;
-use gradzoo_verdicts::names::layer_of;
-
-use crate::roles::{self, kind_of};
+use super::roles::{self, kind_of};
+use crate::Judge;
+use crate::names::layer_of;
 
 #[derive(Default)]
 pub(super) struct Peers {

@@ -1,11 +1,7 @@
 //! A few elements of a weight and of its gradients, which show what a step did to it.
 
-use burn::tensor::{DType, Tensor};
-use gradzoo_ops::AnyTensor;
-use gradzoo_verdicts::observation::{Agreement, Effect};
-
-use crate::movement::spacing;
-use crate::tensors::{self, FEW, pick};
+use super::values::{Float, Values};
+use crate::observation::{Agreement, Effect};
 
 /// How many elements are kept.
 const SAMPLES: usize = 256;
@@ -14,9 +10,9 @@ const DECAYED: f64 = 16.0;
 
 /// The least update that can be told from rounding and weight decay, around this `value`. In half precision sound
 /// updates are only a few spacings.
-fn least_update(value: f64, dtype: DType) -> f64 {
-    let spacings = if matches!(dtype, DType::F16 | DType::BF16) { 2.0 } else { 16.0 };
-    spacings * spacing(value, dtype)
+fn least_update(value: f64, float: Float) -> f64 {
+    let spacings = if float.is_half() { 2.0 } else { 16.0 };
+    spacings * float.spacing(value)
 }
 
 /// One step's values at the places where its gradient is largest.
@@ -46,18 +42,18 @@ pub(super) struct Rates {
 
 impl Sample {
     /// At the `earlier` places, unless the gradient is zero in all of them.
-    pub(super) fn new(weight: &AnyTensor, gradient: &AnyTensor, earlier: Option<&[usize]>) -> Self {
-        let kept = earlier.map(|places| (places.to_vec(), pick(gradient, places)));
+    pub(super) fn new(weight: &impl Values, gradient: &impl Values, earlier: Option<&[usize]>) -> Self {
+        let kept = earlier.map(|places| (places.to_vec(), gradient.pick(places)));
         let (places, own) = match kept {
             Some((places, own)) if largest(&own) > 0.0 => (places, own),
-            _ => largest_of_stretches(gradient),
+            _ => gradient.peaks(SAMPLES).into_iter().filter(|&(_, value)| value != 0.0).unzip(),
         };
-        Self { before: pick(weight, &places), places, first: own.clone(), last: own.clone(), sum: own }
+        Self { before: weight.pick(&places), places, first: own.clone(), last: own.clone(), sum: own }
     }
 
     /// Adds a later backward pass of the same step.
-    pub(super) fn add(&mut self, gradient: &AnyTensor) {
-        self.last = pick(gradient, &self.places);
+    pub(super) fn add(&mut self, gradient: &impl Values) {
+        self.last = gradient.pick(&self.places);
         for (sum, own) in self.sum.iter_mut().zip(&self.last) {
             *sum += own;
         }
@@ -78,20 +74,20 @@ impl Sample {
     }
 
     /// Whether a step at its last `pace` would hardly show now.
-    pub(super) fn has_faded(&self, pace: Option<Pace>, rates: Rates, dtype: DType) -> bool {
+    pub(super) fn has_faded(&self, pace: Option<Pace>, rates: Rates, float: Float) -> bool {
         let Some(pace) = pace else {
             // Adam's updates are down to a tenth of its rate.
-            let is_small = rates.now < 4.0 * least_update(largest(&self.before), dtype);
+            let is_small = rates.now < 4.0 * least_update(largest(&self.before), float);
             return rates.now > 0.0 && is_small && DECAYED * rates.now <= rates.before_resuming;
         };
         // SGD's update shrinks with the gradient at once, and Adam's until it has forgotten the larger ones.
         let expected = pace.distance * rates.now * (largest(&self.sum) / pace.gradient).min(1.0);
-        rates.now > 0.0 && expected < least_update(largest(&self.before), dtype)
+        rates.now > 0.0 && expected < least_update(largest(&self.before), float)
     }
 
     /// Whether both SGD and Adam would move it visibly at this `rate`.
-    pub(super) fn must_show(&self, rate: f64, dtype: DType) -> bool {
-        rate * largest(&self.sum).min(1.0) > least_update(largest(&self.before), dtype)
+    pub(super) fn must_show(&self, rate: f64, float: Float) -> bool {
+        rate * largest(&self.sum).min(1.0) > least_update(largest(&self.before), float)
     }
 
     /// Whether all elements are of one size and pushed outward, as where weights are clipped.
@@ -107,13 +103,13 @@ impl Sample {
     pub(super) fn effect(
         &self,
         after: &[f64],
-        dtype: DType,
+        float: Float,
         rate: f64,
         agreement: Option<Agreement>,
     ) -> Effect {
         if self.before == after {
             // Adam's steps are about as large as the learning rate.
-            let is_below = rate > 0.0 && self.before.iter().all(|&value| rate < spacing(value, dtype) / 4.0);
+            let is_below = rate > 0.0 && self.before.iter().all(|&value| rate < float.spacing(value) / 4.0);
             return if is_below { Effect::BelowSpacing } else { Effect::None };
         }
         let pairs = || self.before.iter().copied().zip(after.iter().copied());
@@ -126,7 +122,7 @@ impl Sample {
         // Weight decay takes one share of every element. The product may be rounded twice.
         let (mut least, mut most) = (0.0, f64::INFINITY);
         for (was, now) in pairs().filter(|&(was, _)| was != 0.0) {
-            let (share, error) = (1.0 - now / was, 2.0 * spacing(was, dtype) / was.abs());
+            let (share, error) = (1.0 - now / was, 2.0 * float.spacing(was) / was.abs());
             (least, most) = ((share - error).max(least), (share + error).min(most));
         }
         if least <= most { Effect::LikeDecay(least / rate, most / rate) } else { Effect::Moved }
@@ -137,30 +133,6 @@ impl Sample {
         Agreement::of(self.before.iter().copied().zip(moves.iter().copied()))
             .is_some_and(|own| own.score > 0.9)
     }
-}
-
-/// The place and the value of the largest element in each of some stretches, unless that is zero.
-fn largest_of_stretches(gradient: &AnyTensor) -> (Vec<usize>, Vec<f64>) {
-    let elements: usize = gradient.shape().iter().product();
-    let stretch = elements.div_ceil(SAMPLES);
-    let found: Vec<_> = if elements <= FEW {
-        let all = tensors::values(gradient);
-        let largest_from = |start: usize| {
-            (start..elements.min(start + stretch)).max_by(|&a, &b| all[a].abs().total_cmp(&all[b].abs()))
-        };
-        (0..elements).step_by(stretch).filter_map(largest_from).map(|at| (at, all[at])).collect()
-    } else {
-        let (sizes, count) = (gradient.without_autodiff().flatten().abs(), elements.div_ceil(stretch));
-        let mut parts = vec![sizes.clone()];
-        if count * stretch > elements {
-            parts.push(sizes.narrow(0, 0, count * stretch - elements).zeros_like());
-        }
-        let offsets = Tensor::cat(parts, 0).reshape([count, stretch]).argmax(1).into_data();
-        let place = |(index, offset): (usize, i64)| (index * stretch + offset as usize).min(elements - 1);
-        let places: Vec<_> = offsets.iter::<i64>().enumerate().map(place).collect();
-        places.iter().copied().zip(pick(gradient, &places)).collect()
-    };
-    found.into_iter().filter(|&(_, value)| value != 0.0).unzip()
 }
 
 fn largest(values: &[f64]) -> f64 {
