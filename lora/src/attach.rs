@@ -81,6 +81,19 @@ impl Lora {
         Ok(Self::of(Source::Stored(Arc::new(Stored::open(path)?))))
     }
 
+    /// The files that its tensors are in.
+    pub fn files(&self) -> Vec<&Path> {
+        match &self.source {
+            Source::New { .. } => Vec::new(),
+            Source::Stored(stored) => stored.files(),
+        }
+    }
+
+    /// Whether it began as a part of the weights, as PiSSA and OLoRA do. It then needs them as they were.
+    pub fn is_residual(&self) -> bool {
+        matches!(&self.source, Source::Stored(stored) if stored.is_residual())
+    }
+
     fn of(source: Source) -> Self {
         Self { component: String::new(), targets: Vec::new(), source, strength: 1.0, is_lenient: false }
     }

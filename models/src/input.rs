@@ -52,6 +52,8 @@ pub(crate) fn check_shape<const D: usize>(
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tokens {
     rows: Vec<Vec<usize>>,
+    /// The ids that are never taken for a prompt's end.
+    unpooled: Vec<usize>,
 }
 
 impl Tokens {
@@ -60,13 +62,20 @@ impl Tokens {
         let rows: Vec<_> = rows.into_iter().map(|row| row.as_ref().to_vec()).collect();
         let lengths: Vec<_> = rows.iter().map(Vec::len).collect();
         match lengths.first() {
-            Some(&first) if first > 0 && lengths.iter().all(|&length| length == first) => Ok(Self { rows }),
+            Some(&first) if first > 0 && lengths.iter().all(|&length| length == first) => {
+                Ok(Self { rows, unpooled: Vec::new() })
+            }
             _ => Err(InputError::new(
                 "input_ids",
                 "rows of one length above zero",
                 format!("the lengths {lengths:?}"),
             )),
         }
+    }
+
+    /// The same, but the pooled vector is never taken at one of these added `ids`, as in the web UIs.
+    pub fn pooling_past(self, ids: Vec<usize>) -> Self {
+        Self { unpooled: ids, ..self }
     }
 
     /// `[B, L]`.
@@ -77,7 +86,9 @@ impl Tokens {
     /// For each prompt, the first place of `end_token`, or without one of its largest id, which may be an added token's.
     pub(crate) fn ends(&self, end_token: Option<usize>) -> Result<Vec<usize>, InputError> {
         let end = |(prompt, row): (usize, &Vec<usize>)| {
-            let token = end_token.or_else(|| row.iter().copied().max()).unwrap_or_default();
+            let token = end_token
+                .or_else(|| row.iter().copied().filter(|id| !self.unpooled.contains(id)).max())
+                .unwrap_or_default();
             row.iter().position(|&id| id == token).or(end_token.is_none().then_some(0)).ok_or_else(|| {
                 let expected = format!("the end token, {token}, in every prompt");
                 InputError::new("input_ids", expected, format!("none in prompt {prompt}"))

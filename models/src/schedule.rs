@@ -139,8 +139,13 @@ impl NoiseSchedule {
         Self { json: self.json.with("use_karras_sigmas", true), ..self.clone() }
     }
 
+    /// The same for the scheduler `class` of diffusers, if that noises in the same way.
+    pub fn with_class(&self, class: &str) -> Option<Self> {
+        Self::parse(self.json.with("_class_name", class)).ok()
+    }
+
     /// The scheduler that its file names, such as `PNDM`. Without a name that is `DDIM`.
-    pub(crate) fn scheduler(&self) -> &str {
+    pub fn scheduler(&self) -> &str {
         scheduler_of(&self.json)
     }
 

@@ -82,7 +82,7 @@ impl SingleFile {
         if self.has_mark("v_pred") {
             return Ok(Some(true));
         }
-        let of_trainer = self.0.metadata("ss_v_parameterization").map(|flag| flag == "True");
+        let of_trainer = self.flag("ss_v_parameterization");
         let of_architecture = match self.0.metadata("modelspec.architecture") {
             Some("stable-diffusion-v2-768-v") => Some(true),
             Some("stable-diffusion-v2-512") => Some(false),
@@ -93,7 +93,12 @@ impl SingleFile {
 
     /// Whether it was trained with no signal left at the last timestep.
     pub(crate) fn has_zero_snr(&self) -> bool {
-        self.has_mark("ztsnr") || self.0.metadata("ss_zero_terminal_snr") == Some("True")
+        self.has_mark("ztsnr") || self.flag("ss_zero_terminal_snr") == Some(true)
+    }
+
+    /// What a trainer's `True` or `False` in the metadata says. Any other text says nothing.
+    fn flag(&self, key: &str) -> Option<bool> {
+        self.0.metadata(key)?.to_lowercase().parse().ok()
     }
 
     /// The shape of the mid block's cross-attention keys, `[channels, context]`, which tells the published UNets apart.

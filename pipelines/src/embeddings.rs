@@ -34,11 +34,17 @@ impl Pipeline {
         let file = TensorFile::open_any(&path)?;
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let keys: Vec<_> = file.names().collect();
-        if keys.iter().any(|key| WEB_UI.iter().any(|own| key.starts_with(own))) {
+        if keys.iter().any(|key| WEB_UI.contains(key) || key.starts_with(WEB_UI[3])) {
             let stored = file
                 .metadata("name")
                 .filter(|name| !name.trim().is_empty() && !name.eq_ignore_ascii_case(&stem));
-            let stored = stored.filter(|name| !self.prompter.tokenizers[0].has_added(name));
+            let tokenizer = &self.prompter.tokenizers[0];
+            if tokenizer.has_added(&stem) {
+                let found =
+                    format!("`{stem}`, which an earlier embedding has as its name; give this one first");
+                return Err(FileError::malformed(&path, "a file with the name of a new token", found).into());
+            }
+            let stored = stored.filter(|name| !(tokenizer.has_added(name) || tokenizer.has_word(name)));
             let names: Vec<_> = [stem.as_str()].into_iter().chain(stored).collect();
             let rows = self.web_ui_rows(&file, "", &keys)?;
             return self.with_stored_token(&names, Spelling::Words, rows, Some(&path));

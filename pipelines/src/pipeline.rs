@@ -7,7 +7,7 @@ use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_families::{AnyFamily, Family};
 use gradzoo_lora::Lora;
-use gradzoo_models::{StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
+use gradzoo_models::{NoiseSchedule, StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
 use gradzoo_ops::{Precision, Rng, devices, params};
 use serde_json::json;
@@ -35,6 +35,7 @@ pub struct Pipeline {
     pub(crate) has_zero_negative: Option<bool>,
     pub(crate) notes: Vec<String>,
     pub(crate) embedded: Vec<Embedded>,
+    pub(crate) is_adapted: bool,
 }
 
 /// A token that the user has added from a file.
@@ -69,6 +70,15 @@ impl Pipeline {
             let schedule = config.schedule().predicting_velocity(velocity);
             config = config.with_schedule(schedule);
         } else if !folder.states_prediction() {
+            let sidecar = source.model.with_extension("yaml");
+            if source.model.is_file() && sidecar.exists() {
+                let found = format!("none, and {} is not read", sidecar.display());
+                return refuse(
+                    "prediction_type",
+                    "v_prediction if the YAML file has `parameterization: v`, else epsilon",
+                    found,
+                );
+            }
             if family.prediction_varies() {
                 let expected =
                     "epsilon for a base model of Stable Diffusion 2, or v_prediction for one of 768 pixels";
@@ -104,6 +114,9 @@ impl Pipeline {
             has_zero_negative =
                 JsonFile::open(&index)?.get(ZERO_NEGATIVE, "true or false")?.or(has_zero_negative);
         }
+        if index.exists() {
+            notes.extend(compare_schedulers(&JsonFile::open(&index)?, config.schedule())?);
+        }
         if !source.random_weights {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
         }
@@ -116,6 +129,7 @@ impl Pipeline {
             has_zero_negative,
             notes,
             embedded: Vec::new(),
+            is_adapted: false,
         })
     }
 
@@ -133,8 +147,12 @@ impl Pipeline {
     ///
     /// Embeddings that are bundled with them are added. Layers that a text encoder lacks get a [note](Self::notes).
     pub fn with_adapters(mut self, path: &Path, strength: f64) -> Result<Self, PipelineError> {
-        let (model, matches) =
-            Lora::from_path(path)?.lenient().strength(strength).attach(self.model, &Rng::new(0))?;
+        let lora = Lora::from_path(path)?.lenient().strength(strength);
+        if std::mem::replace(&mut self.is_adapted, true) && lora.is_residual() {
+            let expected = "PiSSA or OLoRA as the first adapter, since it needs the weights as they were";
+            return Err(FileError::malformed(path, expected, "another before it").into());
+        }
+        let (model, matches) = lora.attach(self.model, &Rng::new(0))?;
         self.model = gradzoo_lora::merge(model)?;
         let layers: BTreeSet<_> = matches.left_out().iter().map(|key| layer_in(key)).collect();
         if !layers.is_empty() {
@@ -145,7 +163,7 @@ impl Pipeline {
                 layers.len()
             ));
         }
-        if path.is_file() { self.with_bundled_embeddings(path) } else { Ok(self) }
+        lora.files().into_iter().try_fold(self, Self::with_bundled_embeddings)
     }
 
     /// Writes a diffusers folder, each file atomically.
@@ -204,6 +222,20 @@ impl Pipeline {
 /// An adapter's key without the name of its part.
 fn layer_in(key: &str) -> &str {
     key.rfind(".lora").map_or(key.trim_end_matches(".alpha"), |end| &key[..end])
+}
+
+/// A note, if `model_index.json` names another scheduler than the scheduler's own config does.
+fn compare_schedulers(index: &JsonFile, schedule: &NoiseSchedule) -> Result<Option<String>, FileError> {
+    let Some(class) = index.keys().get("scheduler").and_then(|entry| entry.get(1)?.as_str()) else {
+        return Ok(None);
+    };
+    let Some(other) = schedule.with_class(class) else {
+        return Err(index.refuse("scheduler", "a scheduler of DDPM's kind, which its config fits"));
+    };
+    let (own, other) = (schedule.scheduler(), other.scheduler());
+    Ok((own != other).then(|| {
+        format!("`model_index.json` names {other}, which diffusers would take, and the scheduler's config {own}, which is taken without a --sampler")
+    }))
 }
 
 fn check_components(root: &Path, config: &StableDiffusionConfig, vae: &VaeConfig) -> Result<(), FileError> {

@@ -26,7 +26,7 @@ impl Prompter {
         for tokenizer in &self.tokenizers {
             let rows: Vec<_> =
                 texts.iter().map(|text| tokenizer.encode(text, self.positions)).collect::<Result<_, _>>()?;
-            tokens.push(Tokens::new(rows)?);
+            tokens.push(Tokens::new(rows)?.pooling_past(tokenizer.ids_of_web_uis()));
         }
         Ok(Prompt::new(
             tokens,

@@ -1,4 +1,4 @@
-"""Where a run gets its events from: PyTorch's global hooks, and wrappers around four of its functions.
+"""Where a run gets its events from: PyTorch's global hooks, and wrappers around a few functions.
 
 Each wrapper calls the original with the same arguments. An error of the watcher's own ends the watching and nothing
 else.
@@ -33,7 +33,7 @@ class Hooks:
         self._run, self._on_progress = run, on_progress
         self._undo = contextlib.ExitStack()
         self._lock = threading.RLock()
-        self._is_busy = self._is_in_backward = False
+        self._is_busy = self._is_in_backward = self._has_accelerate = False
         self._is_on = True
         # For the step that is under way: how often it has evaluated its closure. None if it is not measured.
         self._evaluations: int | None = None
@@ -47,7 +47,7 @@ class Hooks:
         enter(registry.register_module_module_registration_hook(self._guarded(run.ties.on_layer)))
         self._wrap(torch.autograd, "backward", self._backward)
         self._wrap(torch.amp.GradScaler, "step", self._scaled_step)
-        for name in ["clip_grad_norm_", "clip_grad_value_"]:
+        for name in ["clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"]:
             self._wrap(nn.utils, name, self._clip)
             self._wrap(nn.utils.clip_grad, name, self._clip)
 
@@ -88,7 +88,8 @@ class Hooks:
         return guarded
 
     def _wrap(self, owner: object, name: str, wrapper: Function) -> None:
-        original = getattr(owner, name)
+        if (original := getattr(owner, name, None)) is None:
+            return
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -104,6 +105,7 @@ class Hooks:
         watching = contextlib.ExitStack()
         with self.guard():
             self._run.release()
+            self._wrap_accelerate()
             watching.enter_context(self._run.backward(tensors if isinstance(tensors, list | tuple) else [tensors]))
         self._is_in_backward = True
         try:
@@ -173,6 +175,16 @@ class Hooks:
         # PyTorch has a warning of its own for a generator.
         is_generator = isinstance(parameters, types.GeneratorType)
         return original((own for own in tensors) if is_generator else tensors, *args, **kwargs)
+
+    def _wrap_accelerate(self) -> None:
+        """It calls none of PyTorch's clipping functions if it is given nothing."""
+
+        def clip(original: Function, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._clip(functools.partial(original, accelerator), *args, **kwargs)
+
+        if not self._has_accelerate and (module := sys.modules.get("accelerate.accelerator")):
+            self._has_accelerate = True
+            self._wrap(module.Accelerator, "clip_grad_norm_", clip)
 
     def _release(self) -> None:
         # The collector may call this in the middle of anything. The next backward pass then does it.

@@ -7,6 +7,7 @@ import gradzoo
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import nn
 
 ALL = ["0.bias", "0.weight", "2.bias", "2.weight"]
@@ -67,10 +68,14 @@ def never_backward():
         optimizer.step()
 
 
-def clips_a_spent_iterator():
+def clips_a_spent_iterator(clip=lambda *arguments: nn.utils.clip_grad_norm_(*arguments)):
     model = network()
     parameters = filter(lambda own: own.requires_grad, model.parameters())
-    train(model, adam(parameters), before_step=lambda: nn.utils.clip_grad_norm_(parameters, 1.0))
+    train(model, adam(parameters), before_step=lambda: clip(parameters, 1.0))
+
+
+def clip_by_accelerate(*arguments):
+    Accelerator(cpu=True).clip_grad_norm_(*arguments)
 
 
 def clips_after_the_step():
@@ -176,6 +181,7 @@ FAULTS = {
     "never stepped": (never_stepped, {"not-applied": ALL}),
     "never backward": (never_backward, {"no-gradient": ALL}),
     "spent iterator": (clips_a_spent_iterator, {"wrong-step": []}),
+    "spent in accelerate": (lambda: clips_a_spent_iterator(clip_by_accelerate), {"wrong-step": []}),
     "late clipping": (clips_after_the_step, {"wrong-step": []}),
     "replaced head": (head_replaced_after_the_optimizer, {"not-applied": LAST}),
     "late unfreezing": (unfrozen_after_the_optimizer, {"not-applied": FIRST}),

@@ -68,6 +68,14 @@ impl Stored {
         Ok(Self(vec![Source::of_peft(folder, String::new())?]))
     }
 
+    pub(crate) fn files(&self) -> Vec<&Path> {
+        self.0.iter().map(|source| source.tensors.path()).collect()
+    }
+
+    pub(crate) fn is_residual(&self) -> bool {
+        self.0.iter().flat_map(|source| source.settings.values()).any(|settings| settings.residual.is_some())
+    }
+
     /// The factors of those `layers` of `component` that have some.
     ///
     /// With `is_lenient` it also returns the keys that it has left out, where it would otherwise refuse them.
@@ -88,9 +96,10 @@ impl Stored {
                     |encoder| layers.iter().any(|layer| split_component(&layer.path).0 == Some(encoder));
                 let encoder_of =
                     |key: &str| keys::text_encoder_of(&format!("{}{}", source.prefix, keys::parse(key)?.0));
-                left_out.extend(
-                    unused.extract_if(.., |key| encoder_of(key).is_some_and(is_there)).map(String::from),
-                );
+                // An encoder has its tables, so an adapter on one of those would change the result.
+                let is_lacking =
+                    |key: &str| encoder_of(key).is_some_and(is_there) && !key.contains("_embedding");
+                left_out.extend(unused.extract_if(.., |key| is_lacking(key)).map(String::from));
             }
             if !unused.is_empty() {
                 let mismatches = unused.into_iter().map(|key| Mismatch::Unused(key.to_owned())).collect();

@@ -86,7 +86,7 @@ impl Settings {
 fn residual(json: &JsonFile) -> Result<Option<Residual>, FileError> {
     let Some(Value::String(start)) = json.keys().get("init_lora_weights") else { return Ok(None) };
     match start.to_lowercase().as_str() {
-        "gaussian" | "eva" | "orthogonal" => Ok(None),
+        "gaussian" | "eva" | "mica" | "nora" | "orthogonal" => Ok(None),
         "pissa" => Ok(Some(Residual::Pissa)),
         "olora" => Ok(Some(Residual::Olora)),
         _ => {

@@ -1,7 +1,6 @@
 //! PNDM: a linear multistep method, which starts with Runge-Kutta steps unless `skip_prk_steps` is set.
 
 use gradzoo_ops::files::FileError;
-use serde_json::json;
 
 use super::mix::{Mix, Step, output, state};
 use super::plan::{Level, Plan};
@@ -26,7 +25,11 @@ struct Pndm<'a> {
 
 pub(super) fn pndm(plan: &Plan<'_>) -> Result<Vec<Step>, FileError> {
     // diffusers' PNDM would ignore it, and sample on another schedule than the model has learnt.
-    plan.schedule.json.only("rescale_betas_zero_snr", &[json!(false)])?;
+    if plan.flag("rescale_betas_zero_snr", false)? {
+        let expected =
+            "false, and no `ztsnr` mark in the model, for PNDM; `--sampler euler` and `ddim` follow both";
+        return Err(plan.schedule.json.refuse("rescale_betas_zero_snr", expected));
+    }
     let end = if plan.flag("set_alpha_to_one", false)? { Level::CLEAN } else { plan.level(0) };
     let stride = plan.schedule.timesteps() / plan.steps;
     let (timesteps, mut run) =

@@ -1,6 +1,6 @@
 //! What each picture shows: a text beside it, its row in a table, or its folder's name.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use gradzoo_ops::files::{FileError, JsonFile, read_text};
@@ -20,6 +20,7 @@ pub(crate) struct Caption {
     pub(crate) choices: Vec<String>,
     /// What a message calls it.
     pub(crate) source: PathBuf,
+    pub(super) is_of_its_folder: bool,
 }
 
 #[derive(Deserialize)]
@@ -34,13 +35,26 @@ impl Caption {
         if choices.is_empty() {
             choices.push(String::new());
         }
-        Self { choices, source: source.to_owned() }
+        Self { choices, source: source.to_owned(), is_of_its_folder: false }
     }
 
     /// All choices in one text, for a hash.
     pub(crate) fn joined(&self) -> String {
         self.choices.join(" ")
     }
+}
+
+/// The pictures that the tables of the `listing` name. What is wrong with a table shows when its captions are [`read`].
+pub(super) fn in_tables(listing: &Listing) -> HashSet<PathBuf> {
+    let mut pictures = HashSet::new();
+    for table in &listing.tables {
+        pictures.extend(rows(table).iter().flatten().filter_map(|row| picture_of(table, row).ok()));
+    }
+    pictures
+}
+
+fn picture_of(table: &Path, row: &JsonFile) -> Result<PathBuf, FileError> {
+    Ok(table.with_file_name(row.require::<String>("file_name", "a file's name")?.replace('\\', "/")))
 }
 
 /// One for each picture of the `listing` of `root`. In a table they are under this `column`.
@@ -53,8 +67,7 @@ pub(super) fn read(listing: &Listing, root: &Path, column: &str) -> Result<Vec<C
     };
     for table in listing.tables.iter().filter(is_used) {
         for row in rows(table)? {
-            let picture =
-                table.with_file_name(row.require::<String>("file_name", "a file's name")?.replace('\\', "/"));
+            let picture = picture_of(table, &row)?;
             if !picture.exists() {
                 return Err(FileError::malformed(
                     table,
@@ -69,14 +82,20 @@ pub(super) fn read(listing: &Listing, root: &Path, column: &str) -> Result<Vec<C
             }
         }
     }
+    // In the folder that the user names, a picture without a caption among others that have one is a slip.
+    let has_captions =
+        !listed.is_empty() || listing.pictures.iter().any(|own| listing.caption_file(own).is_some());
+    let may_take_its_folders_name = |picture: &Path| !has_captions || picture.parent() != Some(root);
     let mut captions = Vec::new();
     for picture in &listing.pictures {
         captions.push(if let Some(file) = listing.caption_file(picture) {
             Caption::new(lines_of(file)?, file)
         } else if let Some(choices) = listed.remove(picture) {
             Caption::new(choices, picture)
-        } else if let Some((_, name)) = counted_folder(root, picture) {
-            Caption::new(vec![name.replace('_', " ")], picture)
+        } else if let Some((_, name)) =
+            counted_folder(root, picture).filter(|_| may_take_its_folders_name(picture))
+        {
+            Caption { is_of_its_folder: true, ..Caption::new(vec![name.to_owned()], picture) }
         } else {
             let expected = format!(
                 "a caption in {}, or --instance_prompt for all pictures",

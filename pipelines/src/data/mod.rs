@@ -134,7 +134,8 @@ impl Catalogue {
         }
 
         let mut listing = list(usize::MAX)?;
-        for note in layout::keep_subjects(&data.path, &mut listing.pictures) {
+        let in_a_table = captions::in_tables(&listing);
+        for note in layout::keep_subjects(&data.path, &mut listing, &in_a_table) {
             tell(Event::Note(&note));
         }
         let captions = match prompt {
@@ -150,8 +151,9 @@ impl Catalogue {
         };
         let mut pass = Vec::new();
         for (index, picture) in listing.pictures.iter().enumerate() {
-            let repeats =
-                layout::counted_folder(&data.path, picture).map_or(1, |(repeats, _)| repeats.max(1));
+            let counted =
+                layout::counted_folder(&data.path, picture).filter(|_| !in_a_table.contains(picture));
+            let repeats = counted.map_or(1, |(repeats, _)| repeats.max(1));
             pass.extend(std::iter::repeat_n(index, repeats));
         }
         let catalogue = Self { data: data.clone(), pictures: listing.pictures, captions, pass };
@@ -175,6 +177,9 @@ impl Catalogue {
             }
         };
         note("captions that are empty", |caption| caption.joined().trim().is_empty());
+        note("pictures without a caption, which take their folder's name", |caption| {
+            caption.is_of_its_folder
+        });
         note("pictures with several captions, of which each use takes one", |caption| {
             caption.choices.len() > 1
         });

@@ -80,16 +80,25 @@ impl ClipTokenizer {
         ids: Range<usize>,
         spelling: Spelling,
     ) -> Result<Self, FileError> {
-        let lower = token.to_lowercase();
-        let is_known =
-            self.vocabulary.contains_key(&lower) || self.vocabulary.contains_key(&format!("{lower}</w>"));
-        let is_unfit = spelling == Spelling::Anywhere && (is_known || token.contains(char::is_whitespace));
+        let is_unfit =
+            spelling == Spelling::Anywhere && (self.has_word(token) || token.contains(char::is_whitespace));
         if is_unfit || token.trim().is_empty() || self.has_added(token) {
             let expected = "a new token without spaces, such as `<my-cat>`";
             return Err(FileError::value(&self.folder, token, expected, "a known or an invalid one"));
         }
         self.added.push(Added { text: token.to_owned(), ids, spelling });
         Self::build(&self.folder, self.vocabulary, self.merges, self.pad, self.added)
+    }
+
+    /// Whether it is in the vocabulary.
+    pub(crate) fn has_word(&self, token: &str) -> bool {
+        let lower = token.to_lowercase();
+        self.vocabulary.contains_key(&lower) || self.vocabulary.contains_key(&format!("{lower}</w>"))
+    }
+
+    pub(crate) fn ids_of_web_uis(&self) -> Vec<usize> {
+        let tokens = self.added.iter().filter(|added| added.spelling == Spelling::Words);
+        tokens.flat_map(|added| added.ids.clone()).collect()
     }
 
     pub(crate) fn has_added(&self, token: &str) -> bool {

@@ -102,7 +102,7 @@ impl FineTune {
     ) -> Result<(), PipelineError> {
         let (tokenizer, room, mut long) =
             (&pipeline.prompter.tokenizers[0], pipeline.prompter.room(), Vec::new());
-        for Caption { choices, source } in &catalogue.captions {
+        for Caption { choices, source, .. } in &catalogue.captions {
             for caption in choices {
                 let ids = tokenizer.first_words(caption, room + 1)?;
                 if ids.len() > room {

@@ -51,6 +51,7 @@ impl Surroundings {
             has_zero_negative: self.has_zero_negative,
             notes: Vec::new(),
             embedded: Vec::new(),
+            is_adapted: false,
         })
     }
 }

@@ -76,11 +76,36 @@ fn a_folder_of_kohyas_says_how_often_its_pictures_count_and_what_they_show() {
     (tune.steps, tune.epochs, tune.data.path) = (None, Some(1), scratch.path("data/more"));
     let events = finish(&tune);
     assert_eq!(events.iter().filter(|event| event.starts_with("Step")).count(), 6);
-    for words in
-        ["more: 2, which the numbers before their folders' names make 6", "captions that are empty: 1"]
-    {
+    for words in [
+        "more: 2, which the numbers before their folders' names make 6",
+        "captions that are empty: 1",
+        "take their folder's name: 1",
+    ] {
         assert!(events.iter().any(|event| event.contains(words)), "{events:#?}");
     }
+}
+
+#[rstest]
+#[case::splits(&["training/1.png", "testing/1.png", "validation/1.png"], "", 1)]
+#[case::nested_splits(&["set/train_images/1.png", "set/test_images/1.png", "other/test/1.png"], "", 2)]
+#[case::listed(&["0_cat/1.png", "25_fox/1.png", "masks/1.png"], "0_cat/1.png,a\n25_fox/1.png,a\nmasks/1.png,a", 3)]
+fn a_pass_has_the_pictures_that_imagefolder_would_take(
+    #[case] names: &[&str],
+    #[case] rows: &str,
+    #[case] steps: usize,
+) {
+    let scratch = Scratch::new();
+    for name in names {
+        add_pictures(&scratch, &[&format!("more/{name}")]);
+    }
+    let mut tune = scratch.tune("sd", "out");
+    if rows.is_empty() {
+        tune.data.prompt = Some("a cat".to_owned());
+    } else {
+        scratch.write("data/more/metadata.csv", &format!("file_name,text\n{rows}"));
+    }
+    (tune.steps, tune.epochs, tune.data.path) = (None, Some(1), scratch.path("data/more"));
+    assert_eq!(finish(&tune).iter().filter(|event| event.starts_with("Step")).count(), steps);
 }
 
 #[rstest]

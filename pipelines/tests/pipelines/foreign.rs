@@ -295,3 +295,32 @@ fn an_error_is_short_and_spells_out_control_characters() {
         "{message}"
     );
 }
+
+#[test]
+fn a_web_uis_embedding_is_pooled_at_the_end_and_diffusers_at_its_token() {
+    let (scratch, base) = (Scratch::new(), load(&fixture("sdxl")));
+    let widths = base.model().text_encoders().into_iter().map(|encoder| encoder.config().width());
+    let [first, second] = Vec::from_iter(widths)[..] else { panic!("SDXL has two encoders") };
+    let web_ui = write(
+        &scratch,
+        "zq.safetensors",
+        &vec![random("clip_l", &[1, first]), random("clip_g", &[1, second])],
+        &[],
+    );
+    write(&scratch, "learned_2.safetensors", &vec![random("zq", &[1, second])], &[]);
+    let diffusers = write(&scratch, "learned.safetensors", &vec![random("zq", &[1, first])], &[]);
+    let with = |path: &Path| draw(&base.clone().with_embedding(path).unwrap(), |_| {}).unwrap();
+    assert_ne!(with(&web_ui), with(&diffusers));
+}
+
+#[test]
+fn the_scheduler_of_the_index_counts_too() {
+    let scratch = Scratch::new();
+    load(&fixture("sd")).save(&scratch.path("model"), gradzoo_ops::Precision::F32).unwrap();
+    let naming = |class: &str| {
+        edit(&scratch.path("model/model_index.json"), json!({"scheduler": ["diffusers", class]}));
+        Pipeline::load(&ModelSource::new(scratch.path("model")), &device())
+    };
+    assert_refused(naming("EDMEulerScheduler"), &["model_index.json", "EDMEulerScheduler"]);
+    assert!(naming("LMSDiscreteScheduler").unwrap().notes()[0].contains("names LMSDiscrete"));
+}

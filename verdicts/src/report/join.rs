@@ -45,6 +45,12 @@ impl CellReport {
         cell
     }
 
+    /// Takes back that the tensors have trained which fail in the `later` part.
+    pub fn yield_to(&mut self, later: &Self) {
+        let failed: HashSet<_> = later.findings.iter().flat_map(|finding| &finding.params).collect();
+        self.params.retain(|param| !(param.verdict.has_trained() && failed.contains(&param.name)));
+    }
+
     /// Names something that a pass does not prove.
     pub fn leave_unchecked(&mut self, what: String) {
         if !self.unchecked.contains(&what) {

@@ -56,10 +56,10 @@ impl<'a> Client<'a> {
         else {
             return Err(Failure::lasting("HF_ENDPOINT is no URL such as `https://huggingface.co`"));
         };
-        // Only the first request has the token.
-        let mut token = self.settings.token.as_deref();
+        let (endpoint, mut token) = (url.origin(), self.settings.token.as_deref());
         for _ in 0..=MOST_REDIRECTS {
-            let response = self.send_once(&url, ask, token.take())?;
+            token = token.filter(|_| url.origin() == endpoint);
+            let response = self.send_once(&url, ask, token)?;
             if response.status() >= 400 {
                 return Err(self.refused(&response));
             }

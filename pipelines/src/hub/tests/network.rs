@@ -35,7 +35,7 @@ fn the_files_of_a_renamed_repository_are_asked_for_with_the_token() {
     server.fail("owner/old", 1, status(moved));
     let machine = server.machine(&[("HF_TOKEN", TOKEN)]);
     assert_holds(&machine.fetch(&Repository::new("owner/old").unwrap(), true).unwrap(), &model());
-    assert!(!server.gets("/api/models/owner/name")[0].headers.contains_key("authorization"));
+    assert!(server.gets("/api/models/owner/name")[0].headers.contains_key("authorization"));
     assert!(server.gets(UNET)[0].headers.contains_key("authorization"));
 }
 
