@@ -6,6 +6,7 @@ else.
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 import traceback
@@ -121,7 +122,7 @@ class Hooks:
         if self._is_off() or _is_inner_step():
             return None
         self._evaluations = None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        closure = args[1] if len(args) > 1 and _takes_a_closure(optimizer) else kwargs.get("closure")
         if not callable(closure):
             self._begin_step(optimizer)
             return None
@@ -195,6 +196,10 @@ class Hooks:
     def _progress(self) -> None:
         if self._is_on:
             self._on_progress()
+
+
+def _takes_a_closure(optimizer: Optimizer) -> bool:
+    return list(inspect.signature(type(optimizer).step).parameters)[1:2] in (["closure"], ["args"])
 
 
 def _is_inner_step() -> bool:

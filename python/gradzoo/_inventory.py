@@ -8,10 +8,13 @@ import types
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
+
+Kind = TypeVar("Kind")
 
 STATISTICS = ["running_mean", "running_var"]
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -27,6 +30,8 @@ class Entry:
     layer: weakref.ref[nn.Module] | None = None
     root: weakref.ref[nn.Module] | None = None
     is_statistic: bool = False
+    # Under FSDP a parameter may be a plain tensor while it is gathered, and is freed again.
+    is_sharded: bool = False
 
     def kind_of_layer(self) -> str:
         layer = self.layer and self.layer()
@@ -75,16 +80,14 @@ class Inventory:
             if tensor not in self.entries:
                 self._add(tensor, Entry(self._free(variables.get(id(tensor), "tensor"), self.names)))
 
+    def find_optimizers(self) -> None:
+        self.optimizers.update(own for own in _instances(torch.optim.Optimizer) if "param_groups" in vars(own))
+
     def _scan(self, variables: dict[int, str], wanted: set[int]) -> None:
         # Modules that are only waiting to be collected are not the script's any more.
         gc.collect()
-        # `isinstance` would wake lazy objects up.
-        kinds = (nn.Module, torch.optim.Optimizer)
-        found = [own for own in gc.get_objects() if issubclass(type(own), kinds)]
-        modules = [own for own in found if isinstance(own, nn.Module) and "_modules" in vars(own)]
-        self.optimizers.update(
-            own for own in found if isinstance(own, torch.optim.Optimizer) and "param_groups" in vars(own)
-        )
+        modules = [own for own in _instances(nn.Module) if "_modules" in vars(own)]
+        self.find_optimizers()
         for module in modules:
             self.has_compiled_modules |= "_orig_mod" in module._modules
             if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -107,14 +110,15 @@ class Inventory:
             self._add_model(model, self._prefixes[model])
 
     def _add_model(self, model: nn.Module, prefix: str) -> None:
+        is_sharded = any(kind.__name__ == "FSDPModule" for own in model.modules() for kind in type(own).__mro__)
         for path, layer in model.named_modules():
             statistics = [(name, layer._buffers.get(name)) for name in STATISTICS]
             for field, tensor in [*layer._parameters.items(), *statistics]:
                 if tensor is not None and tensor not in self.entries and not nn.parameter.is_lazy(tensor):
                     name = prefix + f"{path}.{field}".lstrip(".").replace("_orig_mod.", "")
                     is_statistic = field not in layer._parameters
-                    entry = Entry(self._free(name, self.names), weakref.ref(layer), weakref.ref(model), is_statistic)
-                    self._add(tensor, entry)
+                    owners = weakref.ref(layer), weakref.ref(model)
+                    self._add(tensor, Entry(self._free(name, self.names), *owners, is_statistic, is_sharded))
 
     def _add(self, tensor: torch.Tensor, entry: Entry) -> None:
         self.entries[tensor] = entry
@@ -156,6 +160,11 @@ def frames() -> Iterator[types.FrameType]:
         yield frame
         frame = frame.f_back
     yield frame
+
+
+def _instances(kind: type[Kind]) -> list[Kind]:
+    # `isinstance` would wake lazy objects up.
+    return [own for own in gc.get_objects() if issubclass(type(own), kind)]
 
 
 def _count(module: nn.Module) -> int:

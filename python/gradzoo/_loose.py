@@ -6,13 +6,15 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _measure, _native
+from ._stepped import Verdict
 
 
 @dataclass
 class Wait:
     name: str
     fingerprint: int
-    # How many steps the run had taken at its first gradient.
+    # How many backward passes and steps the run had taken at its first gradient.
+    first_pass: int
     first_step: int
     passes: int = 1
     is_overdue: bool = False
@@ -26,16 +28,17 @@ class Loose:
         self._waits: dict[str, Wait] = {}
         self._held: set[str] = set()
 
-    def see(self, tensor: torch.Tensor, name: str, steps: int) -> None:
+    def see(self, tensor: torch.Tensor, name: str, passes: int, steps: int) -> None:
         """Takes one that has a gradient after a backward pass."""
         if tensor in self._tensors:
             self._tensors[tensor].passes += 1
         else:
-            self._tensors[tensor] = self._waits[name] = Wait(name, _measure.fingerprint(tensor), steps)
+            self._tensors[tensor] = self._waits[name] = Wait(name, _measure.fingerprint(tensor), passes, steps)
 
     def remove(self, tensor: torch.Tensor) -> None:
         if wait := self._tensors.pop(tensor, None):
             del self._waits[wait.name]
+            self._held.discard(wait.name)
 
     def take_changed(self, is_over: bool) -> list[torch.Tensor]:
         """Those that the script has changed. Each is looked at whenever its number of passes has doubled."""
@@ -62,10 +65,19 @@ class Loose:
     def names(self) -> list[str]:
         return list(self._waits)
 
-    def cell(self) -> _native.Cell:
-        overdue = {name: name in self._held for name, wait in self._waits.items() if wait.is_overdue}
-        return _native.unmoved(self._options, overdue)
+    def unjudged(self) -> list[str]:
+        return [name for name, wait in self._waits.items() if not wait.is_overdue]
+
+    def verdict(self) -> Verdict:
+        overdue = [wait for wait in self._waits.values() if wait.is_overdue]
+        first = max((wait.first_pass for wait in overdue), default=0)
+        return Verdict(
+            _native.unmoved(self._options, {own.name: own.name in self._held for own in overdue}), first, first
+        )
 
     def _is_overdue(self, wait: Wait, steps: int, is_over: bool) -> bool:
-        others = 0 if wait.name in self._held else steps - wait.first_step
-        return _native.is_overdue(self._options, wait.passes, others, is_over)
+        if wait.name in self._held:
+            return _native.is_overdue(self._options, wait.passes, 0, is_over)
+        # Passes that begin after the last step are no training.
+        others = steps - wait.first_step
+        return (others > 0 or not steps) and _native.is_overdue(self._options, wait.passes, others, is_over)

@@ -18,7 +18,9 @@ def is_whole(tensor: torch.Tensor) -> bool:
     """Whether this process has all of its values, which is not so under FSDP or DeepSpeed."""
     is_plain = type(tensor.detach()) is torch.Tensor and not tensor.is_meta
     is_sharded = any(hasattr(tensor, mark) for mark in ["_fsdp_flattened", "ds_id", "_hp_mapping"])
-    return is_plain and not is_sharded and (tensor.is_floating_point() or tensor.is_complex())
+    if not is_plain or is_sharded or not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return tensor.layout != torch.strided or tensor.untyped_storage().nbytes() > 0
 
 
 def gradient(weight: torch.Tensor) -> torch.Tensor | None:

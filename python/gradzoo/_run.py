@@ -17,12 +17,15 @@ from ._inventory import Inventory, leaves
 from ._loose import Loose
 from ._replicas import Replicas
 from ._resting import Resting
-from ._stepped import ByWeights, Part, groups_of, members_of
+from ._stepped import ByWeights, Part, Verdict, groups_of, in_turn, members_of
 from ._ties import Ties
 
-# What is costly to look at, and does not go away, is looked at each time the run has grown this many times as long.
-GROWTH = 4
-LONGEST_PAUSE = 1000
+# The ranks and the running statistics are compared each time the run has grown by a quarter, within these pauses.
+PAUSES = (2, 256)
+# The frozen weights may be many, and a change in them does not go away. They are compared in one survey of so many.
+WEIGHTS_EVERY = 8
+# A search for new modules takes a tenth of a second, and a script may make a layer in every step.
+MOST_SEARCHES = 16
 
 
 @dataclass
@@ -53,13 +56,15 @@ class Run:
         self._replicas: Replicas | None = None
         self._steppers: list[Stepper] = []
         self._by_weights: list[ByWeights] = []
-        self._finished: list[_native.Cell] = []
+        self._finished: list[Verdict] = []
         # The tensors that are in a part, or are known not to be checked.
         self._placed: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._judged: set[str] = set()
         self._unchecked: dict[str, dict[str, None]] = {}
-        self._passes_at_step = self._next_survey = self._named = 0
-        self._has_optimizer_steps = False
+        self._passes_at_step = self._next_survey = self._surveys = self._searches = self._named = 0
+        self._has_optimizer_steps = self._has_retired = False
+        # The steps of all optimizers, where those that follow one backward pass count as one.
+        self._all_steps = 0
 
     @contextlib.contextmanager
     def backward(self, losses: Iterable[torch.Tensor]) -> Iterator[None]:
@@ -67,7 +72,9 @@ class Run:
         self.passes += 1
         if self.passes == self._passes_at_step + 1:
             self.clipping.on_backward()
-        if self.passes.bit_count() == 1 or self.passes % LONGEST_PAUSE == 0:
+        has_grown = self.ties.has_new_parameters and self._searches < MOST_SEARCHES
+        if has_grown or self.passes.bit_count() == 1:
+            self.ties.has_new_parameters, self._searches = False, self._searches + has_grown
             self._find(leaves(losses))
         loose = [(tensor, _stamp(tensor)) for tensor in self._inventory.trainable() if tensor not in self._placed]
         with contextlib.ExitStack() as stack:
@@ -87,7 +94,9 @@ class Run:
             if woken := [name for name in part.native.woken() if name not in stepper.woken]:
                 stepper.woken.update(woken)
                 self._leave_unchecked("the first steps of the tensors that began to train late", woken)
-                stepper.parts.append(Part(self._options, self._inventory, [part.tensors[name] for name in woken]))
+                stepper.parts.append(
+                    Part(self._options, self._inventory, [part.tensors[name] for name in woken], self.passes)
+                )
                 stepper.parts[-1].before_step(groups)
 
     def after_step(self, optimizer: Optimizer, searches: bool) -> None:
@@ -95,6 +104,7 @@ class Run:
         stepper.steps += 1
         self._count_step(max(self.steps, stepper.steps))
         for part in stepper.parts:
+            part.last = self.passes
             self.has_news |= part.native.after_step(searches)
             if part.native.is_looking() and not self._inventory.has_compiled_modules:
                 entries = {name: self._inventory.entries[part.tensors[name]] for name in part.native.unreached()}
@@ -106,29 +116,53 @@ class Run:
             self.has_news |= part.native.skip()
 
     def release(self) -> None:
-        """Ends the parts of the optimizers that are gone, so that their tensors can go too."""
-        for stepper in [own for own in self._steppers if own.optimizer() is None]:
-            self._steppers.remove(stepper)
-            self._finished += [part.native.finish() for part in stepper.parts]
+        """Ends the parts whose optimizer or model is gone, so that their tensors can go too."""
+        for stepper in list(self._steppers):
+            is_gone = stepper.optimizer() is None
+            for part in [own for own in stepper.parts if is_gone or own.is_reshaped()]:
+                stepper.parts.remove(part)
+                self._retire(part)
+                for tensor in part.tensors.values():
+                    stepper.known.pop(tensor, None)
+            if is_gone:
+                self._steppers.remove(stepper)
+        for own in [own for own in self._by_weights if own.is_gone() or own.part.is_reshaped()]:
+            self._by_weights.remove(own)
+            self._retire(own.part)
+
+    def _retire(self, part: Part) -> None:
+        self._finished.append(part.verdict(part.native.cell()) if part.is_reshaped() else self._last_verdict(part))
+        self._has_retired = True
+        others = {name for own in self._parts() for name in own.tensors}
+        for name in part.tensors.keys() - others:
+            self._placed.pop(part.tensors[name], None)
+
+    def _last_verdict(self, part: Part) -> Verdict:
+        is_last = part.last == self._passes_at_step
+        return part.verdict(part.native.finish(is_last and _native.is_abandoned(part.last, self.passes - part.last)))
 
     def cell(self, label: str) -> _native.Cell:
         """What is sure so far."""
         # An average of the weights may be updated only now and then, and its statistics look like a fault until it is.
         resting = [self._resting.cell()] if self.steps >= self._options.patience else []
-        return self._join(label, [part.native.cell() for part in self._parts()] + resting, [])
+        return self._join(label, [part.verdict(part.native.cell()) for part in self._parts()], resting, [])
 
     def finish(self, label: str) -> _native.Cell:
         self._calls.stop()
+        self.release()
         self._end_steps_by_weights()
+        self._resting.excuse_averages()
         self._take_up_changed(is_over=True)
-        self._loose.judge(self._held(), self.steps, is_over=True)
+        self._loose.judge(self._held(), self._all_steps, is_over=True)
         unchecked = []
         if self._replicas:
             self._replicas.compare()
         if self.rank is not None and not (self._replicas and self._replicas.has_compared):
             unchecked.append("whether the ranks keep the same weights")
-        cells = [part.native.finish() for part in self._parts()] + [self._resting.cell()]
-        return self._join(label, cells + self._judge_patterns(), unchecked)
+        if names := [name for name in self._loose.unjudged() if name not in self._judged]:
+            self._leave_unchecked("the tensors that had a gradient only briefly, and are in no step", names)
+        verdicts = [self._last_verdict(part) for part in self._parts()]
+        return self._join(label, verdicts, [self._resting.cell(), *self._judge_patterns()], unchecked)
 
     def close(self) -> None:
         self._calls.stop()
@@ -150,7 +184,7 @@ class Run:
                 continue
             if self._options.ignores(entry.name):
                 self._set_aside("the tensors that are ignored", tensor)
-            elif not _measure.is_whole(tensor):
+            elif entry.is_sharded or not _measure.is_whole(tensor):
                 self._set_aside("the tensors that are sharded, quantised or without values", tensor)
             else:
                 self._resting.offer(tensor, entry)
@@ -191,7 +225,7 @@ class Run:
                 self._loose.remove(tensor)
                 self._resting.remove(tensor)
                 chosen.append(tensor)
-        return Part(self._options, self._inventory, chosen) if chosen else None
+        return Part(self._options, self._inventory, chosen, self.passes) if chosen else None
 
     def _set_aside(self, reason: str, tensor: torch.Tensor) -> None:
         self._placed[tensor] = False
@@ -207,12 +241,16 @@ class Run:
             name = self._inventory.entries[tensor].name
             if tensor not in self._placed and self._options.expects(name) is not False:
                 self._resting.remove(tensor)
-                self._loose.see(tensor, name, self.steps)
-        if self.passes.bit_count() == 1:
+                self._loose.see(tensor, name, self.passes, self._all_steps)
+        # The tensors of an optimizer that is gone may have a new one.
+        if self._has_retired and reached:
+            self._inventory.find_optimizers()
+        if self.passes.bit_count() == 1 or (self._has_retired and reached):
+            self._has_retired = False
             self._loose.note_held(self._held())
-        if self._loose.are_due(self.steps):
+        if self._loose.are_due(self._all_steps):
             self._take_up_changed(is_over=True)
-            self._loose.judge(self._held(), self.steps, is_over=False)
+            self._loose.judge(self._held(), self._all_steps, is_over=False)
             self.has_news = True
 
     def _take_up_changed(self, is_over: bool) -> None:
@@ -222,10 +260,10 @@ class Run:
                 self._set_aside("the tensors that the script changes without an optimizer", tensor)
         elif changed:
             # The loop updates the weights itself, so all that can train in these models should.
-            roots = {id(self._inventory.entries[tensor].root) for tensor in changed}
+            roots = {id(root): root for root in (self._inventory.entries[tensor].root for tensor in changed)}
             models = [own for own, entry in self._inventory.parameters() if id(entry.root) in roots]
             if part := self._part_of([own for own in models if own.requires_grad and own not in self._placed]):
-                self._by_weights.append(ByWeights(part, changed))
+                self._by_weights.append(ByWeights(part, changed, list(filter(None, roots.values()))))
                 if not is_over:
                     self._by_weights[-1].after_backward()
 
@@ -235,6 +273,7 @@ class Run:
     def _end_steps_by_weights(self) -> None:
         stepped = [own for own in self._by_weights if own.has_stepped()]
         for own in stepped:
+            own.part.last = self.passes
             self.has_news |= own.end_step()
         if stepped and not self._has_optimizer_steps:
             self._count_step(self.steps + 1)
@@ -243,6 +282,7 @@ class Run:
     def _count_step(self, steps: int) -> None:
         self.steps = steps
         if self.passes > self._passes_at_step:
+            self._all_steps += 1
             self._calls.end_step()
         self._passes_at_step = self.passes
         idle = self.clipping.most_idle
@@ -251,17 +291,20 @@ class Run:
 
     def _survey(self) -> None:
         """Compares what should be as it was, or as on the other ranks."""
-        if self.steps < self._next_survey:
+        if self._all_steps < self._next_survey:
             return
-        self._next_survey = min(max(GROWTH * self.steps, self.steps + 2), self.steps + LONGEST_PAUSE)
-        if self.steps:
-            self._resting.compare(self._inventory.entries)
-            self.has_news = True
+        self._next_survey = self._all_steps + min(max(self._all_steps // 4, PAUSES[0]), PAUSES[1])
+        self._resting.compare(with_weights=self._surveys % WEIGHTS_EVERY == 1)
+        self._surveys += 1
+        self.has_news = True
+        for tensor, entry in list(self._inventory.entries.items()):
+            if entry.is_statistic and tensor not in self._placed:
+                self._resting.offer(tensor, entry)
         if self._replicas:
             is_wrapped = self._inventory.replicated
             trained = [(name, tensor) for part in self._parts() for name, tensor in part.tensors.items()]
             shared = [(name, own, own in is_wrapped) for name, own in trained if is_wrapped.get(own, True)]
-            self._replicas.publish(self.steps, shared)
+            self._replicas.publish(self._all_steps, shared)
 
     def _judge_patterns(self) -> list[_native.Cell]:
         names = self._inventory.names
@@ -282,7 +325,9 @@ class Run:
             *(_native.Cell.unmatched(pattern) for pattern in self._options.unmatched(list(names))),
         ]
 
-    def _join(self, label: str, cells: list[_native.Cell], unchecked: list[str]) -> _native.Cell:
+    def _join(
+        self, label: str, verdicts: list[Verdict], cells: list[_native.Cell], unchecked: list[str]
+    ) -> _native.Cell:
         options = self._options
         ties = {one: other for one, other in self.ties.broken.items() if not any(map(options.ignores, [one, other]))}
         whole = [
@@ -291,7 +336,7 @@ class Run:
             _native.idle_clips(options, self.clipping.most_idle),
         ]
         counted = [f"{what}: {len(names)}, first `{next(iter(names))}`" for what, names in self._unchecked.items()]
-        parts = [*self._finished, *cells, self._loose.cell(), *whole]
+        parts = [*in_turn([*self._finished, *verdicts, self._loose.verdict()]), *cells, *whole]
         return _native.Cell.of_process(label, parts, self._calls.found, unchecked + counted)
 
 

@@ -1,7 +1,9 @@
 """The parameters that steps move, in parts that each have a judge."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -16,10 +18,32 @@ WITNESSES = 8
 MOST_PASSES = 64
 
 
+@dataclass
+class Verdict:
+    """What was found between two backward passes."""
+
+    cell: _native.Cell
+    first: int
+    last: int
+
+
+def in_turn(verdicts: list[Verdict]) -> list[_native.Cell]:
+    """Their cells. That a tensor trained in one does not lift its failure in another that began after that."""
+    failed, cells = [verdict for verdict in verdicts if verdict.cell.findings()], []
+    for verdict in verdicts:
+        cells.append(verdict.cell)
+        for later in failed:
+            if later.first > verdict.last:
+                cells[-1] = cells[-1].yielding_to(later.cell)
+    return cells
+
+
 class Part:
     """Some parameters that step together."""
 
-    def __init__(self, options: _native.Options, inventory: Inventory, tensors: list[torch.Tensor]) -> None:
+    def __init__(
+        self, options: _native.Options, inventory: Inventory, tensors: list[torch.Tensor], passes: int
+    ) -> None:
         entries = [inventory.entries[tensor] for tensor in tensors]
         self.tensors = {entry.name: tensor for entry, tensor in zip(entries, tensors, strict=True)}
         described = [
@@ -27,6 +51,16 @@ class Part:
             for entry, tensor in zip(entries, tensors, strict=True)
         ]
         self.native = _native.Part(options, described)
+        self._shapes = [tensor.shape for tensor in tensors]
+        # The numbers of the backward passes before its first step and its last.
+        self.first = self.last = passes
+
+    def is_reshaped(self) -> bool:
+        """Whether the script has put values of another shape into one of the tensors."""
+        return self._shapes != [tensor.shape for tensor in self.tensors.values()]
+
+    def verdict(self, cell: _native.Cell) -> Verdict:
+        return Verdict(cell, self.first, self.last)
 
     def before_step(self, groups: dict[int, dict]) -> None:
         """`groups` has each tensor's group of an optimizer, by the tensor's id."""
@@ -52,9 +86,9 @@ class Part:
 class ByWeights:
     """A part that no optimizer steps. A step has been taken if its weights have changed since a backward pass."""
 
-    def __init__(self, part: Part, changed: list[torch.Tensor]) -> None:
-        """The loop has been seen to change the tensors that are `changed`."""
-        self.part = part
+    def __init__(self, part: Part, changed: list[torch.Tensor], roots: list[weakref.ref]) -> None:
+        """The loop has been seen to change the tensors that are `changed`, of the models `roots`."""
+        self.part, self._roots = part, roots
         self._witnesses = sorted(changed, key=torch.numel)[:WITNESSES]
         self._fingerprints: list[int] = []
         self._passes = 0
@@ -63,6 +97,9 @@ class ByWeights:
         self.part.before_step({})
         self._fingerprints = list(map(_measure.fingerprint, self._witnesses))
         self._passes += 1
+
+    def is_gone(self) -> bool:
+        return bool(self._roots) and all(root() is None for root in self._roots)
 
     def has_stepped(self) -> bool:
         if not self._passes:

@@ -30,6 +30,8 @@ class Ties:
         self._pairs: list[tuple[Place, Place]] = []
         # For each layer, its places in those pairs.
         self._places: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        # Whether one has been put into a module since this was last cleared.
+        self.has_new_parameters = False
         # Each name with the one that it has lost.
         self.broken: dict[str, str] = {}
 
@@ -38,10 +40,11 @@ class Ties:
             place.is_reassigned |= place.field == field and place.tensor() is not tensor
         if tensor is None:
             return
+        self.has_new_parameters = True
         place, first = Place(weakref.ref(layer), field), self._first.get(tensor)
         if first is None or first.tensor() is not tensor:
             self._first[tensor] = place
-        elif first.layer() is not layer:
+        elif (first.layer(), first.field) != (layer, field):
             pair = (Place(first.layer, first.field), place)
             self._pairs.append(pair)
             for own in pair:
@@ -58,20 +61,26 @@ class Ties:
                 self._places.setdefault(layer, []).append(place)
 
     def compare(self, inventory: Inventory) -> None:
-        """Looks once at each pair whose tensors have names."""
+        """Looks at the pairs whose tensors have names. One that has come apart is looked at once."""
         waiting = []
         for pair in self._pairs:
             first, second = (place.tensor() for place in pair)
             if first is None or second is None:
                 continue
-            if first not in inventory.entries or second not in inventory.entries:
+            if first is second or first not in inventory.entries or second not in inventory.entries:
                 waiting.append(pair)
                 continue
             one, other = inventory.entries[first], inventory.entries[second]
-            is_apart = first is not second and one.root == other.root and (first.requires_grad or second.requires_grad)
+            is_apart = one.root == other.root and (first.requires_grad or second.requires_grad)
             if not (is_apart and _measure.is_whole(first) and _measure.is_whole(second)):
                 continue
-            is_equal = first.shape == second.shape and _measure.fingerprint(first) == _measure.fingerprint(second)
-            if is_equal or not any(place.is_reassigned for place in pair):
+            if _begin_alike(first, second) or not any(place.is_reassigned for place in pair):
                 self.broken |= {one.name: other.name, other.name: one.name}
         self._pairs = waiting
+
+
+def _begin_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they are equal, but for rows that one has gained as a vocabulary does."""
+    first, second = torch.atleast_1d(first.detach(), second.detach())
+    rows = min(len(first), len(second))
+    return _measure.fingerprint(first[:rows]) == _measure.fingerprint(second[:rows])

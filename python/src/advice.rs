@@ -127,7 +127,7 @@ fn usual(verdict: Verdict) -> Option<[&'static str; 2]> {
             "subtract the gradient; to climb, pass `maximize=True` or negate the loss",
         ],
         Verdict::Stalled => [
-            "most often, the schedule has run out, or the layer was cut off from the loss on the way",
+            "most often, the schedule has run out, `step()` is no longer called, or the layer was cut off from the loss on the way",
             "give the scheduler the run's number of `optimizer.step()` calls; if it is meant, `--exempt staged=PATTERN`",
         ],
         Verdict::NonFinite => [

@@ -47,6 +47,13 @@ impl Cell {
         Self::of(CellReport::joined(id, ranks.iter().map(|rank| rank.report.clone()).collect()))
     }
 
+    /// The same without having trained the tensors that fail in a `later` part.
+    fn yielding_to(&self, later: &Self) -> Self {
+        let mut report = self.report.clone();
+        report.yield_to(&later.report);
+        Self { report, hints: self.hints.clone() }
+    }
+
     #[staticmethod]
     fn inconclusive(id: &str, reason: String) -> Self {
         Self::of(CellReport::inconclusive(id, reason))

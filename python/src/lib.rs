@@ -27,7 +27,9 @@ mod _native {
     #[pymodule_export]
     use super::options::Options;
     #[pymodule_export]
-    use super::outside::{broken_ties, drifted, idle_clips, is_overdue, resting, unmoved, untracked};
+    use super::outside::{
+        broken_ties, drifted, idle_clips, is_abandoned, is_overdue, resting, unmoved, untracked,
+    };
     #[pymodule_export]
     use super::part::Part;
     #[pymodule_export]

@@ -22,7 +22,7 @@ pub struct Member {
     has_required_grad: bool,
     stamp: Option<(usize, usize)>,
     has_arrived: bool,
-    /// Whether what has arrived is more than zeros. It is asked only while no step has had a gradient.
+    /// Whether what the last pass left is more than zeros. It is asked only while no step has had a gradient.
     has_arrived_with_signal: bool,
     has_had_gradient: bool,
     has_had_rate: bool,
@@ -81,7 +81,7 @@ impl Member {
         self.has_arrived = true;
         self.carried = self.carried.map(|(place, _)| (place, gradient.pick(&[place])[0]));
         let arrived = unhooked.map_or(gradient, |own| meter.tensor(own));
-        self.has_arrived_with_signal |= !self.has_had_gradient && arrived.norm() != 0.0;
+        self.has_arrived_with_signal = !self.has_had_gradient && arrived.norm() != 0.0;
         if let Mask::Unknown(places) = &mut self.mask {
             *places =
                 arrived.peaks(SAMPLES).into_iter().filter(|peak| peak.1 != 0.0).map(|peak| peak.0).collect();

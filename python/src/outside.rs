@@ -1,9 +1,8 @@
 //! The verdicts that need no step to be measured: on what is in no step, and on the run as a whole.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use gradzoo_verdicts::facts::{Facts, Withheld};
-use gradzoo_verdicts::names::paths;
 use gradzoo_verdicts::{Param, Role};
 use pyo3::prelude::*;
 
@@ -15,12 +14,22 @@ use crate::options::Options;
 const FEWEST_PASSES: usize = 3;
 /// An optimizer may add up many passes, or begin late.
 const MOST_PASSES: usize = 2048;
+const LEAST_AFTER: usize = 16;
+const TIMES_AS_MANY: usize = 3;
 
 /// Whether it is sure that a tensor is left out, if it has stood still for so many backward `passes` with a gradient
 /// and for so many `steps` of optimizers that do not have it.
 #[pyfunction]
 pub fn is_overdue(options: &Options, passes: usize, steps: usize, is_over: bool) -> bool {
     passes >= FEWEST_PASSES && (is_over || passes >= MOST_PASSES || steps >= options.patience)
+}
+
+/// Whether a run has given up its steps, if it ends with so many backward passes `after` the last one.
+///
+/// Some passes there are ordinary, as for saliency maps or a Fisher matrix.
+#[pyfunction]
+pub fn is_abandoned(before: usize, after: usize) -> bool {
+    after >= LEAST_AFTER.max(TIMES_AS_MANY * before)
 }
 
 /// For tensors that have gradients and never move, each with whether an optimizer has it.
@@ -62,25 +71,15 @@ pub fn idle_clips(options: &Options, steps: usize) -> PyResult<Cell> {
 
 /// For frozen tensors, each with whether it is a running statistic and whether it has changed.
 ///
-/// A frozen weight that the script changes is an average of some kind, unless the user has said what may change. The
-/// statistics beside it go with it.
+/// A frozen weight that the script changes is an average of some kind, unless the user has said what may change.
 #[pyfunction]
 pub fn resting(options: &Options, tensors: Vec<(String, bool, bool)>) -> PyResult<Cell> {
-    let (mut modules, mut moving, mut averaged) = (HashSet::new(), HashSet::new(), BTreeSet::new());
-    for (name, _, has_changed) in tensors.iter().filter(|(_, is_statistic, _)| !is_statistic) {
-        modules.extend(paths(name));
-        if *has_changed && options.expects(name).is_none() {
-            moving.extend(paths(name));
+    let (mut params, mut averaged) = (Vec::new(), BTreeSet::new());
+    for (name, is_statistic, has_changed) in &tensors {
+        params.push(Param::new(name, &[], Role::Other));
+        if *has_changed && !is_statistic && options.expects(name).is_none() {
             averaged.insert(name.clone());
         }
-    }
-    let mut params = Vec::new();
-    for (name, is_statistic, _) in &tensors {
-        let nearest = paths(name).filter(|module| modules.contains(module)).last();
-        if *is_statistic && nearest.is_some_and(|module| moving.contains(module)) {
-            averaged.insert(name.clone());
-        }
-        params.push(Param::new(name, &[], if *is_statistic { Role::Buffer } else { Role::Other }));
     }
     let mut judge = options.judge(params, false, averaged)?;
     let mut hints = HashMap::new();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use gradzoo_verdicts::facts::{Facts, Withheld};
+use gradzoo_verdicts::facts::{Facts, Standstill, Withheld};
 use gradzoo_verdicts::measure::roles::{self, Field, Owner};
 use gradzoo_verdicts::measure::{Pass, Steps, Values};
 use gradzoo_verdicts::observation::{Observation, Signal};
@@ -19,6 +19,10 @@ use crate::tensor::{Meter, Tensor};
 const MOST_SKIPS: usize = 40;
 /// In a run that ends before any step is taken, these are enough.
 const FEWEST_SKIPS: usize = 3;
+/// A run fails that ends with at least so many steps that did nothing, if those are most of it.
+const IDLE_AT_THE_END: usize = 16;
+/// So few values may be put back at a bound that they are clamped to, as CLIP's temperature is.
+const FEW_ELEMENTS: usize = 4;
 
 #[pyclass]
 pub struct Part {
@@ -29,6 +33,8 @@ pub struct Part {
     /// The members whose gradient was not finite in that step, or in the last one that was skipped.
     overflowed: Vec<usize>,
     skips: usize,
+    /// The last steps in a row whose rates were all zero.
+    idle_steps: usize,
     /// The last report that the judge has given.
     told: Option<CellReport>,
 }
@@ -52,6 +58,7 @@ impl Part {
             rates: Vec::new(),
             overflowed: Vec::new(),
             skips: 0,
+            idle_steps: 0,
             told: None,
         })
     }
@@ -96,8 +103,9 @@ impl Part {
         if self.is_looking() {
             params = Meter::with(py, |meter| self.observe(meter, searches))?;
         }
-        self.skips = 0;
-        self.steps.live.observe(self.rates.iter().copied().fold(0.0, f64::max), params);
+        let rate = self.rates.iter().copied().fold(0.0, f64::max);
+        (self.skips, self.idle_steps) = (0, if rate == 0.0 { self.idle_steps + 1 } else { 0 });
+        self.steps.live.observe(rate, params);
         Ok(self.advance())
     }
 
@@ -153,10 +161,19 @@ impl Part {
         self.with_hints(report)
     }
 
-    /// The verdicts at the end of the run.
-    fn finish(&mut self, py: Python<'_>) -> PyResult<Cell> {
-        if self.steps.live.steps() == 0 && self.skips >= FEWEST_SKIPS {
+    /// The verdicts at the end of the run, which `is_abandoned` if its backward passes went on for long without steps.
+    fn finish(&mut self, py: Python<'_>, is_abandoned: bool) -> PyResult<Cell> {
+        let steps = self.steps.live.steps();
+        if self.skips >= if steps == 0 { FEWEST_SKIPS } else { IDLE_AT_THE_END.max(steps) } {
             self.fail_for_skips();
+        } else if is_abandoned || self.idle_steps >= IDLE_AT_THE_END.max(steps / 2) {
+            let after = if is_abandoned { steps } else { steps - self.idle_steps };
+            self.steps
+                .live
+                .judge()
+                .run_facts()
+                .standstill
+                .get_or_insert(Standstill { after, lacks_steps: is_abandoned });
         }
         Meter::with(py, |meter| {
             self.members
@@ -225,8 +242,11 @@ impl Part {
             let has_changed = update.is_some_and(|update| update.has_changed);
             let share = self.steps.moved_share(&name).filter(|_| has_changed && weight.float().is_half());
             let place = self.steps.last_places(&name).first().copied();
+            let shape = self.steps.live.judge().scope().get(&name).map(|param| &param.shape);
+            let may_be_clamped = shape.is_some_and(|shape| shape.iter().product::<usize>() < FEW_ELEMENTS);
             self.learn(index, |member, facts| {
                 member.after_step(&weight, place, facts);
+                facts.is_kept = facts.is_kept.max(may_be_clamped.then_some(true));
                 let (largest, steps) = facts.moved_share.unwrap_or_default();
                 facts.moved_share = share.map(|share| (share.max(largest), steps + 1)).or(facts.moved_share);
             });

@@ -171,6 +171,48 @@ def by_hand(sign=-1, layers=slice(None)):
             parameter.data.add_(parameter.grad, alpha=sign * 0.02)
 
 
+def second_phase(make):
+    model = network()
+    train(model, adam(model.parameters()), steps=5)
+    train(model, make(model), steps=30)
+
+
+class Idle(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.step = lambda: None
+
+
+def overflows_later(step):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer = adam(model.parameters())
+    for number in range(40):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (1 if number < 5 else torch.inf)).backward()
+        step(scaler, optimizer, number)
+
+
+def scaled_step(scaler, optimizer, _):
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def norm_wakes_up():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
+    model[:2].requires_grad_(False).eval()
+    optimizer = adam(model[2].parameters())
+    train(model, optimizer)
+    train(model.train(), optimizer, steps=10)
+
+
+def head_replaced_late():
+    model = network()
+    optimizer = adam(model.parameters())
+    train(model, optimizer, steps=70)
+    model[2] = nn.Linear(32, 4)
+    train(model, optimizer, steps=4)
+
+
 def diverges():
     model = network()
     train(model, torch.optim.SGD(model.parameters(), lr=1e4), steps=30)
@@ -200,6 +242,13 @@ FAULTS = {
     ),
     "by hand, uphill": (lambda: by_hand(sign=1), {"uphill": ALL}),
     "by hand, in part": (lambda: by_hand(layers=slice(1, None)), {"not-applied": FIRST}),
+    "no rate later": (lambda: second_phase(lambda model: adam(model.parameters(), lr=0)), {"not-applied": ALL}),
+    "left out later": (lambda: second_phase(lambda model: adam(model[2].parameters())), {"not-applied": FIRST}),
+    "no step later": (lambda: second_phase(lambda model: Idle(model.parameters())), {"not-applied": ALL}),
+    "skips later": (lambda: overflows_later(scaled_step), {"non-finite": ALL}),
+    "stops stepping": (lambda: overflows_later(lambda _, own, number: number < 5 and own.step()), {"stalled": ALL}),
+    "norm wakes up": (norm_wakes_up, {"frozen-moved": ["1.running_mean", "1.running_var"]}),
+    "replaced late": (head_replaced_late, {"not-applied": ["2.bias_2", "2.weight_2"]}),
     "diverges": (diverges, {"non-finite": ALL}),
 }
 
@@ -306,6 +355,36 @@ def steps_in_the_backward_pass():
         loss_of(model).backward()
 
 
+def critic_whose_bias_cancels():
+    generator, critic = network(), nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizers = adam(generator.parameters()), adam(critic.parameters())
+    for _ in range(20):
+        fake = generator(torch.randn(16, 8))
+        train(critic, optimizers[1], 1, loss=lambda own, x=fake: own(x.detach()).mean() - own(torch.ones(16, 4)).mean())
+        train(critic, optimizers[0], 1, loss=lambda own, x=fake: -own(x).mean())
+
+
+def clamped_temperature():
+    model, scale = network(), nn.Parameter(torch.ones(()))
+    optimizer = adam([*model.parameters(), scale])
+    train(model, optimizer, after_step=lambda: scale.data.clamp_(max=1), loss=lambda own: loss_of(own) - scale)
+
+
+def saliency_afterwards():
+    model = network()
+    train(model, adam(model.parameters()))
+    for own in [model, copy.deepcopy(model)] * 5:
+        loss_of(own).backward()
+
+
+def shrinks():
+    points = nn.Parameter(torch.randn(600, 3))
+    optimizer = torch.optim.SGD([points], lr=0.1)
+    train(points, optimizer, steps=1, loss=lambda own: own.sin().sum())
+    points.data = points.data[:300].clone()
+    train(points, optimizer, loss=lambda own: own.sin().sum())
+
+
 class Subclass(torch.optim.Adam):
     def step(self, closure=None):
         return super().step(closure)
@@ -316,6 +395,7 @@ SOUND = {
         name: lambda name=name: plain(getattr(torch.optim, name))
         for name in ["Adam", "RMSprop", "Adadelta", "Adafactor"]
     },
+    **{loop.__name__: loop for loop in [critic_whose_bias_cancels, clamped_temperature, saliency_afterwards, shrinks]},
     "subclass": lambda: plain(Subclass),
     "mask without decay": lambda: rows_masked_by_a_hook(weight_decay=0.0),
     "frozen norm in eval": lambda: frozen_norm(is_training=False),
