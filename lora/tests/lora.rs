@@ -209,6 +209,8 @@ fn a_peft_file_for_another_model_is_refused_tensor_by_tensor() {
         config.replace("\"use_dora\": false", "\"use_dora\": true"),
     )
     .unwrap();
+    let weights = "adapter_model.safetensors";
+    std::fs::copy(folder.join(weights), copy.path().join(weights)).unwrap();
     assert!(Lora::from_peft(copy.path()).unwrap_err().to_string().contains("`use_dora`"));
 }
 

@@ -46,7 +46,7 @@ fn it_writes_a_page() {
 
 #[rstest]
 #[case(&["absent.safetensors"], &["cannot read absent.safetensors"])]
-#[case(&["sd15/case.json"], &["case.json", "another format"])]
+#[case(&["sd15/case.json"], &["case.json", "`weight_map`"])]
 #[case(&["faults"], &["faults", "no tensor of floats"])]
 #[case(&[KOHYA, "sd15/unet"], &["sd15/unet", "none of its names"])]
 #[case(&[KOHYA, KOHYA, "--expect", "lora_upp"], &["`lora_upp`", "matches no tensor"])]

@@ -34,8 +34,8 @@ fn the_flat_checkpoint_gives_the_model_of_the_folders() {
 #[test]
 fn a_checkpoint_without_configs_must_be_of_the_published_size() {
     let message = load(&fixture("hallo-checkpoint")).unwrap_err().to_string();
-    assert!(message.contains("misshapen: audioproj.proj1.weight: expected [512, 46080], found [16, 60]"));
-    assert!(message.contains("missing: denoising_unet.down_blocks.0.audio_modules.1.norm.weight"));
+    assert!(message.contains("misshapen: reference_unet.conv_in.bias: expected [320], found [8]"));
+    assert!(message.ends_with("and 2595 more") && message.lines().count() == 20, "{message}");
 }
 
 #[rstest]

@@ -64,7 +64,10 @@ fn prepare(scratch: &Scratch, file: &str) {
                 .encode_frames(frames)
                 .unwrap();
         }
-        "metadata.jsonl" => drop(scratch.write(file, r#"{"file_name": "1.png", "text": "a cat"}"#)),
+        "metadata.jsonl" => {
+            fs::remove_file(scratch.path("data/1.txt")).unwrap();
+            scratch.write(file, r#"{"file_name": "1.png", "text": "a cat"}"#);
+        }
         "model.safetensors.index.json" => {
             fs::rename(path.with_file_name("model.safetensors"), path.with_file_name("shard.safetensors"))
                 .unwrap();

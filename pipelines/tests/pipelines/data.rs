@@ -11,7 +11,7 @@ use rstest::rstest;
 
 use crate::{Scratch, assert_refused, finish, picture};
 
-fn result(scratch: &Scratch, change: fn(&mut FineTune)) -> Vec<u8> {
+fn result(scratch: &Scratch, change: impl FnOnce(&mut FineTune)) -> Vec<u8> {
     let mut tune = scratch.tune("sd", "data/out");
     (tune.steps, tune.batch_size, tune.devices) = (Some(1), 3, vec![burn::tensor::Device::flex()]);
     change(&mut tune);
@@ -113,26 +113,25 @@ fn a_pass_has_the_pictures_that_imagefolder_would_take(
 #[case::list("metadata.jsonl", r#"{"file_name": "2.png", "text": ["a cat", "a hat"]}"#)]
 fn each_use_of_a_picture_takes_one_of_its_captions(#[case] file: &str, #[case] text: &str) {
     let scratch = Scratch::new();
-    let seeds: [fn(&mut FineTune); 4] =
-        [|tune| tune.seed = 0, |tune| tune.seed = 1, |tune| tune.seed = 2, |tune| tune.seed = 3];
+    let each_seed = || Vec::from_iter((0..8).map(|seed| result(&scratch, |tune| tune.seed = seed)));
     let results = |caption: &str| {
         scratch.write("data/2.txt", caption);
-        seeds.map(|seed| result(&scratch, seed))
+        each_seed()
     };
     let (cats, hats) = (results("a cat"), results("a hat"));
     fs::remove_file(scratch.path("data/2.txt")).unwrap();
     scratch.write(&format!("data/{file}"), text);
-    let found = seeds.map(|seed| result(&scratch, seed));
-    assert!((0..4).all(|seed| found[seed] == cats[seed] || found[seed] == hats[seed]));
+    let found = each_seed();
+    assert!((0..8).all(|seed| found[seed] == cats[seed] || found[seed] == hats[seed]));
     assert!(found != cats && found != hats);
 }
 
 #[test]
 fn a_huge_picture_is_made_small_before_it_is_widened() {
     let scratch = Scratch::new();
-    replace(&scratch, "2.png", image::GrayImage::from_pixel(16, 16, [255].into()), ImageFormat::Png);
+    replace(&scratch, "2.png", image::GrayImage::from_pixel(16, 16, [0].into()), ImageFormat::Png);
     let small = result(&scratch, |_| {});
-    replace(&scratch, "2.png", image::GrayImage::from_pixel(7700, 7700, [255].into()), ImageFormat::Png);
+    replace(&scratch, "2.png", image::GrayImage::from_pixel(7700, 7700, [0].into()), ImageFormat::Png);
     assert!(result(&scratch, |_| {}) == small);
 }
 
