@@ -63,7 +63,7 @@ class Process:
             return
         self._cell, self._told = cell, self._told | found
         self._save(UNFINISHED)
-        if not self._run.rank:
+        if not self._run.surveys.rank:
             findings = _native.Report([cell]).text(False).split("\n\n")[0]
             print(f"gradzoo, after step {self._run.steps}:\n{findings}", file=sys.stderr, flush=True)
 
@@ -78,5 +78,5 @@ class Process:
         self._save(self._hooks.error and f"the watcher failed: {self._hooks.error}")
 
     def _save(self, doubt: str | None) -> None:
-        outcome = Outcome(self._label, self._run.rank, doubt, self._cell.to_json())
+        outcome = Outcome(self._label, self._run.surveys.rank, doubt, self._cell.to_json())
         write_atomically(self._path, json.dumps(vars(outcome)))

@@ -15,15 +15,10 @@ from ._calls import Calls
 from ._clipping import Clipping
 from ._inventory import Inventory, leaves
 from ._loose import Loose
-from ._replicas import Replicas
-from ._resting import Resting
 from ._stepped import ByWeights, Part, Verdict, groups_of, in_turn, members_of
+from ._surveys import Surveys
 from ._ties import Ties
 
-# The ranks and the running statistics are compared each time the run has grown by a quarter, within these pauses.
-PAUSES = (2, 256)
-# The frozen weights may be many, and a change in them does not go away. They are compared in one survey of so many.
-WEIGHTS_EVERY = 8
 # A search for new modules takes a tenth of a second, and a script may make a layer in every step.
 MOST_SEARCHES = 16
 
@@ -43,17 +38,15 @@ class Run:
     def __init__(self, options: _native.Options, folder: Path | None = None) -> None:
         """The ranks of one job share a `folder`."""
         self.ties, self.clipping = Ties(), Clipping()
-        # The rank of this process, if it is one of several.
-        self.rank: int | None = None
         # Of the optimizer that has taken the most.
         self.steps = 0
         self.passes = 0
         # Whether something may have failed since it was last cleared.
         self.has_news = False
-        self._options, self._folder = options, folder
+        self._options = options
         self._inventory, self._calls = Inventory(is_of_a_script=folder is not None), Calls()
-        self._loose, self._resting = Loose(options), Resting(options)
-        self._replicas: Replicas | None = None
+        self.surveys = Surveys(options, self._inventory, folder)
+        self._loose, self._resting = Loose(options), self.surveys.resting
         self._steppers: list[Stepper] = []
         self._by_weights: list[ByWeights] = []
         self._finished: list[Verdict] = []
@@ -61,7 +54,7 @@ class Run:
         self._placed: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._judged: set[str] = set()
         self._unchecked: dict[str, dict[str, None]] = {}
-        self._passes_at_step = self._next_survey = self._surveys = self._searches = self._named = 0
+        self._passes_at_step = self._searches = self._named = 0
         self._has_optimizer_steps = self._has_retired = False
         # The steps of all optimizers, where those that follow one backward pass count as one.
         self._all_steps = 0
@@ -151,14 +144,9 @@ class Run:
         self._calls.stop()
         self.release()
         self._end_steps_by_weights()
-        self._resting.excuse_averages()
         self._take_up_changed(is_over=True)
         self._loose.judge(self._held(), self._all_steps, is_over=True)
-        unchecked = []
-        if self._replicas:
-            self._replicas.compare()
-        if self.rank is not None and not (self._replicas and self._replicas.has_compared):
-            unchecked.append("whether the ranks keep the same weights")
+        unchecked = self.surveys.finish()
         if names := [name for name in self._loose.unjudged() if name not in self._judged]:
             self._leave_unchecked("the tensors that had a gradient only briefly, and are in no step", names)
         verdicts = [self._last_verdict(part) for part in self._parts()]
@@ -175,10 +163,7 @@ class Run:
         if len(self._inventory.names) == self._named:
             return
         self._named = len(self._inventory.names)
-        if self.rank is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.rank = torch.distributed.get_rank() if torch.distributed.get_world_size() > 1 else None
-        if self.rank is not None and self._folder and not self._replicas:
-            self._replicas = Replicas(self._folder, self.rank)
+        self.surveys.find_rank()
         for tensor, entry in list(self._inventory.entries.items()):
             if tensor in self._placed:
                 continue
@@ -290,21 +275,11 @@ class Run:
         self.has_news |= idle < self.clipping.most_idle <= self._options.patience
 
     def _survey(self) -> None:
-        """Compares what should be as it was, or as on the other ranks."""
-        if self._all_steps < self._next_survey:
-            return
-        self._next_survey = self._all_steps + min(max(self._all_steps // 4, PAUSES[0]), PAUSES[1])
-        self._resting.compare(with_weights=self._surveys % WEIGHTS_EVERY == 1)
-        self._surveys += 1
-        self.has_news = True
-        for tensor, entry in list(self._inventory.entries.items()):
-            if entry.is_statistic and tensor not in self._placed:
-                self._resting.offer(tensor, entry)
-        if self._replicas:
-            is_wrapped = self._inventory.replicated
-            trained = [(name, tensor) for part in self._parts() for name, tensor in part.tensors.items()]
-            shared = [(name, own, own in is_wrapped) for name, own in trained if is_wrapped.get(own, True)]
-            self._replicas.publish(self._all_steps, shared)
+        if self.surveys.is_due(self._all_steps):
+            trained = {name: tensor for part in self._parts() for name, tensor in part.tensors.items()}
+            statistics = [own for own, entry in self._inventory.entries.items() if entry.is_statistic]
+            self.surveys.take(self._all_steps, trained, [own for own in statistics if own not in self._placed])
+            self.has_news = True
 
     def _judge_patterns(self) -> list[_native.Cell]:
         names = self._inventory.names
@@ -332,7 +307,7 @@ class Run:
         ties = {one: other for one, other in self.ties.broken.items() if not any(map(options.ignores, [one, other]))}
         whole = [
             _native.broken_ties(options, ties),
-            _native.drifted(options, self._replicas.drifted if self._replicas else {}),
+            _native.drifted(options, self.surveys.drifted()),
             _native.idle_clips(options, self.clipping.most_idle),
         ]
         counted = [f"{what}: {len(names)}, first `{next(iter(names))}`" for what, names in self._unchecked.items()]
