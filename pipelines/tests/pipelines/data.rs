@@ -102,7 +102,7 @@ fn a_pass_has_the_pictures_that_imagefolder_would_take(
     if rows.is_empty() {
         tune.data.prompt = Some("a cat".to_owned());
     } else {
-        scratch.write("data/more/metadata.csv", &format!("file_name,text\n{rows}"));
+        scratch.write("data/more/metadata.csv", format!("file_name,text\n{rows}"));
     }
     (tune.steps, tune.epochs, tune.data.path) = (None, Some(1), scratch.path("data/more"));
     assert_eq!(finish(&tune).iter().filter(|event| event.starts_with("Step")).count(), steps);
