@@ -21,6 +21,8 @@ pub struct Lora {
     source: Source,
     strength: f64,
     is_lenient: bool,
+    is_gaussian: bool,
+    adds_magnitudes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -76,7 +78,7 @@ impl Lora {
 
     /// The adapters in a file or folder of any [dialect](crate::Dialect), old or new, for one component or several.
     ///
-    /// Every tensor must find its layer. Other methods, such as LoHa and DoRA, are refused by name.
+    /// Every tensor must find its layer. Other methods, such as LoHa and LoKr, are refused by name.
     pub fn from_path(path: &Path) -> Result<Self, LoraError> {
         Ok(Self::of(Source::Stored(Arc::new(Stored::open(path)?))))
     }
@@ -95,13 +97,36 @@ impl Lora {
     }
 
     fn of(source: Source) -> Self {
-        Self { component: String::new(), targets: Vec::new(), source, strength: 1.0, is_lenient: false }
+        Self {
+            component: String::new(),
+            targets: Vec::new(),
+            source,
+            strength: 1.0,
+            is_lenient: false,
+            is_gaussian: false,
+            adds_magnitudes: false,
+        }
     }
 
     /// Lets a file have what the web UIs pass over: embeddings under `bundle_emb`, and layers that one of the model's text
     /// encoders lacks. [`Matches::left_out`] names those layers.
     pub fn lenient(self) -> Self {
         Self { is_lenient: true, ..self }
+    }
+
+    /// Starts the down matrices of new adapters as diffusers' scripts do: normal, with a deviation of one over the rank.
+    pub fn gaussian(self) -> Self {
+        Self { is_gaussian: true, ..self }
+    }
+
+    /// Makes them DoRA. An adapter without a magnitude gets the one with which it changes nothing yet.
+    pub fn dora(self) -> Self {
+        Self { adds_magnitudes: true, ..self }
+    }
+
+    /// Whether any of them will have DoRA's magnitude.
+    pub fn is_dora(&self) -> bool {
+        self.adds_magnitudes || matches!(&self.source, Source::Stored(stored) if stored.has_magnitudes())
     }
 
     /// Multiplies the adapters' effect.
@@ -140,10 +165,9 @@ impl Lora {
             let (expected, found) = ("a finite number".to_owned(), self.strength.to_string());
             return Err(LoraError::Setting { setting: "strength", expected, found });
         }
-        let mut left_out = Vec::new();
-        let mut adapters = match &self.source {
+        let (mut left_out, weights) = (Vec::new(), HashMap::from_iter(params::values(&model)));
+        let adapters = match &self.source {
             Source::Stored(stored) => {
-                let weights = params::values(&model).into_iter().collect();
                 let read = stored.read(layers, &self.component, self.is_lenient, &weights)?;
                 left_out = read.left_out;
                 read.adapters
@@ -152,23 +176,35 @@ impl Lora {
                 self.validate(rank, alpha)?;
                 let start = |layer: Layer| {
                     let [down, up] = layer.factor_shapes(rank);
-                    let bound = (down[1..].iter().product::<usize>() as f32).sqrt().recip();
-                    let down = rng.fork(&layer.weight).uniform(&down, bound, &device);
+                    let mut rng = rng.fork(&layer.weight);
+                    let down = if self.is_gaussian {
+                        rng.normal(&down, (rank as f32).recip(), &device)
+                    } else {
+                        let inputs: usize = down[1..].iter().product();
+                        rng.uniform(&down, (inputs as f32).sqrt().recip(), &device)
+                    };
                     let up = AnyTensor::from(Tensor::<1>::zeros([up.iter().product::<usize>()], &device))
                         .reshape(&up);
-                    (layer, Factors { down, up, scale: alpha / rank as f64 })
+                    (layer, Factors { down, up, scale: alpha / rank as f64, magnitude: None })
                 };
                 layers.into_iter().map(start).collect()
             }
         };
 
-        adapters.iter_mut().for_each(|(_, factors)| factors.scale *= self.strength);
         let occupied: HashSet<_> = layout.iter().filter_map(|param| param.reparameterizes.as_ref()).collect();
         if let Some((layer, _)) = adapters.iter().find(|(layer, _)| occupied.contains(&layer.weight)) {
             return Err(LoraError::Occupied(layer.weight.clone()));
         }
         let matches = Matches { counts, layers: adapters.len(), left_out };
-        let mut waiting = adapters.into_iter().map(|adapter| (adapter.0.weight.clone(), adapter)).collect();
+        let mut waiting = HashMap::new();
+        for (layer, factors) in adapters {
+            let weight = &weights[&layer.weight];
+            let mut factors = factors.at_strength(self.strength, &layer, weight);
+            if self.adds_magnitudes && factors.magnitude.is_none() {
+                factors = factors.with_magnitude(&layer, weight);
+            }
+            waiting.insert(layer.weight.clone(), (layer, factors));
+        }
         let model = model
             .apply_reparameterization(Attacher::<2>(&mut waiting))
             .apply_reparameterization(Attacher::<3>(&mut waiting))
@@ -227,8 +263,7 @@ impl<const RANK: usize> Reparameterizer for Attacher<'_, RANK> {
     ) -> (Param<Tensor<D>>, Option<Adapter<RANK>>) {
         let adapter = (D == RANK).then(|| self.0.remove(path)).flatten().map(|(layer, factors)| {
             let (device, dtype) = (param.lazy_device(), param.base().dtype());
-            let place = |factor: AnyTensor| factor.cast(dtype).constant_on(&device);
-            Adapter::new(place(factors.down), place(factors.up), factors.scale, layer.transposed)
+            Adapter::new(factors, layer.transposed, |factor| factor.cast(dtype).constant_on(&device))
         });
         (param, adapter)
     }

@@ -45,6 +45,13 @@ impl Layer {
         (down[0], up[0], up[1]) = (rank, self.shape[0], rank);
         [down, up]
     }
+
+    /// That of DoRA's magnitude, which has a length for each output.
+    pub(crate) fn magnitude_shape(&self) -> Vec<usize> {
+        let mut shape = vec![1; self.shape.len()];
+        shape[0] = self.shape[0];
+        shape
+    }
 }
 
 /// An adapter's start, on the host's side of autodiff.
@@ -52,6 +59,8 @@ pub(crate) struct Factors {
     pub(crate) down: AnyTensor,
     pub(crate) up: AnyTensor,
     pub(crate) scale: f64,
+    /// Only in DoRA.
+    pub(crate) magnitude: Option<AnyTensor>,
 }
 
 impl Factors {

@@ -21,6 +21,8 @@
 mod adapter;
 mod attach;
 mod detach;
+mod dora;
+mod dropout;
 mod error;
 mod factors;
 mod files;
@@ -32,7 +34,8 @@ mod sizes;
 pub use adapter::{adapter_names, is_up_matrix};
 pub use attach::{Lora, Matches};
 pub use detach::{merge, remove};
+pub use dropout::with_dropout;
 pub use error::LoraError;
-pub use files::{Dialect, save};
+pub use files::{Dialect, check_dialect, save};
 pub use layers::{conv2d, linear};
 pub use sizes::relative_sizes;

@@ -1,4 +1,4 @@
-//! An adapter's scale, in a form that a walk through the model can read.
+//! An adapter's scale, in a form that a walk through the model can read, and its dropout.
 
 use std::sync::Arc;
 
@@ -6,6 +6,8 @@ use burn::module::{
     Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
 };
 use burn::tensor::Device;
+
+use crate::dropout::Dropout;
 
 const CONTAINER: &str = "LoraScale";
 
@@ -15,11 +17,12 @@ const CONTAINER: &str = "LoraScale";
 pub(crate) struct Scale {
     pub(crate) value: f64,
     name: Arc<str>,
+    pub(crate) dropout: Option<Dropout>,
 }
 
 impl Scale {
     pub(crate) fn new(value: f64) -> Self {
-        Self { value, name: value.to_string().into() }
+        Self { value, name: value.to_string().into(), dropout: None }
     }
 
     /// The value, if a visitor has just entered one.
@@ -35,7 +38,7 @@ impl Module for Scale {
     }
 
     fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        self
+        Self { dropout: Dropout::deal().or(self.dropout), ..self }
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {
@@ -55,7 +58,7 @@ impl Module for Scale {
     }
 
     fn valid(&self) -> Self {
-        self.clone()
+        Self { dropout: None, ..self.clone() }
     }
 
     fn materialize(self) -> Self {

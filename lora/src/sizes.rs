@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use burn::module::{Module, ModuleVisitor};
-use burn::tensor::{DType, Tensor};
-use gradzoo_ops::{AnyTensor, params, stats};
+use gradzoo_ops::{params, stats};
 
 use crate::adapter::{DOWN, UP, is_factor};
+use crate::dora::as_matrix;
 use crate::is_up_matrix;
 use crate::scale::Scale;
 
-/// For each adapter, by the name of its up matrix: the L2 norm of what it adds, over that of the weight that it adapts.
+/// For each adapter, by the name of its up matrix: the L2 norm of its product, over that of the weight that it adapts.
 pub fn relative_sizes<M: Module>(model: &M) -> Vec<(String, f64)> {
     let (values, mut scales) = (HashMap::<_, _>::from_iter(params::values(model)), Scales(Vec::new()));
     model.visit(&mut scales);
@@ -23,12 +23,6 @@ pub fn relative_sizes<M: Module>(model: &M) -> Vec<(String, f64)> {
         sizes.push((up.name, scale.abs() * stats::norm(&product.into()) / stats::norm(weight)));
     }
     sizes
-}
-
-/// `[rows, …]` to `[rows, columns]`, in f32.
-fn as_matrix(factor: &AnyTensor) -> Tensor<2> {
-    let shape = factor.shape();
-    factor.without_autodiff().cast(DType::F32).reshape(&[shape[0], shape[1..].iter().product()]).into_ranked()
 }
 
 /// Of the adapters, in field order.

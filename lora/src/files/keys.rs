@@ -12,6 +12,7 @@ pub(super) enum Part {
     Down,
     Up,
     Alpha,
+    Magnitude,
 }
 
 const ENDINGS: [(&str, &str); 5] = [
@@ -23,11 +24,9 @@ const ENDINGS: [(&str, &str); 5] = [
 ];
 
 /// How the keys of other methods give themselves away.
-const FOREIGN: [(&str, &str); 10] = [
+const FOREIGN: [(&str, &str); 8] = [
     (".hada_", "LoHa"),
     (".lokr_", "LoKr"),
-    (".dora_scale", "DoRA"),
-    (".lora_magnitude_vector", "DoRA"),
     (".lora_mid", "LoCon with a `lora_mid` core"),
     (".oft_", "OFT"),
     (".ia3_", "IA3"),
@@ -35,6 +34,9 @@ const FOREIGN: [(&str, &str); 10] = [
     (".lora_embedding_", "an adapter on an embedding"),
     (".diff", "a full difference of weights"),
 ];
+
+/// What kohya's form calls DoRA's magnitude.
+pub(super) const DORA_SCALE: &str = ".dora_scale";
 
 /// Where a web UI keeps the embeddings that go with an adapter.
 pub(super) const BUNDLED: &str = "bundle_emb.";
@@ -49,10 +51,14 @@ const PREFIXES: [(&str, &str); 7] = [
     ("lora_", ""),
 ];
 
-/// The name of the method that the key belongs to, if that is not plain LoRA.
+/// The name of the method that the key belongs to, if that is neither LoRA nor DoRA.
 pub(super) fn foreign(key: &str) -> Option<&'static str> {
     let is_plain = parse(key).is_some() || key.starts_with(BUNDLED);
     FOREIGN.iter().find(|(mark, _)| !is_plain && key.contains(mark)).map(|(_, name)| *name)
+}
+
+pub(super) fn is_magnitude(key: &str) -> bool {
+    matches!(parse(key), Some((_, Part::Magnitude)))
 }
 
 /// The key's name for its layer, and its part.
@@ -60,12 +66,15 @@ pub(super) fn parse(key: &str) -> Option<(String, Part)> {
     // A state dict has the adapter's own name after each factor's, such as `default`.
     let key = match key.rsplitn(4, '.').collect::<Vec<_>>()[..] {
         ["weight", _, factor @ ("lora_A" | "lora_B"), stem] => format!("{stem}.{factor}.weight"),
-        _ => key.to_owned(),
+        _ => match key.split_once(".lora_magnitude_vector") {
+            Some((stem, rest)) if rest.is_empty() || rest.starts_with('.') => format!("{stem}{DORA_SCALE}"),
+            _ => key.to_owned(),
+        },
     };
     let mut endings = ENDINGS
         .iter()
         .flat_map(|(down, up)| [(*down, Part::Down), (*up, Part::Up)])
-        .chain([(".alpha", Part::Alpha)]);
+        .chain([(".alpha", Part::Alpha), (DORA_SCALE, Part::Magnitude)]);
     let (stem, ending, part) =
         endings.find_map(|(ending, part)| Some((key.strip_suffix(ending)?, ending, part)))?;
     let stem = stem.replacen(PEFT_PREFIX, "", 1).replacen("base_model_model_", "", 1);

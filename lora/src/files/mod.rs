@@ -9,7 +9,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use read::Stored;
-pub use write::save;
+pub use write::{check_dialect, save};
 
 const COMPONENTS: [&str; 3] = ["unet", "text_encoder", "text_encoder_2"];
 const PEFT_CONFIG: &str = "adapter_config.json";

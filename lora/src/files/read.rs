@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use burn::tensor::Device;
 use gradzoo_ops::files::{FileError, JsonFile, Mismatch, TensorFile};
 use gradzoo_ops::{AnyTensor, stats};
 use serde_json::{Map, Value};
@@ -26,7 +27,7 @@ struct Source {
 }
 
 /// A layer's keys, in the order of [`Part`].
-type Keys<'a> = [Option<&'a str>; 3];
+type Keys<'a> = [Option<&'a str>; 4];
 
 impl Stored {
     pub(crate) fn open(path: &Path) -> Result<Self, FileError> {
@@ -70,6 +71,10 @@ impl Stored {
 
     pub(crate) fn files(&self) -> Vec<&Path> {
         self.0.iter().map(|source| source.tensors.path()).collect()
+    }
+
+    pub(crate) fn has_magnitudes(&self) -> bool {
+        self.0.iter().flat_map(|source| source.tensors.names()).any(keys::is_magnitude)
     }
 
     pub(crate) fn is_residual(&self) -> bool {
@@ -132,6 +137,10 @@ impl Source {
         let [new, old] = ["adapter_model.safetensors", "adapter_model.bin"].map(|name| folder.join(name));
         let source = Self::of_file(if !new.exists() && old.exists() { &old } else { &new })?;
         let settings = Settings::parse(&json, source.tensors.metadata(VERSION).is_some())?;
+        let has_magnitudes = source.tensors.names().any(keys::is_magnitude);
+        if settings.is_dora == Some(true) && !has_magnitudes {
+            return Err(json.refuse("use_dora", "false, since the adapters have no magnitudes"));
+        }
         Ok(Self { prefix, settings: BTreeMap::from([(String::new(), settings)]), ..source })
     }
 
@@ -144,7 +153,7 @@ impl Source {
             return Err(FileError::value(
                 path,
                 key,
-                "plain LoRA",
+                "LoRA or DoRA",
                 format!("{method}, which is not supported"),
             ));
         }
@@ -215,7 +224,7 @@ impl Source {
         weight: &AnyTensor,
     ) -> Result<Factors, FileError> {
         let (file, path, device) = (&self.tensors, self.tensors.path(), &weight.device().without_autodiff());
-        let [Some(down), Some(up), _] = keys else {
+        let [Some(down), Some(up), _, magnitude] = keys else {
             let key = keys.into_iter().flatten().next().unwrap_or_default();
             let missing = if keys[Part::Down as usize].is_none() { "down" } else { "up" };
             return Err(FileError::value(
@@ -253,16 +262,28 @@ impl Source {
                     format!("{found:?}"),
                 ));
             }
-            let factor = file.floats(key, device)?.reshape(shape);
-            if stats::norm(&factor).is_finite() {
-                Ok(factor)
-            } else {
-                Err(FileError::value(path, key, "finite numbers", "a NaN or an infinity"))
-            }
+            self.finite(key, shape, device)
         };
         let shapes = layer.factor_shapes(rank);
         let (down, up) = (read(down, &shapes[0])?, read(up, &shapes[1])?);
+        if settings
+            .and_then(|settings| settings.is_dora)
+            .is_some_and(|is_dora| is_dora != magnitude.is_some())
+        {
+            let expected = "a magnitude if `use_dora` is true, and otherwise none";
+            let found = if magnitude.is_some() { "one" } else { "none" };
+            return Err(FileError::value(path, &layer.path, expected, found));
+        }
+        let magnitude = magnitude.map(|key| self.magnitude(key, layer, device)).transpose()?;
         if let Some(residual) = settings.and_then(|settings| settings.residual) {
+            if magnitude.is_some() {
+                return Err(FileError::value(
+                    path,
+                    "init_lora_weights",
+                    "no PiSSA or OLoRA under DoRA",
+                    "one",
+                ));
+            }
             let factors = layer.matrix(weight).and_then(|matrix| residual.convert(matrix, &down, &up, scale));
             let Some([down, up]) = factors else {
                 let expected = "a linear layer with a part that the adapter can have begun as";
@@ -273,16 +294,39 @@ impl Source {
                     format!("the shape {:?}", layer.shape),
                 ));
             };
-            return Ok(Factors { down, up, scale });
+            return Ok(Factors { down, up, scale, magnitude });
         }
         let Some(key) = keys[Part::Alpha as usize] else {
-            return Ok(Factors { down, up, scale });
+            return Ok(Factors { down, up, scale, magnitude });
         };
         let data = file.data(key)?;
         let is_number = data.num_elements() == 1 && (data.dtype().is_float() || data.dtype().is_int());
         match is_number.then(|| data.iter::<f64>().sum::<f64>()).filter(|alpha| alpha.is_finite()) {
-            Some(alpha) => Ok(Factors { down, up, scale: alpha / rank as f64 }),
+            Some(alpha) => Ok(Factors { down, up, scale: alpha / rank as f64, magnitude }),
             None => Err(FileError::value(path, key, "one finite number", "something else")),
+        }
+    }
+
+    fn magnitude(&self, key: &str, layer: &Layer, device: &Device) -> Result<AnyTensor, FileError> {
+        let (found, mut shape) = (self.tensors.shape(key).unwrap_or_default(), layer.magnitude_shape());
+        // PEFT has the outputs of a convolution second. In kohya's form, that is the place of the inputs.
+        if key.ends_with(keys::DORA_SCALE) && found.starts_with(&[1, layer.shape[1]]) {
+            (shape[0], shape[1]) = (1, layer.shape[1]);
+        }
+        let long_sides = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&side| side != 1));
+        if long_sides(&found) != long_sides(&shape) {
+            let expected = format!("DoRA's magnitude of the shape {shape:?}");
+            return Err(FileError::value(self.tensors.path(), key, expected, format!("{found:?}")));
+        }
+        self.finite(key, &shape, device)
+    }
+
+    fn finite(&self, key: &str, shape: &[usize], device: &Device) -> Result<AnyTensor, FileError> {
+        let tensor = self.tensors.floats(key, device)?.reshape(shape);
+        if stats::norm(&tensor).is_finite() {
+            Ok(tensor)
+        } else {
+            Err(FileError::value(self.tensors.path(), key, "finite numbers", "a NaN or an infinity"))
         }
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Settings {
     alpha: ByLayer<f64>,
     /// Rank-stabilised LoRA divides alpha by the root of the rank.
     is_stabilised: bool,
+    /// Whether they are DoRA, if the file says.
+    pub(super) is_dora: Option<bool>,
     pub(super) residual: Option<Residual>,
 }
 
@@ -37,22 +39,15 @@ struct Keys {
     rank_pattern: Option<BTreeMap<String, NonZeroUsize>>,
     alpha_pattern: Option<BTreeMap<String, f64>>,
     use_rslora: Option<bool>,
+    use_dora: Option<bool>,
 }
 
 impl Settings {
     /// In a file that `is_ours`, each pattern is the whole path of a layer.
     pub(super) fn parse(json: &JsonFile, is_ours: bool) -> Result<Self, FileError> {
-        if json.keys().get("use_dora") == Some(&Value::Bool(true)) {
-            return Err(FileError::value(
-                json.path(),
-                "use_dora",
-                "plain LoRA",
-                "DoRA, which is not supported",
-            ));
-        }
         json.only_as_in(&json!({
             "peft_type": "LORA", "bias": "none", "use_qalora": false, "use_bdlora": false, "lora_bias": false,
-            "fan_in_fan_out": false, "use_dora": false,
+            "fan_in_fan_out": false,
         }))?;
         for key in [
             "layer_replication",
@@ -71,6 +66,7 @@ impl Settings {
             rank: ByLayer::new(keys.r, keys.rank_pattern, json, "rank_pattern", is_ours)?,
             alpha: ByLayer::new(keys.lora_alpha, keys.alpha_pattern, json, "alpha_pattern", is_ours)?,
             residual: residual(json)?,
+            is_dora: keys.use_dora,
             is_stabilised: keys.use_rslora == Some(true),
         })
     }
@@ -132,7 +128,7 @@ impl<T: Copy> ByLayer<T> {
 }
 
 /// The settings for these layers, each with its rank and alpha.
-pub(super) fn describe(layers: &[(&str, usize, f64)]) -> Map<String, Value> {
+pub(super) fn describe(layers: &[(&str, usize, f64)], is_dora: bool) -> Map<String, Value> {
     // PEFT takes whole numbers where it can, and names that end a path, so `text_model.` need not be there.
     let number = |value: f64| if value.fract() == 0.0 { json!(value as i64) } else { json!(value) };
     let name = |path: &str| path.replacen("text_model.", "", 1);
@@ -148,5 +144,6 @@ pub(super) fn describe(layers: &[(&str, usize, f64)]) -> Map<String, Value> {
         ("alpha_pattern", Value::Object(alphas.collect())),
         ("target_modules", layers.iter().map(|layer| name(layer.0)).collect()),
     ];
-    entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+    let dora = is_dora.then_some(("use_dora", json!(true)));
+    entries.into_iter().chain(dora).map(|(key, value)| (key.to_owned(), value)).collect()
 }

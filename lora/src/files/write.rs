@@ -11,7 +11,8 @@ use gradzoo_ops::params::ModulePath;
 use serde_json::{Map, Value, json};
 
 use super::{DIFFUSERS_CONFIG, Dialect, PEFT_CONFIG, PEFT_PREFIX, VERSION, keys, settings, split_component};
-use crate::adapter::{DOWN, UP};
+use crate::adapter::{DOWN, MAGNITUDE, UP};
+use crate::dora;
 use crate::factors::Factors;
 use crate::scale::Scale;
 
@@ -22,6 +23,7 @@ pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), F
     if found.adapters.is_empty() {
         return Err(FileError::malformed(path, "a model with adapters to save", "none"));
     }
+    check_dialect(model, path, dialect)?;
     // These two dialects are loaded into a pipeline, and PEFT's into the module itself.
     if dialect != Dialect::Peft {
         let alone = keys::lone_component(found.layers.iter().map(String::as_str));
@@ -43,6 +45,26 @@ pub fn save<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), F
     }
 }
 
+/// Refuses DoRA that only kohya's form can hold: with a magnitude for each input, or on some adapters of a component.
+pub fn check_dialect<M: Module>(model: &M, path: &Path, dialect: Dialect) -> Result<(), FileError> {
+    if dialect == Dialect::Kohya {
+        return Ok(());
+    }
+    let (mut found, mut first_of_component) = (Collector::default(), BTreeMap::new());
+    model.visit(&mut found);
+    for (layer, Factors { magnitude, .. }) in &found.adapters {
+        let is_dora = *first_of_component.entry(split_component(layer).0).or_insert(magnitude.is_some());
+        let oddity = match magnitude {
+            Some(magnitude) if dora::is_by_column(&magnitude.shape()) => "a magnitude for each input",
+            _ if is_dora != magnitude.is_some() => "DoRA beside plain LoRA",
+            _ => continue,
+        };
+        let expected = format!("an adapter that the form of {dialect} can hold");
+        return Err(FileError::value(path, layer, expected, format!("{oddity}, which only kohya's can")));
+    }
+    Ok(())
+}
+
 type Layers<'a> = Vec<(&'a str, &'a Factors)>;
 
 fn diffusers(by_component: &BTreeMap<Option<&str>, Layers<'_>>) -> TensorWriter<'static> {
@@ -52,12 +74,15 @@ fn diffusers(by_component: &BTreeMap<Option<&str>, Layers<'_>>) -> TensorWriter<
         for (path, factors) in layers {
             add(&mut writer, format!("{prefix}{path}.{DOWN}"), &factors.down, 1.0);
             add(&mut writer, format!("{prefix}{path}.{UP}"), &factors.up, factors.scale);
+            add_magnitude(&mut writer, &format!("{prefix}{path}"), factors);
         }
         let described = Vec::from_iter(
             layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.rank() as f64)),
         );
         header.extend(
-            settings::describe(&described).into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)),
+            settings::describe(&described, is_dora(layers))
+                .into_iter()
+                .map(|(key, value)| (format!("{prefix}{key}"), value)),
         );
     }
     writer.note(DIFFUSERS_CONFIG, Value::Object(header));
@@ -85,6 +110,9 @@ fn kohya(found: &Collector) -> TensorWriter<'static> {
         let stem = format!("lora_{}", stem.replace('.', "_"));
         add(&mut writer, format!("{stem}.lora_down.weight"), &factors.down, 1.0);
         add(&mut writer, format!("{stem}.lora_up.weight"), &factors.up, factors.alpha() / f64::from(alpha));
+        if let Some(magnitude) = &factors.magnitude {
+            add(&mut writer, format!("{stem}{}", keys::DORA_SCALE), magnitude, 1.0);
+        }
         writer.add(&format!("{stem}.alpha"), DType::F32, &[], move || TensorData::from([alpha]));
     }
     writer.note("ss_network_module", "networks.lora");
@@ -100,11 +128,12 @@ fn peft(root: &Path, component: Option<&str>, layers: &Layers<'_>) -> Result<(),
         for path in short.into_iter().chain([*path]) {
             add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
             add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
+            add_magnitude(&mut writer, &format!("{PEFT_PREFIX}{path}"), factors);
         }
     }
     let described =
         Vec::from_iter(layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.alpha())));
-    let mut config = settings::describe(&described);
+    let mut config = settings::describe(&described, is_dora(layers));
     config.insert("peft_type".to_owned(), json!("LORA"));
     write_json(&folder.join(PEFT_CONFIG), &config.into())?;
     writer.write(&folder.join("adapter_model.safetensors"))
@@ -122,6 +151,22 @@ fn add(writer: &mut TensorWriter<'static>, key: String, factor: &AnyTensor, scal
     writer.add(&key, DType::F32, &factor.shape(), move || (factor.cast(DType::F32) * scale).to_data());
 }
 
+fn is_dora(layers: &Layers<'_>) -> bool {
+    layers.iter().any(|(_, factors)| factors.magnitude.is_some())
+}
+
+/// In PEFT's shape: `[out]` for a linear layer, and `[1, out, 1…]` for a convolution.
+fn add_magnitude(writer: &mut TensorWriter<'static>, layer: &str, factors: &Factors) {
+    let Some(magnitude) = &factors.magnitude else { return };
+    let mut shape = magnitude.shape();
+    if shape.len() == 2 {
+        shape.pop();
+    } else {
+        shape.swap(0, 1);
+    }
+    add(writer, format!("{layer}.{MAGNITUDE}"), &magnitude.without_autodiff().reshape(&shape), 1.0);
+}
+
 #[derive(Default)]
 struct Collector {
     path: ModulePath,
@@ -135,10 +180,12 @@ struct Collector {
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.path.enter(name, container);
-        if let (Some(scale), Some(layer), [down, up]) =
+        if let (Some(scale), Some(layer), [down, up, rest @ ..]) =
             (Scale::entered(name, container), self.layers.last(), &self.factors[..])
         {
-            self.adapters.push((layer.clone(), Factors { down: down.clone(), up: up.clone(), scale }));
+            let magnitude = rest.first().cloned();
+            self.adapters
+                .push((layer.clone(), Factors { down: down.clone(), up: up.clone(), scale, magnitude }));
         }
     }
 
@@ -148,7 +195,7 @@ impl ModuleVisitor for Collector {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let name = self.path.name();
-        if name.ends_with(DOWN) || name.ends_with(UP) {
+        if [DOWN, UP, MAGNITUDE].iter().any(|part| name.ends_with(part)) {
             self.factors.push(param.base().into());
         } else if let Some(layer) = name.strip_suffix("weight") {
             self.layers.push(layer.trim_end_matches('.').to_owned());

@@ -112,7 +112,7 @@ const LAYER: &str = "lora_unet_down_blocks_1_resnets_0_conv1";
 #[rstest]
 #[case(&["hada_w1_a"], "LoHa")]
 #[case(&["lokr_w1"], "LoKr")]
-#[case(&["lora_up.weight", "dora_scale"], "DoRA")]
+#[case(&["lora_up.weight", "dora_scale"], "DoRA's magnitude of the shape")]
 #[case(&["lora_up.weight", "lora_mid.weight"], "`lora_mid`")]
 #[case(&["lora_up.weight", "other"], "unused: lora_unet_down_blocks_1_resnets_0_conv1.other")]
 #[case(&["lora_up.weight", "lora_B.weight"], "one tensor for this place")]
