@@ -51,7 +51,9 @@ pub use gradzoo_lora::Lora;
 #[doc(no_inline)]
 pub use gradzoo_ops::devices;
 #[doc(no_inline)]
-pub use gradzoo_training::{AdamW, Optimizer, Precision, Techniques, TrainError, Transport};
+pub use gradzoo_training::{
+    AdamW, Optimizer, Precision, Prodigy, Techniques, TrainError, Transport, ema_decay,
+};
 pub use gradzoo_verdicts::{
     Adapters, Axes, Cause, CellReport, Checkpointing, DeadSlices, Exemption, Finding, Report, Status, Verdict,
 };

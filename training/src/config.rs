@@ -14,7 +14,17 @@ pub struct StepConfig {
     pub(crate) clip_norm: Option<f64>,
     pub(crate) precision: Precision,
     pub(crate) needs_finite_loss: bool,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) ema_decay: Option<fn(u64) -> f64>,
     seed: u64,
+}
+
+/// Parameters with settings of their own.
+#[derive(Clone, Debug)]
+pub(crate) struct Group {
+    pub(crate) pattern: String,
+    pub(crate) share_of_rate: f64,
+    pub(crate) weight_decay: Option<f32>,
 }
 
 impl Default for StepConfig {
@@ -25,6 +35,8 @@ impl Default for StepConfig {
             clip_norm: None,
             precision: Precision::F32,
             needs_finite_loss: false,
+            groups: Vec::new(),
+            ema_decay: None,
             seed: 0,
         }
     }
@@ -45,6 +57,25 @@ impl StepConfig {
     /// Sets the learning rate.
     pub fn learning_rate(mut self, learning_rate: f64) -> Self {
         self.learning_rate = learning_rate;
+        self
+    }
+
+    /// Gives the parameters that a [`pattern`](gradzoo_ops::Pattern) selects this share of the learning rate, and
+    /// perhaps another weight decay. A parameter is in the first group that selects it, and no group may be empty.
+    pub fn group(
+        mut self,
+        pattern: impl Into<String>,
+        share_of_rate: f64,
+        weight_decay: Option<f32>,
+    ) -> Self {
+        self.groups.push(Group { pattern: pattern.into(), share_of_rate, weight_decay });
+        self
+    }
+
+    /// Keeps an [EMA](crate::Trainer::averaged_model) of the trainable weights. `decay` gives the share of it that each
+    /// step keeps, such as [`ema_decay`](crate::ema_decay).
+    pub fn ema(mut self, decay: fn(u64) -> f64) -> Self {
+        self.ema_decay = Some(decay);
         self
     }
 
@@ -87,6 +118,20 @@ impl StepConfig {
         if let Some(limit) = self.clip_norm {
             require(limit > 0.0, "clip norm", "a positive number", limit)?;
         }
+        for group in &self.groups {
+            let share = group.share_of_rate;
+            require(share.is_finite() && share >= 0.0, "a group's share of the rate", "zero or more", share)?;
+            let is_one_rate = share == 1.0 || self.optimizer.prodigy().is_none();
+            require(is_one_rate, "a group's share of the rate", "1, since Prodigy has one step size", share)?;
+            self.optimizer_of(group)?.validate()?;
+        }
         self.optimizer.validate()
+    }
+
+    pub(crate) fn optimizer_of(&self, group: &Group) -> Result<Optimizer, TrainError> {
+        let Some(decay) = group.weight_decay else { return Ok(self.optimizer.clone()) };
+        let refusal =
+            || TrainError::setting("a group's weight decay", "AdamW or Prodigy", "one of Burn's optimizers");
+        self.optimizer.with_weight_decay(decay).ok_or_else(refusal)
     }
 }

@@ -1,4 +1,4 @@
-//! The optimizer step for any Burn module: accumulation, averaging across ranks, mixed precision, clipping and AdamW.
+//! The optimizer step for any Burn module: accumulation, averaging across ranks, mixed precision, clipping, optimizers and an EMA.
 //!
 //! [`Techniques`] prepares a model, and a [`Trainer`] steps it. The conformance suite drives these same two.
 //!
@@ -35,12 +35,14 @@
 //! });
 //! ```
 
+mod average;
 mod collective;
 mod config;
 mod error;
 mod gradients;
 mod objective;
 mod optimizer;
+mod prodigy;
 mod scaling;
 mod state;
 mod sync;
@@ -48,7 +50,9 @@ mod techniques;
 pub mod threads;
 mod trainer;
 mod transport;
+mod update;
 
+pub use average::ema_decay;
 pub use collective::{Collective, CollectiveError};
 pub use config::StepConfig;
 pub use error::{LossError, TrainError};
@@ -57,6 +61,7 @@ pub use gradients::Gradients;
 pub use gradzoo_ops::Precision;
 pub use objective::{Objective, StepObserver, evaluate};
 pub use optimizer::{AdamW, Optimizer};
+pub use prodigy::Prodigy;
 pub use state::Snapshot;
 pub use techniques::Techniques;
 

@@ -1,7 +1,7 @@
 //! What a step minimises, and who may watch it.
 
 use burn::tensor::{Device, Tensor};
-use gradzoo_ops::{Rng, seeded};
+use gradzoo_ops::{AnyTensor, Rng, seeded};
 
 use crate::error::require;
 use crate::{Gradients, LossError, TrainError};
@@ -54,6 +54,9 @@ pub trait StepObserver {
 
     /// The loss and the gradients averaged over all ranks, before clipping.
     fn averaged(&mut self, loss: f64, gradients: &Gradients) {}
+
+    /// A weight `before` and `after` its update.
+    fn updated(&mut self, name: &str, before: &AnyTensor, after: &AnyTensor) {}
 }
 
 impl StepObserver for () {}

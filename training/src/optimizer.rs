@@ -4,12 +4,13 @@ use std::any::Any;
 use std::sync::Arc;
 
 use burn::optim::{Optimizer as BurnOptimizer, RecordState, StateSink, StateSource};
-use burn::tensor::Device;
+use burn::tensor::{DType, Device, TensorData};
 use gradzoo_ops::AnyTensor;
-use gradzoo_ops::nn::FusedAdamW;
+use gradzoo_ops::nn::{FusedAdamW, SmallAdamW};
 
-use crate::TrainError;
 use crate::error::require;
+use crate::prodigy::{Estimate, ProdigyStep};
+use crate::{Prodigy, TrainError};
 
 /// AdamW with torch's defaults: betas 0.9 and 0.999, epsilon 1e-8, weight decay 0.01. Burn's own differ.
 #[derive(Clone, Copy, Debug)]
@@ -17,11 +18,12 @@ pub struct AdamW {
     betas: (f32, f32),
     epsilon: f32,
     weight_decay: f32,
+    is_small: bool,
 }
 
 impl Default for AdamW {
     fn default() -> Self {
-        Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01 }
+        Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01, is_small: false }
     }
 }
 
@@ -50,21 +52,38 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f32) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// Keeps each value of the two moments in a byte, on the host. The state then takes a quarter of the memory.
+    pub fn in_8_bits(self) -> Self {
+        Self { is_small: true, ..self }
+    }
+
+    /// Whether its moments are [in 8 bits](Self::in_8_bits).
+    pub fn is_in_8_bits(&self) -> bool {
+        self.is_small
+    }
 }
 
-/// An update rule: [`AdamW`], or any of Burn's.
+/// An update rule: [`AdamW`], [`Prodigy`], or any of Burn's.
 #[derive(Clone, Debug)]
 pub struct Optimizer(Choice);
 
 #[derive(Clone, Debug)]
 enum Choice {
     AdamW(AdamW),
+    Prodigy(Prodigy),
     Other(Arc<dyn Rule>),
 }
 
 impl From<AdamW> for Optimizer {
     fn from(settings: AdamW) -> Self {
         Self(Choice::AdamW(settings))
+    }
+}
+
+impl From<Prodigy> for Optimizer {
+    fn from(settings: Prodigy) -> Self {
+        Self(Choice::Prodigy(settings))
     }
 }
 
@@ -75,9 +94,15 @@ impl Optimizer {
     }
 
     pub(crate) fn validate(&self) -> Result<(), TrainError> {
-        let Choice::AdamW(AdamW { betas, epsilon, weight_decay }) = self.0 else {
-            return Ok(());
+        let AdamW { betas, epsilon, weight_decay, is_small } = match self.0 {
+            Choice::AdamW(adam) | Choice::Prodigy(Prodigy { adam, .. }) => adam,
+            Choice::Other(_) => return Ok(()),
         };
+        if let Some(Prodigy { beta3, .. }) = self.prodigy() {
+            require(!is_small, "Prodigy's moments", "32 bits", 8)?;
+            let beta3 = beta3.unwrap_or_default();
+            require((0.0..1.0).contains(&beta3), "Prodigy's beta3", "a number from 0 to below 1", beta3)?;
+        }
         let is_rate = |beta| (0.0..1.0).contains(&beta);
         require(is_rate(betas.0) && is_rate(betas.1), "AdamW betas", "numbers from 0 to below 1", betas)?;
         require(epsilon > 0.0 && epsilon.is_finite(), "AdamW epsilon", "a positive number", epsilon)?;
@@ -85,12 +110,46 @@ impl Optimizer {
         require(decays, "AdamW weight decay", "a finite number, zero or more", weight_decay)
     }
 
-    pub(crate) fn rule(&self) -> Arc<dyn Rule> {
-        match &self.0 {
-            Choice::Other(rule) => rule.clone(),
-            &Choice::AdamW(AdamW { betas, epsilon, weight_decay }) => {
+    pub(crate) fn prodigy(&self) -> Option<Prodigy> {
+        if let Choice::Prodigy(prodigy) = self.0 { Some(prodigy) } else { None }
+    }
+
+    /// The same with another weight decay, unless it is one of Burn's.
+    pub(crate) fn with_weight_decay(&self, decay: f32) -> Option<Self> {
+        match self.0 {
+            Choice::AdamW(adam) => Some(adam.weight_decay(decay).into()),
+            Choice::Prodigy(prodigy) => Some(prodigy.like(prodigy.adam.weight_decay(decay)).into()),
+            Choice::Other(_) => None,
+        }
+    }
+
+    /// The rule of one step, in which Prodigy's `estimate` comes to `next_distance`.
+    pub(crate) fn rule(&self, estimate: Estimate, next_distance: f64) -> Arc<dyn Rule> {
+        match self.0 {
+            Choice::Other(ref rule) => rule.clone(),
+            Choice::Prodigy(settings) => Arc::new(ProdigyStep { settings, estimate, next_distance }),
+            Choice::AdamW(AdamW { betas, epsilon, weight_decay, is_small: true }) => {
+                Arc::new(SmallAdamW::new(betas.into(), epsilon, weight_decay))
+            }
+            Choice::AdamW(AdamW { betas, epsilon, weight_decay, is_small: false }) => {
                 Arc::new(FusedAdamW::new(betas.into(), epsilon, weight_decay))
             }
+        }
+    }
+
+    /// The type of the tensors in its saved state. Burn reads an optimizer's state back only in f32.
+    pub(crate) fn stored_dtype(&self) -> DType {
+        if matches!(self.0, Choice::AdamW(AdamW { is_small: true, .. })) { DType::U8 } else { DType::F32 }
+    }
+
+    /// Whether a saved `tensor` has the size of a part of the state for a weight with this many `values`.
+    pub(crate) fn has_part_like(&self, tensor: &TensorData, values: usize) -> bool {
+        match self.0 {
+            Choice::AdamW(AdamW { is_small: true, .. }) => {
+                tensor.num_elements() == SmallAdamW::moment_bytes(values)
+            }
+            Choice::AdamW(_) | Choice::Prodigy(_) => tensor.num_elements() == values,
+            Choice::Other(_) => true,
         }
     }
 }

@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device};
-use gradzoo_ops::{AnyTensor, Precision, devices, params, widened};
+use gradzoo_ops::{AnyTensor, Precision, params, widened};
 
+use crate::average::Average;
 use crate::error::require;
-use crate::optimizer::{State, Update};
+use crate::optimizer::State;
+use crate::prodigy::Estimate;
 use crate::scaling::LossScale;
+use crate::update::{Treatment, treatments};
 use crate::{
     Collective, CollectiveError, Gradients, Objective, StepConfig, StepObserver, ThreadRank, TrainError,
     evaluate, sync,
@@ -21,9 +24,14 @@ pub struct Trainer<M> {
     pub(crate) config: StepConfig,
     rank: usize,
     /// Absent once a step has failed on this rank alone: dropping it is what tells the others.
-    ranks: Option<Box<dyn Collective>>,
+    pub(crate) ranks: Option<Box<dyn Collective>>,
     pub(crate) buffers: BTreeSet<String>,
     pub(crate) states: HashMap<String, State>,
+    /// Of the parameters that are in a group.
+    pub(crate) treatments: HashMap<String, Treatment>,
+    /// Only Prodigy changes it.
+    pub(crate) estimate: Estimate,
+    pub(crate) average: Average,
     pub(crate) steps: u64,
     /// Only in f16.
     pub(crate) scale: Option<LossScale>,
@@ -82,9 +90,14 @@ impl<M: Module> Trainer<M> {
         }
         sync::compare_models(ranks.as_mut(), &model, precision)?;
         check_trainable(&model)?;
+        let (buffers, treatments) = (params::buffer_names(&model), treatments(&config, &model)?);
+        let model = sync::broadcast(ranks.as_mut(), model, |_| true)?;
         Ok(Self {
-            buffers: params::buffer_names(&model),
-            model: sync::broadcast(ranks.as_mut(), model, |_| true)?,
+            average: if config.ema_decay.is_some() { Average::of(&model) } else { Average::default() },
+            estimate: Estimate::START,
+            buffers,
+            treatments,
+            model,
             device: device.clone(),
             config,
             rank: ranks.rank(),
@@ -107,6 +120,15 @@ impl<M: Module> Trainer<M> {
             Precision::F32 => self.model.clone(),
             half => params::map(self.model.clone(), |_, value| in_dtype(value, half.dtype())),
         }
+    }
+
+    /// The [averaged model](Self::averaged_model) in one float type and without a graph, to sample or to validate with.
+    pub fn inference_model(&self) -> M {
+        let precision = self.config.precision;
+        params::independent_copy(&self.averaged_model(), |value| match precision {
+            Precision::F32 => value.constant(),
+            half => value.constant().cast(half.dtype()),
+        })
     }
 
     /// Ends the training and returns the replica.
@@ -132,6 +154,12 @@ impl<M: Module> Trainer<M> {
     /// The learning rate of the next step.
     pub fn learning_rate(&self) -> f64 {
         self.config.learning_rate
+    }
+
+    /// The learning rate, and with Prodigy that times its estimate: about how far a step moves an element.
+    pub fn step_size(&self) -> f64 {
+        let factor = if self.config.optimizer.prodigy().is_some() { self.estimate.distance } else { 1.0 };
+        self.config.learning_rate * factor
     }
 
     /// Sets the learning rate of the following steps.
@@ -180,28 +208,13 @@ impl<M: Module> Trainer<M> {
         // The 1e-6 is torch's.
         let clip =
             self.config.clip_norm.map(|limit| limit / (gradient_norm + 1e-6)).filter(|&factor| factor < 1.0);
-        self.update(gradients, clip);
+        self.update(gradients, clip, observer)?;
+        if let Some(decay) = self.config.ema_decay {
+            self.average.follow(&self.model, decay(self.steps));
+        }
         self.steps += 1;
         self.scale.iter_mut().for_each(LossScale::count_step);
         Ok(Step { loss, gradient_norm, is_skipped: false })
-    }
-
-    /// What the next update would make of the parameter `name`, if it had this `weight` and this clipped
-    /// `gradient`. With zeros for the gradient, this is what weight decay and old momentum do alone.
-    pub fn preview(&self, name: &str, weight: &AnyTensor, gradient: &AnyTensor) -> AnyTensor {
-        self.updated(weight, gradient.without_autodiff(), self.states.get(name).cloned()).0
-    }
-
-    /// What the optimizer makes of a new parameter with this `weight`, after each of some `steps` with one `gradient`.
-    pub fn rehearse(&self, weight: &AnyTensor, gradient: &AnyTensor, steps: usize) -> Vec<AnyTensor> {
-        let (mut weights, mut state) = (Vec::new(), None);
-        for _ in 0..steps {
-            let (updated, next) =
-                self.updated(weights.last().unwrap_or(weight), gradient.without_autodiff(), state);
-            weights.push(updated);
-            state = next;
-        }
-        weights
     }
 
     fn average<O: Objective<M>>(
@@ -245,34 +258,6 @@ impl<M: Module> Trainer<M> {
         }
         Ok((sync::total(ranks, loss_share)?, sync::sum_gradients(ranks, gradients, &leaves)?))
     }
-
-    fn update(&mut self, mut gradients: Gradients, clip: Option<f64>) {
-        self.model = params::map(self.model.clone(), |name, weight| {
-            let mut gradient = gradients.0.remove(name)?;
-            if let Some(factor) = clip {
-                gradient = gradient * factor;
-            }
-            let state = self.states.remove(name);
-            let (updated, state) = self.updated(weight, gradient, state);
-            self.states.extend(state.map(|state| (name.to_owned(), state)));
-            Some(updated.in_place_of(weight))
-        });
-    }
-
-    fn updated(
-        &self,
-        weight: &AnyTensor,
-        gradient: AnyTensor,
-        state: Option<State>,
-    ) -> (AnyTensor, Option<State>) {
-        let learning_rate = self.config.learning_rate;
-        // On a GPU too, equal inputs must give equal bits: on every rank, and in a preview.
-        devices::separate(&self.device);
-        let update = Update { weight: weight.without_autodiff(), gradient, state, learning_rate };
-        let updated = self.config.optimizer.rule().update(update);
-        devices::separate(&self.device);
-        updated
-    }
 }
 
 impl<M> std::fmt::Debug for Trainer<M> {
@@ -289,7 +274,7 @@ fn in_dtype(value: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
     (value.dtype() != dtype).then(|| value.without_autodiff().cast(dtype).in_place_of(value))
 }
 
-fn trainable<M: Module>(model: &M) -> BTreeMap<String, AnyTensor> {
+pub(crate) fn trainable<M: Module>(model: &M) -> BTreeMap<String, AnyTensor> {
     params::values(model).into_iter().filter(|(_, value)| value.is_trainable()).collect()
 }
 

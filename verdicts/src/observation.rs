@@ -159,6 +159,8 @@ pub enum Effect {
     Faded,
     /// Nothing, since the step was refused for other gradients.
     Refused,
+    /// It moved the weight, but not the trainer's moving average of it.
+    NotAveraged,
     /// Every element shrank as by a weight decay between these two rates. A few elements can train like that too.
     LikeDecay(f64, f64),
 }

@@ -100,6 +100,16 @@ impl Checker {
         Self { step: self.step.optimizer(optimizer), ..self }
     }
 
+    /// Gives the parameters that `pattern` selects [settings of their own](StepConfig::group).
+    pub fn group(self, pattern: impl Into<String>, share_of_rate: f64, weight_decay: Option<f32>) -> Self {
+        Self { step: self.step.group(pattern, share_of_rate, weight_decay), ..self }
+    }
+
+    /// Keeps an [EMA](StepConfig::ema) of the weights, which must follow each of them and survive resuming.
+    pub fn ema(self, decay: fn(u64) -> f64) -> Self {
+        Self { step: self.step.ema(decay), ..self }
+    }
+
     /// Sets the learning rate at which everything must move from the primed start.
     ///
     /// The other start has 1e-3, or this if it is higher.

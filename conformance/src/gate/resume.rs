@@ -76,9 +76,9 @@ pub(super) fn check<S: Subject>(
     }
     advance(&context, &mut resumed)?;
     if devices::is_cpu(&device) {
-        return found(
-            first_differing(straight.model(), resumed.model()).map_or(Resumption::Same, Resumption::Departs),
-        );
+        let differing = first_differing(straight.model(), resumed.model())
+            .or_else(|| first_differing_average(&straight, &resumed));
+        return found(differing.map_or(Resumption::Same, Resumption::Departs));
     }
     // Adam makes full steps of the noise in an inert gradient.
     let inert = judge.passing_as(Verdict::Inert);
@@ -112,6 +112,12 @@ fn advance<S: Subject>(
         }
     }
     Ok(false)
+}
+
+fn first_differing_average<M: Module>(a: &Trainer<M>, b: &Trainer<M>) -> Option<String> {
+    let mut names = params::layout(a.model()).into_iter().map(|param| param.name);
+    names
+        .find(|name| a.average_of(name).map(stats::fingerprint) != b.average_of(name).map(stats::fingerprint))
 }
 
 fn first_differing<M: Module>(a: &M, b: &M) -> Option<String> {

@@ -37,6 +37,8 @@ struct Before {
     coasting: u128,
     /// Some of its values in that case, if the optimizer has no momentum yet.
     coasting_values: Option<Vec<f64>>,
+    /// The fingerprint of the trainer's EMA of it.
+    average: Option<u128>,
 }
 
 impl<'a, S: Subject> Run<'a, S> {
@@ -126,7 +128,16 @@ impl<'a, S: Subject> Run<'a, S> {
     fn before(&self, name: &str, weight: AnyTensor, is_first: bool) -> Before {
         let coasting = self.trainer().preview(name, &weight, &weight.zeros_like());
         let coasting_values = is_first.then(|| some_values(&coasting));
-        Before { weight, coasting: stats::fingerprint(&coasting), coasting_values }
+        Before {
+            weight,
+            coasting: stats::fingerprint(&coasting),
+            coasting_values,
+            average: self.average(name),
+        }
+    }
+
+    fn average(&self, name: &str) -> Option<u128> {
+        self.trainer().average_of(name).map(stats::fingerprint)
     }
 
     fn update(
@@ -141,7 +152,10 @@ impl<'a, S: Subject> Run<'a, S> {
         let has_changed = hash != stats::fingerprint(&before.weight);
         let effect = match gradient {
             _ if !view.applied => Effect::Refused,
-            Some(_) if has_changed && hash != before.coasting => Effect::Moved,
+            Some(_) if has_changed && hash != before.coasting => {
+                let is_left_behind = before.average.is_some() && self.average(name) == before.average;
+                if is_left_behind { Effect::NotAveraged } else { Effect::Moved }
+            }
             Some(gradient) if self.is_below_spacing(name, &before.weight, gradient) => Effect::BelowSpacing,
             _ => Effect::None,
         };

@@ -9,6 +9,7 @@ mod skips;
 mod watching;
 
 use burn::module::Module;
+use burn::tensor::Tensor;
 use gradzoo_ops::AnyTensor;
 use gradzoo_training::{Collective, Gradients, Objective, Step, StepObserver, TrainError, Trainer};
 #[cfg(feature = "learner")]
@@ -120,15 +121,28 @@ impl Monitor {
         objective: &O,
         micro_batches: &[O::Batch],
     ) -> Result<(Step, Option<Report>), TrainError> {
+        self.step_observed(trainer, objective, micro_batches, &mut ())
+    }
+
+    /// Like [`step`](Self::step), showing each stage to `observer` too.
+    pub fn step_observed<M: Module, O: Objective<M>>(
+        &mut self,
+        trainer: &mut Trainer<M>,
+        objective: &O,
+        micro_batches: &[O::Batch],
+        observer: &mut dyn StepObserver,
+    ) -> Result<(Step, Option<Report>), TrainError> {
         // Before the forward pass, after which the trainer commits the running statistics.
         self.begin(trainer.model());
         let is_looking = matches!(&self.state, State::Watching(watching) if watching.steps.live.is_looking());
         let model = is_looking.then(|| trainer.model().clone());
-        let step = trainer.step_observed(objective, micro_batches, &mut Observer { monitor: self, model })?;
+        let (step_size, mut both) = (trainer.step_size(), Observer { monitor: self, model, other: observer });
+        let step = trainer.step_observed(objective, micro_batches, &mut both)?;
+        drop(both);
         if step.is_skipped() {
             return Ok((step, None));
         }
-        Ok((step, self.end_step(trainer.model(), trainer.learning_rate(), Some(step.loss()))))
+        Ok((step, self.end_step(trainer.model(), step_size, Some(step.loss()))))
     }
 
     /// Call it at the end of the run. It returns nothing only if the last report was a pass, and there is nothing to add.
@@ -205,10 +219,24 @@ impl Monitor {
 struct Observer<'a, M> {
     monitor: &'a mut Monitor,
     model: Option<M>,
+    other: &'a mut dyn StepObserver,
 }
 
 impl<M: Module> StepObserver for Observer<'_, M> {
-    fn averaged(&mut self, _: f64, gradients: &Gradients) {
+    fn loss(&mut self, loss: &Tensor<1>) {
+        self.other.loss(loss);
+    }
+
+    fn local_gradients(&mut self, gradients: &Gradients) {
+        self.other.local_gradients(gradients);
+    }
+
+    fn updated(&mut self, name: &str, before: &AnyTensor, after: &AnyTensor) {
+        self.other.updated(name, before, after);
+    }
+
+    fn averaged(&mut self, loss: f64, gradients: &Gradients) {
+        self.other.averaged(loss, gradients);
         if let Some(model) = self.model.take() {
             self.monitor.see(&model, &|name, _| gradients.get(name).cloned());
         }

@@ -1,5 +1,6 @@
 //! Every rule of the checker, on a small network: a set-up that breaks it, and sound ones that must pass.
 
+mod averages;
 mod declarations;
 mod designs;
 mod diagnosis;

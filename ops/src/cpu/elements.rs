@@ -99,6 +99,13 @@ pub(crate) struct AdamStep {
 }
 
 impl AdamStep {
+    /// That of the step with this number, from 1.
+    pub(crate) fn new(betas: [f32; 2], epsilon: f32, weight_decay: f32, rate: f64, time: u64) -> Self {
+        let corrections = betas.map(|beta| 1.0 - beta.powi(time as i32));
+        let kept = (1.0 - rate * f64::from(weight_decay)) as f32;
+        Self { betas, corrections, epsilon, rate: rate as f32, kept }
+    }
+
     /// Updates the moments, and returns the new weight. It rounds where Burn's AdamW does.
     pub(crate) fn apply(
         self,

@@ -8,6 +8,7 @@ pub(crate) mod elements;
 pub(crate) mod matrix;
 pub(crate) mod norm;
 pub(crate) mod product;
+pub(crate) mod small_floats;
 mod winograd;
 
 use std::ops::Range;

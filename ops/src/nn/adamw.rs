@@ -53,13 +53,8 @@ impl Optimizer for FusedAdamW {
         };
         // The moments can then change in place.
         drop(state);
-        let Self { betas, epsilon, weight_decay, .. } = *self;
-        let (corrections, kept) =
-            (betas.map(|beta| 1.0 - beta.powi(time as i32)), (1.0 - rate * f64::from(weight_decay)) as f32);
-        let (step, mut moments) = (
-            AdamStep { betas, corrections, epsilon, rate: rate as f32, kept },
-            [first, second].map(Host::into_floats),
-        );
+        let step = AdamStep::new(self.betas, self.epsilon, self.weight_decay, rate, time as u64);
+        let mut moments = [first, second].map(Host::into_floats);
         let weight = step.apply(
             &weight.floats(),
             &gradient.floats(),

@@ -9,6 +9,7 @@ mod attention;
 mod layers;
 mod norm;
 pub mod plain;
+mod small_adamw;
 
 pub use adamw::FusedAdamW;
 pub use attention::attention;
@@ -16,3 +17,4 @@ pub use attention::attention_in_bands;
 pub use layers::{conv2d, geglu, linear, transpose};
 pub use norm::{group_norm, layer_norm};
 pub use plain::{LowRank, gelu};
+pub use small_adamw::{SmallAdamW, SmallMoments};

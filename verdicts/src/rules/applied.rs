@@ -92,6 +92,7 @@ pub(super) fn standstill(seen: &Seen) -> Failure {
         Some(Effect::Refused) => {
             (Verdict::NotApplied, "the step was refused, since other gradients are not finite")
         }
+        Some(Effect::NotAveraged) => (Verdict::NotApplied, "the weight moved, but its EMA stood still"),
         Some(Effect::LikeDecay(..)) => {
             (Verdict::NotApplied, "it had a gradient, but only shrank as by weight decay")
         }
