@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use gradzoo_benches::StepBenchmark;
 use gradzoo_conformance::Precision;
 use gradzoo_zoo::Suite;
 
 use crate::link::Link;
-use crate::pipelines::{Demo, Sample, Train};
+use crate::pipelines::{Demo, Sample, Train, unsupported};
 
 /// Proves that every trainable parameter really trains under checkpointing, LoRA and DDP.
 #[derive(Parser)]
@@ -53,7 +54,9 @@ pub(crate) enum Command {
 
 impl Cli {
     /// Parses the command line, on which `_` and `-` in an option's name are the same.
-    pub(crate) fn read() -> Self {
+    ///
+    /// The error names all options that `train` lacks. Any other mistake ends the process with clap's message.
+    pub(crate) fn read() -> Result<Self, String> {
         let with_twins = |option: clap::Arg| {
             let names = option.get_long_and_visible_aliases().unwrap_or_default();
             let twins = Vec::from_iter(names.iter().filter(|name| name.contains(['_', '-'])).map(|name| {
@@ -61,8 +64,19 @@ impl Cli {
             }));
             option.aliases(twins)
         };
-        let matches = Self::command().mut_subcommands(|command| command.mut_args(with_twins)).get_matches();
-        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+        let mut command = Self::command().mut_subcommands(|command| command.mut_args(with_twins));
+        let arguments = Vec::from_iter(std::env::args_os());
+        let parsed =
+            command.try_get_matches_from_mut(&arguments).and_then(|matches| Self::from_arg_matches(&matches));
+        parsed.map_err(|error| {
+            // clap stops at the first option that it lacks.
+            let texts = Vec::from_iter(arguments.iter().map(|own| own.to_string_lossy().into_owned()));
+            let name = texts.iter().skip(1).find(|text| command.find_subcommand(text).is_some());
+            let is_foreign =
+                error.kind() == ErrorKind::UnknownArgument && name.is_some_and(|name| name == "train");
+            let train = command.find_subcommand("train").filter(|_| is_foreign);
+            train.and_then(|train| unsupported(train, &texts)).unwrap_or_else(|| error.exit())
+        })
     }
 }
 
@@ -94,6 +108,9 @@ pub(crate) struct Check {
     /// Run only the cells whose id matches, such as '*/ckpt-block/*'; may be repeated
     #[arg(long, value_name = "GLOB")]
     cell: Vec<String>,
+    /// Check the cells with this technique of `train`, such as dora, and not the plain ones; may be a list, or all
+    #[arg(long, value_name = "TECHNIQUE", value_delimiter = ',', conflicts_with = "inject")]
+    with: Vec<String>,
     /// Check a diffusers folder or a parity case instead of the presets
     #[arg(long, value_name = "DIR")]
     pub(crate) model: Option<PathBuf>,
@@ -161,6 +178,9 @@ impl Check {
         }
         for glob in &self.cell {
             suite = suite.cell(glob);
+        }
+        for name in &self.with {
+            suite = suite.with(name);
         }
         for pattern in &self.fresh {
             suite = suite.fresh(pattern);

@@ -24,7 +24,7 @@ fn main() -> ExitCode {
     allocator::keep_freed_memory();
     // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
     let mut transport = None;
-    match run(Cli::read(), &mut transport) {
+    match Cli::read().map_err(Into::into).and_then(|cli| run(cli, &mut transport)) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {

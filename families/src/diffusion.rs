@@ -3,7 +3,8 @@
 use burn::tensor::{Device, Tensor};
 use gradzoo_conformance::{Adapters, BatchRequest, Exemption, Verdict};
 use gradzoo_models::{
-    InputError, ModelFolder, NoiseSchedule, Prompt, StableDiffusion, StableDiffusionConfig, UnetConfig,
+    InputError, LossOptions, ModelFolder, NoiseSchedule, Prompt, StableDiffusion, StableDiffusionConfig,
+    UnetConfig,
 };
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
@@ -41,6 +42,27 @@ pub struct PromptedClips {
     pub latents: Tensor<5>,
     /// For all `B` of them.
     pub prompt: Prompt,
+    /// How they are noised and weighted.
+    pub options: LossOptions,
+    /// The share of their inputs that the adapters miss.
+    pub lora_dropout: f64,
+    /// What the loss is multiplied by.
+    pub factor: f64,
+}
+
+impl PromptedClips {
+    /// For the plain loss.
+    pub fn new(latents: Tensor<5>, prompt: Prompt) -> Self {
+        Self { latents, prompt, options: LossOptions::default(), lora_dropout: 0.0, factor: 1.0 }
+    }
+
+    /// The `subjects` and some `class` images as two micro-batches whose mean is DreamBooth's loss: that of the
+    /// subjects, plus `weight` times that of the class. The class gets no min-SNR weighting, as in diffusers.
+    pub fn with_prior(mut subjects: Self, mut class: Self, weight: f64) -> [Self; 2] {
+        (subjects.factor, class.factor) = (2.0, 2.0 * weight);
+        class.options.snr_gamma = None;
+        [subjects, class]
+    }
 }
 
 /// How an image was cut to its size. Each pair is in pixels, the vertical one first.
@@ -72,6 +94,11 @@ impl Diffusion {
     /// The share of the timesteps, from the cleanest on, that it is made for. Its loss draws from those.
     pub fn timestep_share(&self) -> f64 {
         self.timestep_share
+    }
+
+    /// The number of those timesteps in this `model`.
+    pub fn timesteps(&self, model: &StableDiffusion) -> usize {
+        (self.timestep_share * model.schedule().timesteps() as f64).ceil() as usize
     }
 
     /// Whether some of its published models predict the noise and others the velocity, so that a model must say which.
@@ -113,9 +140,14 @@ impl Objective<StableDiffusion> for Diffusion {
         clips: &PromptedClips,
         rng: &mut Rng,
     ) -> Result<Tensor<1>, LossError> {
-        let end = (self.timestep_share * model.schedule().timesteps() as f64).ceil() as usize;
+        let end = self.timesteps(model);
         let timesteps: Vec<_> = (0..clips.latents.dims()[0]).map(|_| rng.below(end)).collect();
-        Ok(model.video_loss_at(clips.latents.clone(), &timesteps, &clips.prompt, rng)?)
+        let thinned = (clips.lora_dropout > 0.0)
+            .then(|| gradzoo_lora::with_dropout(model, clips.lora_dropout, rng.fork("LoRA dropout")));
+        let model = thinned.as_ref().unwrap_or(model);
+        let loss =
+            model.video_loss_at(clips.latents.clone(), &timesteps, &clips.prompt, clips.options, rng)?;
+        Ok(loss * clips.factor)
     }
 
     fn draws_from_burn(&self) -> bool {
@@ -222,7 +254,7 @@ impl Family for Diffusion {
         shape: BatchShape,
         request: &mut BatchRequest,
     ) -> PromptedClips {
-        PromptedClips { latents: request.normal(shape.latents), prompt: random_prompt(model, shape, request) }
+        PromptedClips::new(request.normal(shape.latents), random_prompt(model, shape, request))
     }
 
     fn predict(&self, model: &StableDiffusion, clips: &PromptedClips) -> Result<Tensor<5>, InputError> {

@@ -54,6 +54,11 @@ impl Trainable {
         let is_adapted = !self.adapters.is_empty();
         if is_adapted {
             expected.push("lora_[AB]".to_owned());
+            if self.adapters.iter().any(Lora::is_dora) {
+                expected.push("lora_magnitude_vector".to_owned());
+                let reason = "DoRA takes the lengths of the adapted weight for constants";
+                exemptions.push(Exemption::new(Verdict::Surrogate, ["lora_[AB]"], reason));
+            }
         } else {
             self.narrow(model, &mut exemptions)?;
         }

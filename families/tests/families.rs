@@ -39,7 +39,13 @@ fn the_refiner_trains_on_the_cleanest_fifth_of_the_timesteps() {
     for seed in 0..4 {
         let found: f32 = family.loss(&model, &clips, &mut Rng::new(seed)).unwrap().into_scalar();
         let mut rng = Rng::new(seed);
-        let expected = model.video_loss_at(clips.latents.clone(), &[rng.below(200)], &clips.prompt, &mut rng);
+        let expected = model.video_loss_at(
+            clips.latents.clone(),
+            &[rng.below(200)],
+            &clips.prompt,
+            clips.options,
+            &mut rng,
+        );
         assert_eq!(found, expected.unwrap().into_scalar::<f32>());
     }
 }

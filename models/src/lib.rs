@@ -47,6 +47,6 @@ pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
 pub use sampler::{Method, Sampler};
 pub use schedule::NoiseSchedule;
-pub use stable_diffusion::{Prompt, StableDiffusion, StableDiffusionConfig};
+pub use stable_diffusion::{LossOptions, Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, PlainStage, Unet, UnetConfig};
 pub use vae::{Vae, VaeConfig};

@@ -195,6 +195,13 @@ impl NoiseSchedule {
         (cap / ratio).min(1.0)
     }
 
+    /// The same as the method's paper and diffusers have it: for the velocity, the capped ratio over the ratio plus one.
+    pub(crate) fn capped_snr_weight(&self, timestep: usize, cap: f64) -> f64 {
+        let signal = self.signal[timestep];
+        let ratio = signal / (1.0 - signal);
+        if self.predicts_velocity { ratio.min(cap) / (ratio + 1.0) } else { (cap / ratio).min(1.0) }
+    }
+
     /// The deviations of the signal and of the noise, as `[B, 1, …]`.
     fn factors<const D: usize>(
         &self,

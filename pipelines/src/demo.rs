@@ -12,7 +12,7 @@ use image::{Rgb, RgbImage, imageops};
 use serde_json::json;
 
 use crate::error::{refuse, within};
-use crate::picture::Fitted;
+use crate::fitting::{Fitted, Interpolation};
 use crate::{
     ClipTokenizer, Data, Decay, Ending, Event, FineTune, Frames, ModelSource, Pipeline, PipelineError,
     Sampling, Size,
@@ -161,8 +161,9 @@ impl Demo {
 
         let (device, size, steps) =
             (device.clone().autodiff(), Size::square(self.side), self.steps.div_ceil(2));
-        let pixels =
-            pictures.iter().map(|picture| Fitted::new(&picture.clone().into(), size, 0.5).to_tensor(&device));
+        let pixels = pictures.iter().map(|picture| {
+            Fitted::new(&picture.clone().into(), size, 0.5, Interpolation::default()).to_tensor(&device)
+        });
         let (batch, vae) = ([Tensor::cat(pixels.collect(), 0)], params::replica(&pipeline.vae, &device));
         let mut trainer =
             Trainer::new(&params::set_trainable(vae, |_| true), &device, StepConfig::new().clip_norm(1.0))?;

@@ -17,6 +17,12 @@ pub enum Event<'a> {
     /// The data is being read.
     #[non_exhaustive]
     Reading { done: usize, of: usize },
+    /// The class pictures of prior preservation are being drawn.
+    #[non_exhaustive]
+    Drawing { done: usize, of: usize },
+    /// The loss on the fixed samples has been taken, after this many steps.
+    #[non_exhaustive]
+    Validated { done: u64, loss: f64 },
     /// A step has been taken.
     #[non_exhaustive]
     Step { done: u64, of: u64, loss: f64, learning_rate: f64 },

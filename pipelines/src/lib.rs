@@ -23,6 +23,7 @@ mod demo;
 mod embeddings;
 mod error;
 mod event;
+mod fitting;
 mod hub;
 mod picture;
 mod pipeline;
@@ -32,18 +33,19 @@ mod source;
 mod tokenizer;
 mod train;
 
-pub use data::Data;
+pub use data::{Buckets, Data, Property};
 pub use demo::{Demo, Likeness};
 pub use error::PipelineError;
 pub use event::{Ending, Event};
+pub use fitting::Interpolation;
 #[doc(no_inline)]
 pub use gradzoo_lora::Dialect;
 #[doc(no_inline)]
-pub use gradzoo_models::Method;
+pub use gradzoo_models::{LossOptions, Method};
 pub use hub::HubError;
 pub use picture::{Frames, Size};
 pub use pipeline::Pipeline;
 pub use sampling::Sampling;
 pub use source::ModelSource;
 pub use tokenizer::ClipTokenizer;
-pub use train::{Decay, FineTune, Resume, Selection};
+pub use train::{Decay, FineTune, Interval, Prior, Resume, Selection, Validation};

@@ -1,29 +1,24 @@
 //! Pictures, between files and tensors.
 
 use std::fmt;
-use std::io::{BufReader, Cursor};
+use std::io::{self, BufReader, Cursor};
 use std::path::Path;
 use std::str::FromStr;
 
-use burn::tensor::{Device, Tensor, TensorData};
-use gradzoo_families::Framing;
+use burn::tensor::{Tensor, TensorData};
 use gradzoo_ops::files::{FileError, write_atomically, write_tensors};
 use image::codecs::gif::{GifDecoder, GifEncoder, Repeat};
-use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
 use image::{
-    AnimationDecoder, Delay, DynamicImage, Frame, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb,
-    Rgb32FImage, RgbImage,
+    AnimationDecoder, Delay, DynamicImage, Frame, ImageDecoder, ImageReader, Limits, Rgb32FImage, RgbImage,
 };
 
 /// The most memory that one decoded picture may take.
 const MOST_BYTES: u64 = 1 << 30;
-/// A picture with far more pixels than this is first made smaller in its own type, since as floats it takes 20 bytes a pixel.
-const MOST_WIDENED: f64 = 3.2e7;
 const FRAMES_PER_SECOND: u32 = 8;
 
 /// A size in pixels. It parses from `512` or `768x512`, the width first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size {
     pub(crate) width: usize,
     pub(crate) height: usize,
@@ -61,26 +56,39 @@ impl FromStr for Size {
     }
 }
 
-/// A picture, or the frames of a clip.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Frames(Vec<Rgb32FImage>);
+/// A picture, or the frames of a clip. Two are equal if their pixels are.
+#[derive(Clone, Debug)]
+pub struct Frames {
+    frames: Vec<Rgb32FImage>,
+    /// How they were drawn, in the form that the web UIs read.
+    parameters: Option<String>,
+}
+
+impl PartialEq for Frames {
+    fn eq(&self, other: &Self) -> bool {
+        self.frames == other.frames
+    }
+}
 
 impl Frames {
     /// Takes `[F, 3, h, w]`, from -1 to 1.
-    pub(crate) fn from_tensor(pixels: Tensor<4>) -> Self {
+    pub(crate) fn from_tensor(pixels: Tensor<4>, parameters: String) -> Self {
         let [_, _, height, width] = pixels.dims();
         let values = pixels.permute([0, 2, 3, 1]).into_data();
         let values = Vec::from_iter(values.iter::<f32>().map(|value| (0.5 * value + 0.5).clamp(0.0, 1.0)));
         let frame = |values: &[f32]| Rgb32FImage::from_raw(width as u32, height as u32, values.to_vec());
-        Self(values.chunks(3 * width * height).flat_map(frame).collect())
+        Self {
+            frames: values.chunks(3 * width * height).flat_map(frame).collect(),
+            parameters: Some(parameters),
+        }
     }
 
     pub(crate) fn of(picture: RgbImage) -> Self {
-        Self(vec![DynamicImage::from(picture).into_rgb32f()])
+        Self { frames: vec![DynamicImage::from(picture).into_rgb32f()], parameters: None }
     }
 
     pub(crate) fn rounded(&self) -> Vec<RgbImage> {
-        self.0.iter().map(|frame| DynamicImage::from(frame.clone()).into_rgb8()).collect()
+        self.frames.iter().map(|frame| DynamicImage::from(frame.clone()).into_rgb8()).collect()
     }
 
     /// The red, green and blue bytes of each frame, row by row.
@@ -90,31 +98,48 @@ impl Frames {
 
     /// Writes, atomically, what the name's ending says: `.png`, in which frames lie side by side, or `.gif`.
     ///
+    /// A PNG of a sample has its prompt, seed and other settings in the text `parameters`.
     /// A `.safetensors` file gets the values before they are rounded: `pixels`, `[frames, height, width, 3]` from 0 to 1.
     pub fn save(&self, path: &Path) -> Result<(), FileError> {
-        let (ending, (width, height)) = (Self::ending_of(path)?, self.0[0].dimensions());
+        let (ending, (width, height)) = (Self::ending_of(path)?, self.frames[0].dimensions());
         if ending == "safetensors" {
-            let values = Vec::from_iter(self.0.iter().flat_map(|frame| frame.iter().copied()));
-            let shape = [self.0.len(), height as usize, width as usize, 3];
+            let values = Vec::from_iter(self.frames.iter().flat_map(|frame| frame.iter().copied()));
+            let shape = [self.frames.len(), height as usize, width as usize, 3];
             return write_tensors(path, &[("pixels".to_owned(), TensorData::new(values, shape))]);
         }
-        let (mut bytes, frames) = (Cursor::new(Vec::new()), self.rounded());
-        let encoded = if ending == "gif" {
-            let (mut encoder, delay) = (
-                GifEncoder::new_with_speed(&mut bytes, 10),
-                Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND),
-            );
-            let frames = frames
-                .into_iter()
-                .map(|frame| Frame::from_parts(DynamicImage::from(frame).into_rgba8(), 0, 0, delay));
-            encoder.set_repeat(Repeat::Infinite).and_then(|()| encoder.encode_frames(frames))
-        } else {
-            let pixel = |x: u32, y| frames[(x / width) as usize][(x % width, y)];
-            RgbImage::from_fn(width * self.0.len() as u32, height, pixel)
-                .write_to(&mut bytes, ImageFormat::Png)
-        };
-        encoded.map_err(|error| FileError::write(path, std::io::Error::other(error)))?;
-        write_atomically(path, bytes.get_ref())
+        let encoded = if ending == "gif" { self.gif() } else { self.png() };
+        write_atomically(path, &encoded.map_err(|error| FileError::write(path, error))?)
+    }
+
+    fn gif(&self) -> io::Result<Vec<u8>> {
+        let (mut bytes, delay) = (Vec::new(), Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND));
+        let frame = |pixels| Frame::from_parts(DynamicImage::from(pixels).into_rgba8(), 0, 0, delay);
+        let mut encoder = GifEncoder::new_with_speed(&mut bytes, 10);
+        encoder.set_repeat(Repeat::Infinite).map_err(io::Error::other)?;
+        encoder.encode_frames(self.rounded().into_iter().map(frame)).map_err(io::Error::other)?;
+        drop(encoder);
+        Ok(bytes)
+    }
+
+    /// That of all frames side by side.
+    pub(crate) fn sheet_size(&self) -> (u32, u32) {
+        (self.frames[0].width() * self.frames.len() as u32, self.frames[0].height())
+    }
+
+    pub(crate) fn png(&self) -> io::Result<Vec<u8>> {
+        let (frames, (width, height)) = (self.rounded(), self.sheet_size());
+        let each = frames[0].width();
+        let sheet = RgbImage::from_fn(width, height, |x, y| frames[(x / each) as usize][(x % each, y)]);
+        let mut bytes = Vec::new();
+        let mut encoder = png::Encoder::new(&mut bytes, width, height);
+        encoder.set_color(png::ColorType::Rgb);
+        if let Some(parameters) = &self.parameters {
+            encoder.add_itxt_chunk("parameters".to_owned(), parameters.clone())?;
+        }
+        let mut writer = encoder.write_header()?;
+        writer.write_image_data(&sheet)?;
+        writer.finish()?;
+        Ok(bytes)
     }
 
     /// Refuses a path that [`save`](Self::save) would, so that no sample is made in vain.
@@ -205,51 +230,4 @@ pub(crate) fn gif_frames(
     let mut decoder = GifDecoder::new(BufReader::new(file)).map_err(refuse)?;
     decoder.set_limits(limits()).map_err(refuse)?;
     Ok(decoder.into_frames().map(move |frame| frame.map(|frame| frame.into_buffer().into()).map_err(refuse)))
-}
-
-/// A picture that has been cut to a size.
-#[derive(Clone)]
-pub(crate) struct Fitted {
-    pixels: Rgb32FImage,
-    pub(crate) framing: Framing,
-}
-
-impl Fitted {
-    /// Scales `picture` to cover `size`, and cuts off what is over. `place` is the share of that which goes before.
-    /// What is transparent becomes white.
-    pub(crate) fn new(picture: &DynamicImage, size: Size, place: f64) -> Self {
-        let (own, wanted) = (
-            [picture.height(), picture.width()].map(f64::from),
-            [size.height, size.width].map(|side| side as f64),
-        );
-        let scale = f64::max(wanted[0] / own[0], wanted[1] / own[1]);
-        let kept = [0, 1].map(|axis| (wanted[axis] / scale).round().clamp(1.0, own[axis]));
-        let start = [0, 1].map(|axis| ((own[axis] - kept[axis]) * place).round());
-        let mut cut = picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32);
-        let share = f64::max((MOST_WIDENED / (kept[0] * kept[1])).sqrt(), 2.0 * scale);
-        if share < 0.75 {
-            cut = cut.thumbnail_exact((kept[1] * share).ceil() as u32, (kept[0] * share).ceil() as u32);
-        }
-        let cut = cut.into_rgba16();
-        let opaque = Rgb32FImage::from_fn(cut.width(), cut.height(), |x, y| {
-            let [red, green, blue, alpha] = cut[(x, y)].0.map(|value| f32::from(value) / 65_535.0);
-            Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))
-        });
-        let pixels = imageops::resize(&opaque, size.width as u32, size.height as u32, FilterType::Triangle);
-        let [original, crop, target] = [own, start.map(|start| (start * scale).round()), wanted]
-            .map(|pair| pair.map(|value| value as f32));
-        Self { pixels, framing: Framing { original, crop, target } }
-    }
-
-    pub(crate) fn mirrored(self) -> Self {
-        Self { pixels: imageops::flip_horizontal(&self.pixels), ..self }
-    }
-
-    /// `[1, 3, h, w]`, from -1 to 1.
-    pub(crate) fn to_tensor(&self, device: &Device) -> Tensor<4> {
-        let planes =
-            (0..3).flat_map(|channel| self.pixels.pixels().map(move |pixel| 2.0 * pixel[channel] - 1.0));
-        let shape = [1, 3, self.pixels.height() as usize, self.pixels.width() as usize];
-        Tensor::from_data(TensorData::new(planes.collect::<Vec<f32>>(), shape), device)
-    }
 }

@@ -9,7 +9,7 @@ use gradzoo_families::{AnyFamily, Family};
 use gradzoo_lora::Lora;
 use gradzoo_models::{NoiseSchedule, StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
-use gradzoo_ops::{Precision, Rng, devices, params};
+use gradzoo_ops::{AnyTensor, Precision, Rng, devices, params};
 use serde_json::json;
 
 use crate::error::{refuse, within};
@@ -121,16 +121,32 @@ impl Pipeline {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
         }
         let prompter = Prompter { family, tokenizers, positions };
-        Ok(Self {
+        Ok(Self { notes, ..Self::of(model, vae, prompter, device, has_zero_negative) })
+    }
+
+    pub(crate) fn of(
+        model: StableDiffusion,
+        vae: Vae,
+        prompter: Prompter,
+        device: &Device,
+        has_zero_negative: Option<bool>,
+    ) -> Self {
+        let (notes, embedded) = (Vec::new(), Vec::new());
+        Self {
             model,
             vae,
             prompter,
             device: device.clone(),
             has_zero_negative,
             notes,
-            embedded: Vec::new(),
+            embedded,
             is_adapted: false,
-        })
+        }
+    }
+
+    /// A copy that builds no graph. It shares the storage of the weights.
+    pub(crate) fn for_inference(&self) -> Self {
+        Self { model: params::independent_copy(&self.model, AnyTensor::constant), ..self.clone() }
     }
 
     /// What had to be assumed about the model, or was left out of its files. Show it to the user.

@@ -54,6 +54,26 @@ impl Sampling {
             latents: None,
         }
     }
+
+    /// The text that AUTOMATIC1111's web UI keeps in a PNG, and that other tools read.
+    fn parameters(&self, method: Method, size: Size) -> String {
+        let Self { prompt, steps, guidance, seed, .. } = self;
+        let negative = self
+            .negative_prompt
+            .as_ref()
+            .map(|text| format!("Negative prompt: {text}\n"))
+            .unwrap_or_default();
+        let sampler = match method {
+            Method::Euler => "Euler".to_owned(),
+            Method::EulerAncestral => "Euler a".to_owned(),
+            Method::DpmSolver => "DPM++ 2M".to_owned(),
+            other => format!("{other:?}").to_uppercase(),
+        };
+        let spacing = if self.karras_sigmas { " Schedule type: Karras," } else { "" };
+        format!(
+            "{prompt}\n{negative}Steps: {steps}, Sampler: {sampler},{spacing} CFG scale: {guidance}, Seed: {seed}, Size: {size}"
+        )
+    }
 }
 
 impl Pipeline {
@@ -64,7 +84,7 @@ impl Pipeline {
         mut progress: impl FnMut(usize),
     ) -> Result<Frames, PipelineError> {
         within("guidance_scale", sampling.guidance, 0.0..=1000.0)?;
-        let (sampler, unet) = (self.sampler(sampling)?, self.model.unet());
+        let ((method, sampler), unet) = (self.sampler(sampling)?, self.model.unet());
         let noise = self.noise(sampling)?;
         let [.., height, width] = noise.dims().map(|side| (side * self.vae.config().reduction()) as f32);
         let framing = Framing { original: [height, width], crop: [0.0; 2], target: [height, width] };
@@ -107,7 +127,23 @@ impl Pipeline {
                 "a NaN or an infinity",
             );
         }
-        Ok(Frames::from_tensor(pixels))
+        Ok(Frames::from_tensor(
+            pixels,
+            sampling.parameters(method, Size::new(width as usize, height as usize)),
+        ))
+    }
+
+    /// How a fine-tune draws this `prompt`: as by default, but with DDIM if the model's own sampler is not one of ours.
+    pub(crate) fn usual_sampling(&self, prompt: &str) -> Sampling {
+        let mut sampling = Sampling::new(prompt);
+        if self.sampler(&sampling).is_err() {
+            sampling.method = Some(Method::Ddim);
+        }
+        // That of SDXL's pipeline in diffusers.
+        if self.model.unet().config().time_ids() > 0 {
+            sampling.guidance = 5.0;
+        }
+        sampling
     }
 
     /// What in the prompts will not have its effect. Show it to the user.
@@ -132,7 +168,7 @@ impl Pipeline {
         Ok(notes)
     }
 
-    fn sampler(&self, sampling: &Sampling) -> Result<Sampler, PipelineError> {
+    pub(crate) fn sampler(&self, sampling: &Sampling) -> Result<(Method, Sampler), PipelineError> {
         let mut schedule = self.prompter.family.for_sampling(self.model.schedule());
         let method = match sampling.method {
             Some(method) => method,
@@ -144,7 +180,7 @@ impl Pipeline {
             }
             schedule = schedule.with_karras_sigmas();
         }
-        Ok(Sampler::new(method, &schedule, sampling.steps)?)
+        Ok((method, Sampler::new(method, &schedule, sampling.steps)?))
     }
 
     fn encode(&self, text: &str, framing: Framing, guidance: Guidance) -> Result<Context, PipelineError> {

@@ -12,6 +12,7 @@
 mod case;
 mod engine;
 mod error;
+mod extra;
 mod faults;
 mod matrix;
 mod member;
@@ -23,6 +24,7 @@ mod subject;
 mod suite;
 
 pub use error::ZooError;
+pub use extra::techniques;
 pub use faults::{Fault, faults};
 pub use matrix::cells;
 pub use parity::{Parity, parity, parity_on};

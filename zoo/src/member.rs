@@ -1,14 +1,15 @@
 //! A family's model, ready for its cells.
 
-use gradzoo_conformance::{Cell, CellReport, Checker};
-use gradzoo_families::{AnyFamily, Family, HalloClips, Preset};
+use gradzoo_conformance::{BatchRequest, Cell, CellReport, Checker};
+use gradzoo_families::{AnyFamily, Family, HalloClips, Preset, PromptedClips};
 use gradzoo_ops::Rng;
 
 use crate::ZooError;
+use crate::extra::Extra;
 use crate::faults::{Flaw, Flaws, Setup};
 use crate::memory::Footprint;
 use crate::source::Source;
-use crate::subject::Loaded;
+use crate::subject::{Loaded, Vary};
 
 /// The frames of a clip. With fewer, sparse-causal attention would see only the first.
 const FRAMES: usize = 3;
@@ -22,7 +23,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    /// Builds or loads the model of the family with this `name`, in the `setup` of a fault if there is one.
+    /// Builds or loads the model of the family with this `name`, which may have a technique after it, in the `setup` of a fault if there is one.
     pub(crate) fn new(name: &str, source: &Source, setup: Option<Setup>) -> Result<Self, ZooError> {
         let small = |check| Ok(Self { footprint: Footprint::default(), check });
         let flaws = match setup {
@@ -37,9 +38,10 @@ impl Member {
                 return small(Box::new(move |checker, cell| Ok(spoil(sound()).check(checker, cell)?)));
             }
         };
+        let (name, extra) = Extra::split(name)?;
         match family_named(name)? {
-            AnyFamily::Diffusion(family) => Self::of(family, source, flaws, |batch, _| batch),
-            AnyFamily::Hallo(family) => Self::of(family, source, flaws, spoil_clips),
+            AnyFamily::Diffusion(family) => Self::of(family, source, flaws, extra, extend_clips),
+            AnyFamily::Hallo(family) => Self::of(family, source, flaws, extra, spoil_clips),
         }
     }
 
@@ -47,7 +49,8 @@ impl Member {
         family: &'static F,
         source: &Source,
         flaws: Flaws,
-        spoil: fn(F::Batch, Flaws) -> F::Batch,
+        extra: Option<Extra>,
+        vary: Vary<F>,
     ) -> Result<Self, ZooError> {
         let config = match &source.folder {
             Some(folder) => family.config(folder)?,
@@ -65,7 +68,8 @@ impl Member {
             own_adapters: source.adapters.clone(),
             random_weights: source.random_weights,
             flaws,
-            spoil,
+            extra,
+            vary,
         };
         Ok(Self {
             footprint: size.footprint,
@@ -80,7 +84,19 @@ pub(crate) fn family_named(name: &str) -> Result<AnyFamily, ZooError> {
     AnyFamily::named(name).ok_or_else(unknown)
 }
 
-fn spoil_clips(mut clips: HalloClips, flaws: Flaws) -> HalloClips {
+fn extend_clips(
+    clips: PromptedClips,
+    _: Flaws,
+    extra: Option<Extra>,
+    request: &mut BatchRequest,
+) -> PromptedClips {
+    match extra {
+        Some(extra) => extra.in_clips(clips, request),
+        None => clips,
+    }
+}
+
+fn spoil_clips(mut clips: HalloClips, flaws: Flaws, _: Option<Extra>, _: &mut BatchRequest) -> HalloClips {
     if flaws.has(Flaw::NoAudio) {
         clips.conditions = clips.conditions.without_audio();
     }

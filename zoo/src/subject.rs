@@ -11,6 +11,7 @@ use gradzoo_ops::{AnyTensor, Rng};
 use gradzoo_training::{LossError, Objective};
 
 use crate::ZooError;
+use crate::extra::Extra;
 use crate::faults::Flaws;
 
 /// The length of a prompt for a denoiser that comes without its text encoders.
@@ -18,6 +19,10 @@ const CONTEXT_TOKENS: usize = 7;
 /// The rank and the alpha of new adapters differ, so that a lost scale would show.
 const RANK: usize = 4;
 const ALPHA: f64 = 8.0;
+
+/// Gives a batch those of the flaws that are in the data, and what a technique does to it.
+pub(crate) type Vary<F> = fn(Batch<F>, Flaws, Option<Extra>, &mut BatchRequest) -> Batch<F>;
+type Batch<F> = <F as Objective<<F as Family>::Model>>::Batch;
 
 /// What all cells of a family share.
 pub(crate) struct Loaded<F: Family> {
@@ -29,8 +34,8 @@ pub(crate) struct Loaded<F: Family> {
     pub(crate) own_adapters: BTreeMap<String, Lora>,
     pub(crate) random_weights: bool,
     pub(crate) flaws: Flaws,
-    /// Gives a batch those of the flaws that are in the data.
-    pub(crate) spoil: fn(F::Batch, Flaws) -> F::Batch,
+    pub(crate) extra: Option<Extra>,
+    pub(crate) vary: Vary<F>,
 }
 
 /// The model and the recipe of one cell.
@@ -52,6 +57,9 @@ impl<F: Family> Loaded<F> {
                 Err(reason_to_skip) => Err(reason_to_skip),
             };
         let mut checker = self.flaws.in_checker(checker.clone().uneven_shares());
+        if let Some(extra) = self.extra {
+            checker = extra.in_checker(checker);
+        }
         if self.latents[0] > 1 {
             checker = checker.independent_samples(self.latents[0]);
         }
@@ -59,9 +67,13 @@ impl<F: Family> Loaded<F> {
     }
 
     fn lora(&self, Targets { component, layers }: &Targets) -> Lora {
-        match self.own_adapters.get(*component) {
+        let lora = match self.own_adapters.get(*component) {
             Some(own) => own.clone(),
             None => Lora::new(RANK, ALPHA).within(*component).targets(layers.iter().copied()),
+        };
+        match self.extra {
+            Some(extra) => extra.in_lora(lora),
+            None => lora,
         }
     }
 
@@ -99,9 +111,12 @@ impl<F: Family> Subject for InCell<'_, F> {
     }
 
     fn batch(&self, request: &mut BatchRequest) -> F::Batch {
-        let Loaded { family, latents, flaws, spoil, .. } = *self.loaded;
-        let shape = BatchShape { latents, context_tokens: CONTEXT_TOKENS };
-        spoil(family.random_batch(&self.model, shape, request), flaws)
+        let Loaded { family, latents, flaws, extra, vary, .. } = *self.loaded;
+        let mut shape = BatchShape { latents, context_tokens: CONTEXT_TOKENS };
+        if let Some(extra) = extra {
+            shape = extra.in_shape(shape, request);
+        }
+        vary(family.random_batch(&self.model, shape, request), flaws, extra, request)
     }
 
     fn output(&self, model: &F::Model, batch: &F::Batch, _: &mut Rng) -> Result<AnyTensor, LossError> {

@@ -8,8 +8,9 @@ use gradzoo_ops::{Pattern, Precision, devices};
 use gradzoo_training::Transport;
 
 use crate::engine::Engine;
+use crate::extra::{JOINER, techniques};
 use crate::faults::TOY;
-use crate::matrix::cells_of;
+use crate::matrix::{cells_of, cells_with};
 use crate::member::family_named;
 use crate::source::Source;
 use crate::{Fault, Plan, ZooError};
@@ -19,6 +20,7 @@ use crate::{Fault, Plan, ZooError};
 pub struct Suite {
     families: Vec<String>,
     cells: Vec<String>,
+    techniques: Vec<String>,
     model: Option<PathBuf>,
     random_weights: bool,
     fresh: Vec<String>,
@@ -45,6 +47,14 @@ impl Suite {
     /// Keeps the cells whose whole id matches this glob, or any other given. `*` crosses slashes.
     pub fn cell(mut self, glob: impl Into<String>) -> Self {
         self.cells.push(glob.into());
+        self
+    }
+
+    /// Takes the cells with this one of the [`techniques`] of `train`, or with `all`, in the place of the plain ones.
+    ///
+    /// Their ids begin like `sd15+dora/`. A [glob](Self::cell) that names a technique so brings it along.
+    pub fn with(mut self, technique: impl Into<String>) -> Self {
+        self.techniques.push(technique.into());
         self
     }
 
@@ -139,20 +149,46 @@ impl Suite {
         for family in self.choose_families(&source, fault)? {
             match fault {
                 Some(fault) => cells.push(fault.cell(family)),
-                None => cells.extend(cells_of(family_named(family)?, &ranks)),
+                None => cells.extend(self.offered(family_named(family)?, &ranks)?),
             }
         }
         let all = match (fault, &self.model) {
             (Some(_), _) => 1,
             (None, Some(_)) => cells.len(),
-            (None, None) => AnyFamily::ALL.iter().map(|&family| cells_of(family, &ranks).len()).sum(),
+            (None, None) => {
+                let counts = AnyFamily::ALL.iter().map(|&family| Ok(self.offered(family, &ranks)?.len()));
+                counts.sum::<Result<_, ZooError>>()?
+            }
         };
+        if !self.techniques.is_empty() && (cells.is_empty() || fault.is_some()) {
+            return Err(ZooError::option("with", "a family that `train` takes, and no fault", "another"));
+        }
         let setup = fault.map(|fault| fault.setup(self.is_repaired)).transpose()?;
         let (cells, precisions) = self.filter(&cells)?;
         // Processes must take the cells in one order, and a GPU has one thread that compiles its kernels.
         let takes_turns = self.engine.processes().is_some() || !devices::is_cpu(&device);
         Ok(Plan::new(cells, all * precisions, &source, checker, setup, self.command())?
             .one_at_a_time(takes_turns))
+    }
+
+    /// The family's cells, before the filters.
+    fn offered(&self, family: AnyFamily, ranks: &[usize]) -> Result<Vec<Cell>, ZooError> {
+        let mut names =
+            Vec::from_iter(self.techniques.iter().map(String::as_str).filter(|name| *name != "all"));
+        let is_brought =
+            |name: &&str| self.cells.iter().any(|glob| glob.contains(&format!("{JOINER}{name}/")));
+        names.extend(
+            techniques()
+                .iter()
+                .filter(|name| self.techniques.iter().any(|own| own == "all") || is_brought(name)),
+        );
+        names.sort_unstable();
+        names.dedup();
+        let mut cells = if self.techniques.is_empty() { cells_of(family, ranks) } else { Vec::new() };
+        for name in names {
+            cells.extend(cells_with(family, name, ranks)?);
+        }
+        Ok(cells)
     }
 
     /// The names of the families whose cells are on offer.

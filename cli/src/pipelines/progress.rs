@@ -31,6 +31,12 @@ impl Progress {
             Event::Step { done, of, loss, learning_rate, .. } => {
                 self.step(done, of, &format!("  loss {loss:.4}  rate {learning_rate:.1e}"))
             }
+            Event::Drawing { done, of, .. } => {
+                self.bar.set_message(format!("drawing class pictures, {done} of {of}"))
+            }
+            Event::Validated { done, loss, .. } => {
+                self.say(&format!("validation loss {loss:.4} after {done} steps"))
+            }
             Event::Saved(folder) => self.say(&format!("saved {}", folder.display())),
             Event::Checked(report) => report.cells().iter().for_each(|cell| {
                 self.say(&format!(
@@ -80,6 +86,11 @@ impl Progress {
     }
 
     pub(super) fn say(&self, line: &str) {
-        self.bar.suspend(|| say(line));
+        self.aside(|| say(line));
+    }
+
+    /// Runs `write` while the bar is out of the way.
+    pub(super) fn aside<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.bar.suspend(write)
     }
 }

@@ -119,6 +119,20 @@ impl ClipText {
         Ok(self)
     }
 
+    /// Puts the added rows at the end of the token table, whose vocabulary grows by them.
+    pub(crate) fn merge_added_tokens(mut self) -> Self {
+        let mut embeddings = self.text_model.embeddings.inner().clone();
+        let Some(added) = embeddings.added_tokens.take() else { return self };
+        let table = AnyTensor::from(embeddings.token_embedding.table()).constant();
+        let added = AnyTensor::from(added.table()).constant().cast(table.dtype());
+        let table: Tensor<2> = Tensor::cat(vec![table.into_ranked(), added.into_ranked()], 0);
+        self.config.vocabulary = table.dims()[0];
+        self.config.json = self.config.json.with("vocab_size", self.config.vocabulary);
+        embeddings.token_embedding = Embedding::of(table);
+        self.text_model.embeddings = Block::probe(embeddings);
+        self
+    }
+
     /// The rows that were [added](Self::add_tokens), `[N, D]`.
     pub fn added_tokens(&self) -> Option<Tensor<2>> {
         self.text_model.embeddings.inner().added_tokens.as_ref().map(Embedding::table)

@@ -1,6 +1,7 @@
 //! Stable Diffusion and its kin: text encoders, a UNet, and the loss that trains them.
 
 mod config;
+mod loss;
 mod prompt;
 mod refiner;
 
@@ -8,14 +9,14 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
+use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
-use gradzoo_ops::{Rng, cast, widened};
 
 pub use config::StableDiffusionConfig;
+pub use loss::LossOptions;
 pub use prompt::Prompt;
 use prompt::Source;
 
-use crate::input::{ANY, check_shape};
 use crate::weights::Format;
 use crate::{ClipText, Context, DualClip, InputError, ModelFolder, NoiseSchedule, Precision, Unet, clip};
 
@@ -125,6 +126,15 @@ impl StableDiffusion {
         Ok(self)
     }
 
+    /// Makes the [added tokens](Self::add_tokens) a part of each encoder's own table, so that it can be saved whole.
+    pub fn merge_added_tokens(self) -> Self {
+        Self {
+            text_encoder: self.text_encoder.map(ClipText::merge_added_tokens),
+            text_encoder_2: self.text_encoder_2.map(ClipText::merge_added_tokens),
+            ..self
+        }
+    }
+
     /// How it is noised, and what it predicts.
     pub fn schedule(&self) -> &NoiseSchedule {
         &self.schedule
@@ -192,72 +202,5 @@ impl StableDiffusion {
             }
         };
         Ok(Context::from(states).with_added(pooled, time_ids))
-    }
-
-    /// The DDPM loss on clean `latents` `[B, C, H, W]`: draws a timestep for each sample and noise for each
-    /// element, and returns the mean squared error of the prediction. The noising and the error are in f32 at least.
-    ///
-    /// A UNet that takes more channels than it predicts, as one for inpainting does, gets the further channels
-    /// of `latents` without noise.
-    pub fn loss(&self, latents: Tensor<4>, prompt: &Prompt, rng: &mut Rng) -> Result<Tensor<1>, InputError> {
-        let timesteps = self.schedule.draw(latents.dims()[0], rng);
-        self.denoising_loss(latents, &timesteps, rng, |noisy, times| {
-            self.unet.forward(noisy, times, self.encode(prompt)?)
-        })
-    }
-
-    /// Tune-A-Video's loss: the [same](Self::loss) on clips `[B, C, F, H, W]`, with one timestep a clip.
-    ///
-    /// A model that is not inflated takes clips of one frame.
-    pub fn video_loss(
-        &self,
-        latents: Tensor<5>,
-        prompt: &Prompt,
-        rng: &mut Rng,
-    ) -> Result<Tensor<1>, InputError> {
-        let timesteps = self.schedule.draw(latents.dims()[0], rng);
-        self.video_loss_at(latents, &timesteps, prompt, rng)
-    }
-
-    /// The [same](Self::video_loss) at given timesteps, one for each of the clips `[B, C, F, H, W]`.
-    pub fn video_loss_at(
-        &self,
-        latents: Tensor<5>,
-        timesteps: &[usize],
-        prompt: &Prompt,
-        rng: &mut Rng,
-    ) -> Result<Tensor<1>, InputError> {
-        self.denoising_loss(latents, timesteps, rng, |noisy, times| {
-            self.unet.forward_video(noisy, times, self.encode(prompt)?)
-        })
-    }
-
-    fn denoising_loss<const D: usize>(
-        &self,
-        latents: Tensor<D>,
-        timesteps: &[usize],
-        rng: &mut Rng,
-        predict: impl FnOnce(Tensor<D>, &[f32]) -> Result<Tensor<D>, InputError>,
-    ) -> Result<Tensor<1>, InputError> {
-        let (channels, predicted) = (self.unet.config().in_channels(), self.unet.config().out_channels());
-        check_shape(
-            "latents",
-            latents.dims(),
-            std::array::from_fn(|dim| if dim == 1 { channels } else { ANY }),
-        )?;
-        if predicted > channels {
-            let expected = format!("the {predicted} channels that the UNet predicts");
-            return Err(InputError::new("latents", expected, channels));
-        }
-        let latents = widened(latents);
-        let clean = latents.clone().narrow(1, 0, predicted);
-        let noise = cast(rng.normal(&clean.dims(), 1.0, &clean.device()).into_ranked::<D>(), clean.dtype());
-        let mut noisy = self.schedule.add_noise(clean.clone(), noise.clone(), timesteps)?;
-        if channels > predicted {
-            noisy = Tensor::cat(vec![noisy, latents.narrow(1, predicted, channels - predicted)], 1);
-        }
-        let times: Vec<_> = timesteps.iter().map(|&timestep| timestep as f32).collect();
-        let prediction = cast(predict(noisy, &times)?, clean.dtype());
-        Ok((prediction - self.schedule.target(clean, noise, timesteps)?).square().mean())
     }
 }

@@ -23,14 +23,33 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    /// Goes `depth` levels down. It skips what is hidden, and the folder `except`.
-    pub(super) fn of(root: &Path, depth: usize, except: &Path) -> Result<Self, FileError> {
-        let except = except.canonicalize().ok();
+    /// Goes `depth` levels down. It skips what is hidden, the validation pictures of any run, and the folders `except`.
+    pub(super) fn of(root: &Path, depth: usize, except: &[&Path]) -> Result<Self, FileError> {
+        let listing = Self::of_any(root, depth, except)?;
+        if listing.pictures.is_empty() {
+            let found = listing
+                .left_out
+                .first()
+                .map_or("none".to_owned(), |other| format!("only others, such as {}", other.display()));
+            return Err(FileError::malformed(
+                root,
+                "a folder with PNG, JPEG, WebP, BMP or GIF pictures",
+                found,
+            ));
+        }
+        Ok(listing)
+    }
+
+    fn of_any(root: &Path, depth: usize, except: &[&Path]) -> Result<Self, FileError> {
+        let except = Vec::from_iter(except.iter().filter_map(|folder| folder.canonicalize().ok()));
+        let is_excepted = |folder: &Path| {
+            let is_of_a_run = folder.ends_with("validation") && folder.with_file_name(".lock").exists();
+            is_of_a_run || folder.canonicalize().is_ok_and(|folder| except.contains(&folder))
+        };
         let is_wanted = |entry: &DirEntry| {
             let is_hidden =
                 entry.file_name().as_encoded_bytes().starts_with(b".") || entry.file_name() == "__MACOSX";
-            entry.depth() == 0
-                || !(is_hidden || (entry.file_type().is_dir() && entry.path().canonicalize().ok() == except))
+            entry.depth() == 0 || !(is_hidden || (entry.file_type().is_dir() && is_excepted(entry.path())))
         };
         let mut listing =
             Self { pictures: Vec::new(), left_out: Vec::new(), tables: Vec::new(), texts: HashMap::new() };
@@ -58,19 +77,12 @@ impl Listing {
                 _ => {}
             }
         }
-        if listing.pictures.is_empty() {
-            let found = listing
-                .left_out
-                .first()
-                .map_or("none".to_owned(), |other| format!("only others, such as {}", other.display()));
-            return Err(FileError::malformed(
-                root,
-                "a folder with PNG, JPEG, WebP, BMP or GIF pictures",
-                found,
-            ));
-        }
         listing.pictures.sort_by_cached_key(|path| by_value(&path.to_string_lossy().to_lowercase()));
         Ok(listing)
+    }
+
+    pub(super) fn has_captions(&self) -> bool {
+        !self.tables.is_empty() || self.pictures.iter().any(|picture| self.caption_file(picture).is_some())
     }
 
     pub(super) fn caption_file(&self, picture: &Path) -> Option<&Path> {
@@ -81,6 +93,11 @@ impl Listing {
         ];
         names.iter().find_map(|name| self.texts.get(name)).map(PathBuf::as_path)
     }
+}
+
+/// The pictures in a folder and below it, of which there may be none.
+pub(crate) fn pictures_in(root: &Path, except: &[&Path]) -> Result<Vec<PathBuf>, FileError> {
+    Ok(Listing::of_any(root, usize::MAX, except)?.pictures)
 }
 
 /// A key that puts `2` before `10`: each run of digits counts by its length first.

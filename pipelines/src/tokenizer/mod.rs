@@ -51,10 +51,13 @@ impl ClipTokenizer {
     /// Reads `vocab.json` and `merges.txt`, or else `tokenizer.json`, and the padding and added tokens beside them.
     pub fn open(folder: &Path) -> Result<Self, FileError> {
         let Stored { vocabulary, merges, pad, added } = Stored::read(folder)?;
-        let added = added
-            .into_iter()
-            .map(|(text, id)| Added { text, ids: id as usize..id as usize + 1, spelling: Spelling::Anywhere })
-            .collect();
+        let with_its_rows = |(text, &id): (&String, &u32)| {
+            let further =
+                (1..).take_while(|row| added.get(&further_row(text, *row as usize)) == Some(&(id + row)));
+            let ids = id as usize..id as usize + 1 + further.count();
+            Added { text: text.clone(), ids, spelling: Spelling::Anywhere }
+        };
+        let added = added.iter().map(with_its_rows).collect();
         Self::build(folder, vocabulary, merges, pad, added)
     }
 
@@ -189,10 +192,12 @@ impl ClipTokenizer {
         let merges = String::from_iter(self.merges.iter().map(|pair| pair.join(" ") + "\n"));
         write_atomically(&folder.join("merges.txt"), format!("#version: 0.2\n{merges}").as_bytes())?;
         if !self.added.is_empty() {
-            write_json(
-                &folder.join("added_tokens.json"),
-                &self.added.iter().map(|added| (added.text.clone(), added.ids.start)).collect(),
-            )?;
+            let mut ids = BTreeMap::new();
+            for Added { text, ids: rows, .. } in &self.added {
+                ids.insert(text.clone(), rows.start);
+                ids.extend((1..rows.len()).map(|row| (further_row(text, row), rows.start + row)));
+            }
+            write_json(&folder.join("added_tokens.json"), &json!(ids))?;
         }
         let settings = json!({
             "tokenizer_class": "CLIPTokenizer", "model_max_length": length, "bos_token": START, "eos_token": END,
@@ -204,4 +209,9 @@ impl ClipTokenizer {
     fn id(&self, special: &str) -> usize {
         self.vocabulary[special] as usize
     }
+}
+
+/// diffusers gives each further row of a token a name of its own, and puts those after the token in a prompt.
+fn further_row(token: &str, row: usize) -> String {
+    format!("{token}_{row}")
 }

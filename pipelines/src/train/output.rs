@@ -233,7 +233,7 @@ fn is_checkpoint(path: &Path) -> bool {
 }
 
 /// Whether `path` is `folder` or lies in it, however either is spelt.
-fn is_within(path: &Path, folder: &Path) -> bool {
+pub(super) fn is_within(path: &Path, folder: &Path) -> bool {
     let real = path.canonicalize().ok().zip(folder.canonicalize().ok());
     real.is_some_and(|(path, folder)| path.starts_with(folder))
 }

@@ -18,7 +18,7 @@ use crate::prompter::Prompter;
 use crate::{Pipeline, PipelineError, embeddings};
 
 /// What a whole model needs beside the weights that have trained.
-pub(super) struct Surroundings {
+struct Surroundings {
     vae: Vae,
     prompter: Prompter,
     device: Device,
@@ -28,7 +28,7 @@ pub(super) struct Surroundings {
 }
 
 impl Surroundings {
-    pub(super) fn of(pipeline: &Pipeline, precision: Precision) -> Self {
+    fn of(pipeline: &Pipeline, precision: Precision) -> Self {
         let is_rounded = |value: &AnyTensor| precision != Precision::F32 && !value.is_trainable();
         Self {
             vae: pipeline.vae.clone(),
@@ -43,16 +43,9 @@ impl Surroundings {
     }
 
     fn around(&self, model: &StableDiffusion) -> Result<Pipeline, PipelineError> {
-        Ok(Pipeline {
-            model: gradzoo_lora::merge(params::map(model.clone(), |name, _| self.frozen.get(name).cloned()))?,
-            vae: self.vae.clone(),
-            prompter: self.prompter.clone(),
-            device: self.device.clone(),
-            has_zero_negative: self.has_zero_negative,
-            notes: Vec::new(),
-            embedded: Vec::new(),
-            is_adapted: false,
-        })
+        let unrounded = params::map(model.clone(), |name, _| self.frozen.get(name).cloned());
+        let model = gradzoo_lora::merge(unrounded)?.merge_added_tokens();
+        Ok(Pipeline::of(model, self.vae.clone(), self.prompter.clone(), &self.device, self.has_zero_negative))
     }
 }
 
@@ -71,8 +64,10 @@ pub(super) struct Saver<'a> {
     tune: &'a FineTune,
     settings: &'a Settings,
     output: Output,
-    /// Only if the result is a whole model.
+    /// Only if the result has a whole model.
     surroundings: Option<Surroundings>,
+    /// Whether that is all of it, without files of adapters or of a token.
+    is_whole: bool,
     /// Of the last checkpoint.
     saved_step: u64,
     saved_at: Instant,
@@ -85,9 +80,21 @@ impl<'a> Saver<'a> {
         tune: &'a FineTune,
         settings: &'a Settings,
         output: Output,
-        surroundings: Option<Surroundings>,
+        pipeline: &Pipeline,
+        is_whole: bool,
     ) -> Self {
-        Self { tune, settings, output, surroundings, saved_step: 0, saved_at: Instant::now(), timed: None }
+        let surroundings =
+            (is_whole || tune.saves_pipeline).then(|| Surroundings::of(pipeline, tune.precision));
+        Self {
+            tune,
+            settings,
+            output,
+            surroundings,
+            is_whole,
+            saved_step: 0,
+            saved_at: Instant::now(),
+            timed: None,
+        }
     }
 
     /// It returns the folder to which it has moved what going on from this `checkpoint` would replace, if anything.
@@ -122,7 +129,7 @@ impl<'a> Saver<'a> {
         }
         let folder = self.output.checkpoint(trainer.steps(), |folder| {
             trainer.save_state(&folder.join(STATE))?;
-            self.write(trainer.model(), &self.tune.dialects, folder)?;
+            self.write(&trainer.averaged_model(), &self.tune.dialects, folder)?;
             if let Occasion::Failure(Some(report)) = occasion {
                 report.save(&folder.join(REPORT))?;
             }
@@ -148,7 +155,12 @@ impl<'a> Saver<'a> {
     pub(super) fn result(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
         let mut dialects = self.tune.dialects.clone();
         dialects.extend(self.output.dialects().filter(|dialect| !self.tune.dialects.contains(dialect)));
-        self.output.result(|folder| self.write(model, &dialects, folder))
+        self.output.result(|folder| {
+            if let Some(surroundings) = self.surroundings.as_ref().filter(|_| !self.is_whole) {
+                surroundings.around(model)?.save(folder, Precision::F32)?;
+            }
+            self.write(model, &dialects, folder)
+        })
     }
 
     /// The whole model, or else the adapters and the token, whichever there are.
@@ -158,7 +170,7 @@ impl<'a> Saver<'a> {
         dialects: &[Dialect],
         folder: &Path,
     ) -> Result<(), PipelineError> {
-        if let Some(surroundings) = &self.surroundings {
+        if let Some(surroundings) = self.surroundings.as_ref().filter(|_| self.is_whole) {
             return Ok(surroundings.around(model)?.save(folder, Precision::F32)?);
         }
         if !gradzoo_lora::adapter_names(model).is_empty() {

@@ -29,6 +29,8 @@ pub struct Selection {
     pub rank: Option<usize>,
     /// Their alpha. The default is the rank.
     pub alpha: Option<f64>,
+    /// Whether the adapters are DoRA, with a magnitude for each output.
+    pub dora: bool,
     /// The UNet's layers that get them. The default is the attention projections.
     pub unet_layers: Vec<String>,
     /// The same for the text encoders.
@@ -50,6 +52,7 @@ impl Default for Selection {
             patterns: Vec::new(),
             rank: None,
             alpha: None,
+            dora: false,
             unet_layers: Vec::new(),
             text_layers: Vec::new(),
             adapters: None,
@@ -149,12 +152,18 @@ impl Selection {
     fn asks_for_adapters(&self) -> bool {
         self.rank.is_some()
             || self.alpha.is_some()
+            || (self.dora && self.adapters.is_none())
             || !self.unet_layers.is_empty()
             || !self.text_layers.is_empty()
     }
 
-    /// Whether no option says what trains.
-    fn is_default(&self) -> bool {
+    /// Whether a new token is all that trains, as in textual inversion.
+    pub fn is_token_alone(&self) -> bool {
+        self.token.is_some() && Self { token: None, ..self.clone() }.is_default()
+    }
+
+    /// Whether nothing says how the components train.
+    pub fn is_default(&self) -> bool {
         let asks_for_other =
             self.full || !self.patterns.is_empty() || self.token.is_some() || self.adapters.is_some();
         !(self.asks_for_adapters() || asks_for_other)
@@ -215,13 +224,16 @@ impl Selection {
                 trainable.adapters.push(self.new_adapters(targets, layers));
             }
         }
+        if self.dora {
+            trainable.adapters = trainable.adapters.into_iter().map(Lora::dora).collect();
+        }
         Ok(trainable)
     }
 
     /// On the user's own `layers`, or without any on the `usual` ones.
     fn new_adapters(&self, usual: &Targets, layers: &[String]) -> Lora {
         let rank = self.rank.unwrap_or(USUAL_RANK);
-        let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).within(usual.component);
+        let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).gaussian().within(usual.component);
         if layers.is_empty() { lora.targets(usual.layers.iter().copied()) } else { lora.targets(layers) }
     }
 }

@@ -1,17 +1,22 @@
 //! What a resumed run must share with the one that was saved, as `run.json` has it.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::path::Path;
+use std::str::FromStr;
 
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
 use gradzoo_ops::{AnyTensor, params};
 use serde_json::json;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use crate::data::{Catalogue, Dataset};
-use crate::{FineTune, Pipeline, PipelineError, Size};
+use super::batches::Batches;
+use crate::data::Catalogue;
+use crate::{Decay, FineTune, Interpolation, Pipeline, PipelineError, Size};
 
 const FILE: &str = "run.json";
+const VERSION: u64 = 3;
+const EARLY: &str = "began before version 3";
 const FROZEN: &str = "frozen weights";
 /// A stored run may lack this one.
 const PASS: &str = "samples in a pass";
@@ -35,11 +40,45 @@ pub(super) struct Settings {
 /// What a run has worked out from its options.
 pub(super) struct Derived<'a> {
     pub(super) learning_rate: f64,
-    pub(super) ranks: usize,
+    /// That of the text encoders, if it is another.
+    pub(super) text_encoder_rate: Option<f64>,
     pub(super) size: Size,
-    pub(super) data: &'a Dataset,
+    pub(super) batches: &'a Batches<'a>,
     /// From [`hash_of_tokens`].
     pub(super) tokens: u128,
+    /// Whether it is [migrated](super::migration).
+    pub(super) is_early: bool,
+}
+
+/// The `run.json` of a checkpoint.
+pub(super) struct Stored {
+    file: JsonFile,
+    version: u64,
+    settings: JsonFile,
+}
+
+impl Stored {
+    pub(super) fn open(checkpoint: &Path) -> Result<Self, FileError> {
+        let file = JsonFile::open(&checkpoint.join(FILE))?;
+        let version = file.require("version", "1 to 3")?;
+        if !(1..=VERSION).contains(&version) {
+            return Err(file.refuse("version", "1 to 3"));
+        }
+        Ok(Self { settings: part(&file, "settings")?, file, version })
+    }
+
+    /// Whether its run began with version 1 or 2.
+    pub(super) fn is_early(&self) -> bool {
+        self.version < VERSION || self.settings.keys().contains_key(EARLY)
+    }
+
+    pub(super) fn setting<T: FromStr>(&self, key: &str) -> Option<T> {
+        self.settings.keys().get(key)?.as_str()?.parse().ok()
+    }
+}
+
+fn part(run: &JsonFile, key: &str) -> Result<JsonFile, FileError> {
+    JsonFile::from_value(run.path(), run.require(key, "those of the run")?)
 }
 
 impl Settings {
@@ -62,12 +101,12 @@ impl Settings {
         let options = [
             (FROZEN, format!("{:x}", frozen.digest())),
             ("trainable set", format!("{:x}", trained.digest())),
-            ("pictures and captions", format!("{:x}", derived.data.digest)),
-            (PASS, derived.data.len().to_string()),
+            ("pictures and captions", format!("{:x}", derived.batches.subjects.digest)),
+            (PASS, derived.batches.subjects.len().to_string()),
             ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
             ("prediction_type", prediction.to_owned()),
             ("seed", tune.seed.to_string()),
-            ("ranks", derived.ranks.to_string()),
+            ("ranks", derived.batches.ranks.to_string()),
             ("resolution", derived.size.to_string()),
             ("train_batch_size", tune.batch_size.to_string()),
             ("gradient_accumulation_steps", tune.accumulation.to_string()),
@@ -86,7 +125,11 @@ impl Settings {
         let mut configs = configs_of(pipeline);
         configs.insert("tokenizer: the captions' ids".to_owned(), format!("{:x}", derived.tokens));
         Self {
-            options: options.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+            options: options
+                .into_iter()
+                .chain(later_options(tune, derived))
+                .map(|(key, value)| (key.to_owned(), value))
+                .collect(),
             configs,
             first_values: format!("{:x}", first_values.digest()),
         }
@@ -95,31 +138,66 @@ impl Settings {
     pub(super) fn save(&self, checkpoint: &Path) -> Result<(), FileError> {
         write_json(
             &checkpoint.join(FILE),
-            &json!({"version": 2, "settings": self.options, "configs": self.configs}),
+            &json!({"version": VERSION, "settings": self.options, "configs": self.configs}),
         )
     }
 
     /// Refuses a checkpoint of a run whose settings were other, since going on would not give that run.
     pub(super) fn check(&self, checkpoint: &Path) -> Result<(), FileError> {
-        let run = JsonFile::open(&checkpoint.join(FILE))?;
-        let saved = |key| JsonFile::from_value(run.path(), run.require(key, "those of the run")?);
-        let (version, settings) = (run.require::<u64>("version", "1 or 2")?, saved("settings"));
-        let mut options = self.options.clone();
-        if settings.as_ref().is_ok_and(|settings| !settings.keys().contains_key(PASS)) {
+        let (Stored { file, version, settings }, mut options) =
+            (Stored::open(checkpoint)?, self.options.clone());
+        if !settings.keys().contains_key(PASS) {
             options.remove(PASS);
         }
-        match version {
-            1 => {
-                options.insert(FROZEN.to_owned(), self.first_values.clone());
-                compare(&settings?, &options)
-            }
-            2 => {
-                compare(&settings?, &options)?;
-                compare(&saved("configs")?, &self.configs)
-            }
-            _ => Err(run.refuse("version", "1 or 2")),
+        if version < VERSION {
+            options.remove(EARLY);
         }
+        if version == 1 {
+            options.insert(FROZEN.to_owned(), self.first_values.clone());
+            return compare(&settings, &options);
+        }
+        compare(&settings, &options)?;
+        compare(&part(&file, "configs")?, &self.configs)
     }
+}
+
+/// The settings that came with version 3. Each is there only if the run has it, so earlier files lack none.
+fn later_options(tune: &FineTune, derived: &Derived<'_>) -> Vec<(&'static str, String)> {
+    let (data, mut options) = (&tune.data, Vec::new());
+    let mut add = |key, is_set: bool, value: &dyn Debug| {
+        if is_set {
+            options.push((key, format!("{value:?}").to_lowercase()));
+        }
+    };
+    add(EARLY, derived.is_early, &true);
+    add("image_interpolation_mode", data.interpolation != Interpolation::Bilinear, &data.interpolation);
+    add("proportion_empty_prompts", data.caption_dropout > 0.0, &data.caption_dropout);
+    add("shuffle_caption, keep_tokens", data.shuffle_caption, &data.keep_tokens);
+    add("lr_num_cycles", tune.decay == Decay::CosineWithRestarts, &tune.cycles);
+    add("lr_power", tune.decay == Decay::Polynomial, &tune.power);
+    add("use_8bit_adam", tune.optimizer.is_in_8_bits(), &true);
+    add("noise_offset", tune.loss.noise_offset > 0.0, &tune.loss.noise_offset);
+    add("input_perturbation", tune.loss.input_perturbation > 0.0, &tune.loss.input_perturbation);
+    add("lora_dropout", tune.lora_dropout > 0.0, &tune.lora_dropout);
+    add("use_ema", tune.ema, &true);
+    let split = tune.validation.as_ref().map_or(0.0, |validation| validation.split);
+    add("validation_split", split > 0.0, &split);
+    add("buckets", data.buckets.is_some(), &derived.batches.subjects.hash_of_sizes());
+
+    let numbers = [
+        ("snr_gamma", tune.loss.snr_gamma),
+        ("text_encoder_lr", derived.text_encoder_rate),
+        ("adam_weight_decay_text_encoder", tune.text_encoder_decay.map(f64::from)),
+        ("prior_loss_weight", tune.prior.as_ref().map(|prior| prior.weight)),
+    ];
+    options.extend(numbers.into_iter().filter_map(|(key, value)| Some((key, value?.to_string()))));
+    if let Some(prodigy) = tune.prodigy {
+        options.push(("prodigy", format!("{:?}", prodigy.settings())));
+    }
+    if let Some(class) = &derived.batches.class {
+        options.push(("class pictures and prompt", format!("{:x}", class.digest)));
+    }
+    options
 }
 
 fn compare(saved: &JsonFile, own: &Texts) -> Result<(), FileError> {
