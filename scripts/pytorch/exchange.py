@@ -53,7 +53,7 @@ class Exchange:
     def train(self, name: str, *options: object) -> Path:
         self.run(
             "train", "--model", self.model, "--data", self.root / "data", "--prompt", "a <new> cat", "--steps", 5,
-            "--learning_rate", 0.02, "--output", self.root / name, *options,
+            "--learning_rate", 0.02, "--text_encoder_lr", 0.02, "--output", self.root / name, *options,
         )  # fmt: skip
         return self.root / name
 
@@ -113,6 +113,18 @@ class Exchange:
             theirs = tiny.draw(self.with_adapters(mixed / name))
             yield f"They load ours of mixed ranks, {dialect}", self.ours("--lora", mixed / name), theirs
 
+        dora = self.train("dora", "--use_dora", "--lora_alpha", 5, "--train_text_encoder", *layers, *formats)
+        for dialect in ["diffusers", "PEFT"]:
+            theirs = tiny.draw(self.with_adapters(dora / files[dialect]))
+            yield f"They load our DoRA, {dialect}", self.ours("--lora", dora / files[dialect]), theirs
+        pipeline, folder = tiny.load(self.model), self.root / "their dora"
+        pipeline.unet.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=UNET_LAYERS, use_dora=True))
+        for weight in filter(lambda weight: weight.requires_grad, pipeline.unet.parameters()):
+            weight.data += 0.1 * torch.randn_like(weight)
+        weights = diffusers.utils.convert_state_dict_to_diffusers(peft.get_peft_model_state_dict(pipeline.unet))
+        type(pipeline).save_lora_weights(folder, unet_lora_layers=weights)
+        yield "We load their DoRA", self.ours("--lora", folder), tiny.draw(pipeline)
+
         for start in ["pissa", "olora"]:
             pipeline, folder = tiny.load(self.model), self.root / start
             config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["to_q", "to_v"], init_lora_weights=start)
@@ -124,7 +136,8 @@ class Exchange:
 
         full = self.train("full", "--full", "--train_text_encoder")
         yield "They load our full fine-tune", self.ours(model=full), tiny.draw(tiny.load(full))
-        token = self.train("token", "--placeholder_token", "<new>", "--initializer_token", "cat", "--num_vectors", 2)
+        options = ["--initializer_token", "cat", "--num_vectors", 2, "--save_as_full_pipeline"]
+        token = self.train("token", "--placeholder_token", "<new>", *options)
         pipeline, prompt = tiny.load(self.model), "a <new> hat"
         for suffix in ["", "_2"][: 1 + self.is_sdxl]:
             parts = {name: getattr(pipeline, name + suffix) for name in ["tokenizer", "text_encoder"]}
@@ -134,6 +147,9 @@ class Exchange:
             self.ours("--embedding", token, prompt=prompt),
             tiny.draw(pipeline, prompt=prompt),
         )
+
+        theirs = tiny.draw(tiny.load(token), prompt=prompt)
+        yield "They load our pipeline with that token", self.ours(model=token, prompt=prompt), theirs
 
         pipeline, single = tiny.load(self.model), self.root / "single.safetensors"
         expected = tiny.draw(pipeline)

@@ -79,6 +79,14 @@ pub(crate) struct Estimate {
 
 impl Estimate {
     pub(crate) const START: Self = Self { distance: FIRST_DISTANCE, progress: 0.0, steps: 0 };
+
+    /// Whether it may still be on its way up to a step size that is usual for AdamW, after the trainer's `steps`.
+    ///
+    /// It stays at its start for dozens of steps. Meanwhile an adapter's up matrix is so small that the gradient of
+    /// the down matrix can lie below Adam's epsilon.
+    pub(crate) fn is_warming_up(self, steps: u64) -> bool {
+        self.distance < 1e-4 && steps < 200
+    }
 }
 
 /// What it remembers of one parameter. All are flat.

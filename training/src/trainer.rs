@@ -162,6 +162,13 @@ impl<M: Module> Trainer<M> {
         self.config.learning_rate * factor
     }
 
+    /// Whether Prodigy's estimate is still in its first rise, in which a sound parameter may not move yet.
+    pub fn is_warming_up(&self) -> bool {
+        self.config.optimizer.prodigy().is_some()
+            && self.config.learning_rate > 0.0
+            && self.estimate.is_warming_up(self.steps)
+    }
+
     /// Sets the learning rate of the following steps.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
         self.config.learning_rate = learning_rate;

@@ -115,6 +115,11 @@ impl LiveJudge {
         self.phase = Phase::LookIsOver;
     }
 
+    /// Says that the next step is part of a warm-up, even if its rate is no higher than the last.
+    pub fn expect_rise(&mut self) {
+        self.last_rise = Some(self.steps + 1);
+    }
+
     /// Takes one step with its learning `rate`, and what was measured on the watched parameters.
     pub fn observe(&mut self, rate: f64, params: Vec<(String, Observation)>) {
         let was_negative = std::mem::replace(&mut self.judge.run_facts().has_negative_rate, rate < 0.0);

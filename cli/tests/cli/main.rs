@@ -8,6 +8,7 @@ mod engines;
 mod mpi;
 mod outputs;
 mod parity;
+mod scripts;
 mod train;
 
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ use crate::{BINARY, Run, Scratch, assert_refused, fixtures, gradzoo, run};
 const RESULT: &str = "pytorch_lora_weights.safetensors";
 
 /// A scratch folder whose `data` has two samples of the model.
-fn with_data() -> Scratch {
+pub(crate) fn with_data() -> Scratch {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("data")).unwrap();
     for seed in ["1", "2"] {
@@ -41,7 +41,7 @@ fn arguments(scratch: &Scratch, output: &str, options: &str) -> Vec<String> {
     line.split_whitespace().map(String::from).collect()
 }
 
-fn train(scratch: &Scratch, output: &str, options: &str) -> Run {
+pub(crate) fn train(scratch: &Scratch, output: &str, options: &str) -> Run {
     run(Command::new(BINARY).args(arguments(scratch, output, options)))
 }
 
@@ -202,4 +202,26 @@ fn processes_save_when_any_of_them_is_terminated() {
     assert!(Command::new("sh").args(["-c", &terminate]).status().unwrap().success());
     let said = String::from_utf8(job.wait_with_output().unwrap().stderr).unwrap();
     assert!(said.contains("interrupted after step") && checkpoints(&scratch).len() == 1, "{said}");
+}
+
+#[test]
+fn a_run_with_every_technique_that_is_killed_ends_as_the_unbroken_one() {
+    let scratch = with_data();
+    let options = format!(
+        "--checkpointing_steps 1 --use_aspect_ratio_buckets --validation_prompt cat --num_validation_images 1 \
+         --validation_steps 3 --snr_gamma 5 --noise_offset 0.1 --with_prior_preservation --class_prompt hat \
+         --num_class_images 2 --class_data_dir {} --optimizer prodigy --proportion_empty_prompts 0.2 \
+         --shuffle_caption --lora_dropout 0.1 --use_ema --use_dora --train_text_encoder --ranks 2",
+        scratch.path("class")
+    );
+    for moment in ["note: drawing", "saved", "validation loss", "saved", "saved"] {
+        let mut child = start(&scratch, &format!("{options} --resume --max_train_steps 100000"));
+        await_line(&mut child, moment);
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    let (last, _) = checkpoints(&scratch).into_iter().max().unwrap();
+    assert_resumes_to_the_unbroken_run(&scratch, &format!("{options} --max_train_steps {}", last + 4));
+    let [broken, straight] =
+        ["broken", "straight"].map(|run| fs::read(scratch.path(&format!("{run}/loss.csv"))).unwrap());
+    assert!(broken == straight);
 }

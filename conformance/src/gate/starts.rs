@@ -92,7 +92,8 @@ fn step_as_initialised<S: Subject>(mut run: Run<'_, S>, judge: &mut Judge) -> Re
         run.step(Stage::AsInitialised, &Plan::SINGLE, judge)?;
         let patience =
             if judge.is_routed() { run.context.budget(ROUTED_PATIENCE).max(PATIENCE) } else { PATIENCE };
-        if step >= patience || judge.pending(Need::Steps).is_empty() {
+        let is_too_late = step >= patience && !run.trainer().is_warming_up();
+        if is_too_late || judge.pending(Need::Steps).is_empty() {
             break;
         }
     }

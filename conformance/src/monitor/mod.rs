@@ -142,6 +142,11 @@ impl Monitor {
         if step.is_skipped() {
             return Ok((step, None));
         }
+        if let State::Watching(watching) = &mut self.state
+            && trainer.is_warming_up()
+        {
+            watching.steps.live.expect_rise();
+        }
         Ok((step, self.end_step(trainer.model(), step_size, Some(step.loss()))))
     }
 

@@ -71,10 +71,12 @@ fn diffusers(by_component: &BTreeMap<Option<&str>, Layers<'_>>) -> TensorWriter<
     let (mut writer, mut header) = (new_writer(), Map::new());
     for (component, layers) in by_component {
         let prefix = component.map(|name| format!("{name}.")).unwrap_or_default();
+        // transformers 5 passes over a magnitude without this ending, in silence.
+        let ending = if prefix.starts_with("text_encoder") { ".weight" } else { "" };
         for (path, factors) in layers {
             add(&mut writer, format!("{prefix}{path}.{DOWN}"), &factors.down, 1.0);
             add(&mut writer, format!("{prefix}{path}.{UP}"), &factors.up, factors.scale);
-            add_magnitude(&mut writer, &format!("{prefix}{path}"), factors);
+            add_magnitude(&mut writer, format!("{prefix}{path}.{MAGNITUDE}{ending}"), factors);
         }
         let described = Vec::from_iter(
             layers.iter().map(|(path, factors)| (*path, factors.rank(), factors.rank() as f64)),
@@ -128,7 +130,7 @@ fn peft(root: &Path, component: Option<&str>, layers: &Layers<'_>) -> Result<(),
         for path in short.into_iter().chain([*path]) {
             add(&mut writer, format!("{PEFT_PREFIX}{path}.{DOWN}"), &factors.down, 1.0);
             add(&mut writer, format!("{PEFT_PREFIX}{path}.{UP}"), &factors.up, 1.0);
-            add_magnitude(&mut writer, &format!("{PEFT_PREFIX}{path}"), factors);
+            add_magnitude(&mut writer, format!("{PEFT_PREFIX}{path}.{MAGNITUDE}"), factors);
         }
     }
     let described =
@@ -156,7 +158,7 @@ fn is_dora(layers: &Layers<'_>) -> bool {
 }
 
 /// In PEFT's shape: `[out]` for a linear layer, and `[1, out, 1…]` for a convolution.
-fn add_magnitude(writer: &mut TensorWriter<'static>, layer: &str, factors: &Factors) {
+fn add_magnitude(writer: &mut TensorWriter<'static>, key: String, factors: &Factors) {
     let Some(magnitude) = &factors.magnitude else { return };
     let mut shape = magnitude.shape();
     if shape.len() == 2 {
@@ -164,7 +166,7 @@ fn add_magnitude(writer: &mut TensorWriter<'static>, layer: &str, factors: &Fact
     } else {
         shape.swap(0, 1);
     }
-    add(writer, format!("{layer}.{MAGNITUDE}"), &magnitude.without_autodiff().reshape(&shape), 1.0);
+    add(writer, key, &magnitude.without_autodiff().reshape(&shape), 1.0);
 }
 
 #[derive(Default)]

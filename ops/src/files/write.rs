@@ -36,7 +36,7 @@ struct Pending<'a> {
 }
 
 impl<'a> TensorWriter<'a> {
-    /// Adds a tensor of floats or 64-bit integers. `fetch` must return as many elements as `shape` has.
+    /// Adds a tensor of floats, 64-bit integers or bytes. `fetch` must return as many elements as `shape` has.
     pub fn add(
         &mut self,
         name: &str,
@@ -68,8 +68,8 @@ impl<'a> TensorWriter<'a> {
         }
         for tensor in &self.tensors {
             let dtype = format!("{:?}", tensor.dtype);
-            if !["F64", "F32", "F16", "BF16", "I64", "U64"].contains(&dtype.as_str()) {
-                return Err(FileError::value(path, &tensor.name, "floats or 64-bit integers", dtype));
+            if !["F64", "F32", "F16", "BF16", "I64", "U64", "U8"].contains(&dtype.as_str()) {
+                return Err(FileError::value(path, &tensor.name, "floats, 64-bit integers or bytes", dtype));
             }
             let [name, shape, offsets] =
                 [json!(tensor.name), json!(tensor.shape), json!([end, end + size(tensor)])];

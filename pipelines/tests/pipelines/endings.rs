@@ -15,11 +15,12 @@ use crate::{Scratch, assert_refused, finish, fixture, load, sample};
 const UNET: &str = "unet/diffusion_pytorch_model.safetensors";
 const ADAPTERS: &str = "pytorch_lora_weights.safetensors";
 
-/// The names in the run's folder, without the hidden ones.
+/// The names in the run's folder, without the hidden ones and the logs.
 fn files(tune: &FineTune) -> Vec<String> {
     let names =
         read_dir(&tune.output).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
+    let mut names: Vec<_> =
+        names.filter(|name| !name.starts_with('.') && name != "logs" && name != "loss.csv").collect();
     names.sort();
     names
 }

@@ -95,7 +95,7 @@ fn a_config_that_asks_for_too_much_memory_is_refused_at_once() {
 
 #[rstest]
 fn a_checkpoint_of_each_version_resumes_and_its_adapters_open(
-    #[values("checkpoint-2", "run-2/checkpoint-2")] name: &str,
+    #[values("checkpoint-2", "run-2/checkpoint-2", "run-3/checkpoint-2")] name: &str,
 ) {
     let scratch = Scratch::new();
     let (stored, mut tune) = (fixture(name), scratch.tune("sd", "out"));

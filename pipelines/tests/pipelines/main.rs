@@ -5,6 +5,8 @@ mod data;
 mod endings;
 mod files;
 mod foreign;
+mod logs;
+mod techniques;
 mod training;
 
 use std::path::{Path, PathBuf};
