@@ -79,7 +79,8 @@ impl<const D: usize> Adapter<D> {
         // Rounded like the magnitude, so that in half precision too the gains start at 1.
         let lengths = dora::lengths(&sum, &magnitude.dims()).cast(magnitude.dtype());
         let lengths = lengths.constant_on(&magnitude.device()).into_ranked();
-        Some(magnitude / lengths)
+        let dtype = magnitude.dtype();
+        Some(cast(dora::gains(magnitude, lengths), dtype))
     }
 }
 

@@ -5,8 +5,11 @@ use gradzoo_ops::{AnyTensor, widened};
 
 use crate::factors::{Factors, Layer};
 
-/// A row of zeros has no direction, and stays zero.
-const LEAST_LENGTH: f64 = 1e-12;
+/// What each row is multiplied by, in f32 at least. A row of zeros, as in a layer that starts at zero, has a gain of 1.
+pub(crate) fn gains<const D: usize>(magnitude: Tensor<D>, lengths: Tensor<D>) -> Tensor<D> {
+    const NEGLIGIBLE: f64 = 1e-12;
+    (widened(magnitude) + NEGLIGIBLE) / (widened(lengths) + NEGLIGIBLE)
+}
 
 /// The lengths of `weight` `[out, …]` in the `shape` of a magnitude: `[out, 1…]`, or `[1, in, 1…]` for its columns.
 ///
@@ -16,7 +19,7 @@ pub(crate) fn lengths(weight: &AnyTensor, shape: &[usize]) -> AnyTensor {
     let blocks = weight.without_autodiff().reshape(&[whole[0], whole[1], whole[2..].iter().product()]);
     let squares = widened(blocks.into_ranked::<3>()).square().sum_dim(2);
     let sums = squares.sum_dim(if is_by_column(shape) { 0 } else { 1 });
-    AnyTensor::from(sums.sqrt().clamp_min(LEAST_LENGTH)).reshape(shape)
+    AnyTensor::from(sums.sqrt()).reshape(shape)
 }
 
 /// Whether a magnitude of this shape has a length for each input, as in early files of LyCORIS.
@@ -38,7 +41,7 @@ impl Factors {
         };
         // W + t (f (W + P) - W) is g (W + t f P / g), where g = 1 - t + t f.
         let shape = magnitude.shape();
-        let own = widened(magnitude.flatten()) / lengths(&self.added_to(layer, weight), &shape).flatten();
+        let own = gains(magnitude.flatten(), lengths(&self.added_to(layer, weight), &shape).flatten());
         let gain = own.clone() * strength + (1.0 - strength);
         let share = own * strength / gain.clone();
         if is_by_column(&shape) {

@@ -13,6 +13,12 @@ fn every_parameter_trains_with(#[values(0, 1, 2, 3, 4, 5, 6, 7, 8, 9)] technique
 }
 
 #[test]
+fn dora_trains_a_layer_that_starts_at_zero() {
+    let suite = Suite::new().cell("tune-a-video+dora/ckpt-off/lora-unet/ddp-1");
+    suite.plan().unwrap().run(|_| {}).unwrap().assert_passed();
+}
+
+#[test]
 fn they_are_outside_the_matrix_and_a_glob_brings_them() {
     assert!(cells().iter().all(|cell| !cell.family().contains('+')));
     let plan = Suite::new().cell("sd15+dora/ckpt-off/*/ddp-1").plan().unwrap();
