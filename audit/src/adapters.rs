@@ -102,6 +102,10 @@ impl Group<'_> {
                 if is_flat || ranks.is_some_and(|(up, down)| up != down) {
                     return Some("two factors of one rank");
                 }
+                let is_a_side = |count: usize| up.shape.iter().chain(&down.shape).any(|&side| side == count);
+                if self.parts.get("magnitude").is_some_and(|own| !is_a_side(own.shape.iter().product())) {
+                    return Some("magnitude for each output or for each input");
+                }
                 (needs_magnitudes && !self.has("magnitude"))
                     .then_some("magnitude, which their config asks for")
             }

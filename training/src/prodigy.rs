@@ -13,18 +13,19 @@ const FIRST_DISTANCE: f64 = 1e-6;
 const PARTS: [&str; 4] = ["moment_1", "moment_2", "gradient_sum", "start"];
 
 /// Prodigy, with the settings of diffusers' scripts. The learning rate multiplies its estimate, and should be about 1.
+///
+/// Its weight decay is decoupled, as in AdamW. One that is added to the gradient would swamp that of a new adapter.
 #[derive(Clone, Copy, Debug)]
 pub struct Prodigy {
     pub(crate) adam: AdamW,
     pub(crate) beta3: Option<f64>,
-    decouples: bool,
     corrects_bias: bool,
     safeguards: bool,
 }
 
 impl Default for Prodigy {
     fn default() -> Self {
-        Self { adam: AdamW::new(), beta3: None, decouples: true, corrects_bias: true, safeguards: true }
+        Self { adam: AdamW::new(), beta3: None, corrects_bias: true, safeguards: true }
     }
 }
 
@@ -44,11 +45,6 @@ impl Prodigy {
         Self { beta3: Some(beta3), ..self }
     }
 
-    /// Sets whether the weight decay is apart from the gradient, as in AdamW. By default it is.
-    pub fn decouple(self, decouples: bool) -> Self {
-        Self { decouples, ..self }
-    }
-
     /// Sets whether it undoes the moments' start at zero, as Adam does. By default it does.
     pub fn bias_correction(self, corrects_bias: bool) -> Self {
         Self { corrects_bias, ..self }
@@ -59,10 +55,10 @@ impl Prodigy {
         Self { safeguards, ..self }
     }
 
-    /// The third beta, and whether it decouples, corrects the bias and safeguards the warm-up.
-    pub fn settings(&self) -> (f64, [bool; 3]) {
+    /// The third beta, and whether it corrects the bias and safeguards the warm-up.
+    pub fn settings(&self) -> (f64, [bool; 2]) {
         let ([_, beta2], ..) = self.adam.settings();
-        (self.beta3.unwrap_or(f64::from(beta2).sqrt()), [self.decouples, self.corrects_bias, self.safeguards])
+        (self.beta3.unwrap_or(f64::from(beta2).sqrt()), [self.corrects_bias, self.safeguards])
     }
 }
 
@@ -116,7 +112,7 @@ impl ProdigyStep {
         state: Option<&State>,
     ) -> Tensor<1> {
         let weight = weight.without_autodiff().flatten();
-        let gradient = self.with_decay(&weight, gradient.flatten());
+        let gradient = gradient.flatten();
         let memory = state.and_then(|state| state.downcast_ref::<Memory>());
         let Memory { gradient_sum, start, .. } = memory.cloned().unwrap_or_else(|| Memory::new(&weight));
         let progress = widened(gradient.clone() * (start - weight)).sum();
@@ -139,11 +135,6 @@ impl ProdigyStep {
         let [first, second] = betas.map(|beta| 1.0 - f64::from(beta).powf(self.estimate.steps as f64 + 1.0));
         let correction = if self.settings.corrects_bias { second.sqrt() / first } else { 1.0 };
         self.estimate.distance * rate * correction
-    }
-
-    fn with_decay(&self, weight: &Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
-        let (_, _, decay) = self.settings.adam.settings();
-        if self.settings.decouples { gradient } else { gradient + weight.clone() * decay }
     }
 
     fn sum(&self, rate: f64, earlier: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
@@ -188,7 +179,7 @@ impl BurnOptimizer for ProdigyStep {
         state: Option<Memory>,
     ) -> (Tensor<D>, Option<Memory>) {
         let (shape, weight) = (weight.dims(), weight.flatten::<1>(0, D - 1));
-        let gradient = self.with_decay(&weight, gradient.flatten(0, D - 1));
+        let gradient = gradient.flatten::<1>(0, D - 1);
         let memory = state.unwrap_or_else(|| Memory::new(&weight));
         let (betas, epsilon, decay) = self.settings.adam.settings();
         let [beta1, beta2] = betas.map(f64::from);
@@ -199,7 +190,7 @@ impl BurnOptimizer for ProdigyStep {
         let direction =
             moment_1.clone() / (moment_2.clone().sqrt() + self.next_distance * f64::from(epsilon));
         let step_size = self.step_size(rate);
-        let shrinking = if self.settings.decouples { f64::from(decay) * step_size } else { 0.0 };
+        let shrinking = f64::from(decay) * step_size;
         let updated = weight.clone() - weight * shrinking - direction * step_size;
 
         let gradient_sum = self.sum(rate, memory.gradient_sum, gradient);

@@ -51,7 +51,7 @@ fn after(steps: usize, noise: f32, mut trainer: Trainer<Pair>) -> Trainer<Pair> 
 /// The expected weights are those of prodigyopt 1.1.2, in f64.
 #[rstest]
 #[case(Prodigy::new(), [7.657_930e-4, 0.500_765_3])]
-#[case(Prodigy::new().decouple(false).bias_correction(false).safeguard_warmup(false).beta3(0.9), [2.830_214, 3.175_871])]
+#[case(Prodigy::new().bias_correction(false).safeguard_warmup(false).beta3(0.9), [2.79766, 3.24334])]
 fn prodigy_takes_the_steps_of_the_original(#[case] prodigy: Prodigy, #[case] expected: [f64; 2]) {
     let device = Device::flex().autodiff();
     let start =

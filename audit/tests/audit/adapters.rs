@@ -51,6 +51,7 @@ fn an_adapter_that_lacks_a_part_is_incomplete() {
         peft().with("base_model.model.to_k.lora_A.weight", &[1, 30], 0.2),
         peft().with("base_model.model.to_k.lora_A.weight", &[17], 0.2),
         peft().with("a.to_k.lora_magnitude_vector", &[40], 1.0),
+        peft().with("base_model.model.to_k.lora_magnitude_vector", &[7], 1.0),
         peft().with("a.to_k.hada_w1_a", &[40, 2], 0.1),
     ] {
         assert_blames(&broken.inspect(), State::Incomplete, "to_k");

@@ -1,7 +1,9 @@
 //! Whether a fine-tune has learnt, as far as its loss and its result show. The monitor judges its steps.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use gradzoo_conformance::{CellReport, Report, Verdict};
+use gradzoo_families::Trainable;
 use gradzoo_models::StableDiffusion;
 use gradzoo_ops::{params, stats};
 
@@ -13,6 +15,7 @@ const EXPLODED: f64 = 4.0;
 const HIGHEST_START: f64 = 10.0;
 /// An adapter below this share of its weight is lost in the rounding of f32 when it is merged.
 const LEAST_ADAPTER: f64 = f32::EPSILON as f64 / 2.0;
+const ADVICE: &str = "raise the learning rate or shorten the warm-up";
 
 /// Notices a loss that explodes.
 #[derive(Default)]
@@ -75,16 +78,37 @@ impl Start {
         if let Some(name) = broken_weight(model) {
             return Err(PipelineError::NotLearnt(format!("`{name}` holds an infinity or a NaN")));
         }
-        let unmoved =
-            Self::of(model).hashes.iter().filter(|(name, hash)| self.hashes.get(*name) == Some(hash)).count();
-        // In the first step of adapters, only the up matrices have a gradient.
-        if 2 * unmoved > self.hashes.len() {
-            return Err(PipelineError::NotLearnt(format!(
-                "{unmoved} of {} trainable tensors are as they were; raise the learning rate or shorten the warm-up",
-                self.hashes.len()
-            )));
+        let now = Self::of(model).hashes;
+        for (part, names) in self.parts() {
+            let unmoved = names.iter().filter(|&&name| now.get(name) == self.hashes.get(name)).count();
+            // In the first step of adapters, only the up matrices have a gradient.
+            if 2 * unmoved > names.len() {
+                return Err(PipelineError::NotLearnt(format!(
+                    "{unmoved} of the {} trainable tensors of {part} are as they were; {ADVICE}",
+                    names.len()
+                )));
+            }
         }
         self.check_adapters(model)
+    }
+
+    /// The verdict on a run whose `report` has no tensor of some part as trained, since a warm-up excused each of them.
+    pub(super) fn unseen_part(&self, report: &Report) -> Option<Report> {
+        let verdicts = [Verdict::Updated, Verdict::Gated, Verdict::Surrogate];
+        let seen = verdicts.iter().flat_map(|&verdict| report.cells()[0].params_with(verdict));
+        let seen = HashSet::<_>::from_iter(seen.map(part_of));
+        let part = self.parts().into_keys().find(|part| !seen.contains(part))?;
+        let reason = format!("no tensor of {part} was seen to train; {ADVICE}");
+        Some(Report::new(vec![CellReport::inconclusive(report.cells()[0].id(), reason)]))
+    }
+
+    /// The names of the weights, by their parts.
+    fn parts(&self) -> BTreeMap<String, Vec<&str>> {
+        let mut parts = BTreeMap::<_, Vec<_>>::new();
+        for name in self.hashes.keys() {
+            parts.entry(part_of(name)).or_default().push(name.as_str());
+        }
+        parts
     }
 
     fn check_adapters(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
@@ -107,6 +131,16 @@ impl Start {
             }
         }
         Ok(())
+    }
+}
+
+/// The component of a weight, or the token in it. Each is judged by itself, so that a large one cannot hide a small one.
+fn part_of(name: &str) -> String {
+    let component = name.split('.').next().unwrap_or(name);
+    if name.contains(Trainable::TOKEN) {
+        format!("the token in `{component}`")
+    } else {
+        format!("`{component}`")
     }
 }
 

@@ -44,6 +44,8 @@ pub(super) struct Rank<'a> {
     saver: Option<Saver<'a>>,
     logs: Logs,
     losses: LossWatch,
+    /// The monitor's latest report, if that let the run go on.
+    passed: Option<Report>,
     /// The state before the last step, whose loss was finite. Only if little trains.
     last_good: Option<Snapshot>,
 }
@@ -58,7 +60,7 @@ impl<'a> Rank<'a> {
         around: &'a dyn Fn(StableDiffusion) -> Pipeline,
     ) -> Self {
         let (logs, losses) = (Logs::default(), LossWatch::default());
-        Self { run, trainer, others, device, around, saver, logs, losses, last_good: None }
+        Self { run, trainer, others, device, around, saver, logs, losses, passed: None, last_good: None }
     }
 
     pub(super) fn run(
@@ -219,6 +221,14 @@ impl<'a> Rank<'a> {
         }
         self.check_last_update()?;
         start.check(&self.trainer.averaged_model())?;
+        // A run that goes on from a sound checkpoint may have only the last, tiny steps of a decay.
+        let has_to_show =
+            self.run.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.join(REPORT).exists());
+        let unseen =
+            self.passed.as_ref().filter(|_| has_to_show).and_then(|report| start.unseen_part(report));
+        if self.agree(unseen.is_some())? == NOT_TRAINING {
+            return Ok(self.not_training(unseen));
+        }
         if tune.checkpoint_every > 0 {
             self.save(Occasion::Asked)?;
         }
@@ -320,10 +330,13 @@ impl<'a> Rank<'a> {
     }
 
     /// Tells of a report that lets the run go on, and returns one that does not.
-    fn judge(&self, report: Option<Report>) -> Option<Report> {
+    fn judge(&mut self, report: Option<Report>) -> Option<Report> {
         let report = report?;
         match report.status() {
-            Status::Pass => self.tell(Event::Checked(&report)),
+            Status::Pass => {
+                self.tell(Event::Checked(&report));
+                self.passed = Some(report);
+            }
             // The last steps of a decay may rightly show nothing. The result is still compared with the start.
             Status::Inconclusive
                 if self.run.checkpoint.is_some() && self.trainer.steps() == self.run.schedule.steps => {}

@@ -45,6 +45,18 @@ fn only(pattern: &str, tune: &mut FineTune) {
     (tune.selection.alpha, tune.optimizer) = (Some(1e-2), AdamW::new().epsilon(1e-20));
     tune.learning_rate = Some(1e-7);
 })]
+#[case::a_token_beside_adapters("the token in `text_encoder`", |tune: &mut FineTune| {
+    (tune.selection.token, tune.selection.rank) = (Some(("<new>".to_owned(), "cat".to_owned())), Some(4));
+    (tune.text_encoder_rate, tune.warm_up) = (Some(1e-12), 100);
+})]
+#[case::a_text_encoder_in_a_warm_up("of `text_encoder`", |tune: &mut FineTune| {
+    (tune.selection.full, tune.selection.text_encoders) = (true, true);
+    (tune.text_encoder_rate, tune.warm_up) = (Some(1e-12), 100);
+})]
+#[case::one_whose_smallest_values_change("no tensor of `text_encoder` was seen", |tune: &mut FineTune| {
+    tune.selection.patterns = vec!["conv_out".to_owned(), "token_embedding".to_owned()];
+    (tune.model.random_weights, tune.text_encoder_rate, tune.warm_up) = (true, Some(1e-9), 100);
+})]
 fn a_run_that_has_learnt_nothing_saves_its_state_and_no_result(
     #[case] words: &str,
     #[case] spoil: fn(&mut FineTune),

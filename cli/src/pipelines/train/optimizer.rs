@@ -40,7 +40,7 @@ pub(super) struct OptimizerOptions {
     /// The decay rate of the sums behind Prodigy's estimate [default: the root of --adam_beta2]
     #[arg(long, value_name = "X")]
     prodigy_beta3: Option<f64>,
-    /// Whether Prodigy's weight decay is apart from the gradient
+    /// Prodigy's weight decay is always apart from the gradient, as in diffusers' script
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     prodigy_decouple: bool,
     /// Whether it undoes the moments' start at zero
@@ -60,8 +60,8 @@ enum Rule {
 }
 
 impl OptimizerOptions {
-    /// It returns the option that has no effect, if there is one.
-    pub(super) fn apply(self, tune: &mut FineTune, defaults: &Defaults) -> Option<&'static str> {
+    /// It returns the options that have no effect.
+    pub(super) fn apply(self, tune: &mut FineTune, defaults: &Defaults) -> Vec<&'static str> {
         tune.optimizer = AdamW::new()
             .betas(self.adam_beta1, self.adam_beta2)
             .epsilon(self.adam_epsilon)
@@ -71,13 +71,16 @@ impl OptimizerOptions {
             if self.use_8bit_adam || self.optimizer == Rule::AdamW8Bit {
                 tune.optimizer = tune.optimizer.in_8_bits();
             }
-            return None;
+            return Vec::new();
         }
         let prodigy = Prodigy::new()
-            .decouple(self.prodigy_decouple)
             .bias_correction(self.prodigy_use_bias_correction)
             .safeguard_warmup(self.prodigy_safeguard_warmup);
         tune.prodigy = Some(self.prodigy_beta3.map_or(prodigy, |beta3| prodigy.beta3(beta3)));
-        self.use_8bit_adam.then_some("use_8bit_adam")
+        let idle = [
+            self.use_8bit_adam.then_some("use_8bit_adam"),
+            (!self.prodigy_decouple).then_some("prodigy_decouple"),
+        ];
+        idle.into_iter().flatten().collect()
     }
 }
