@@ -1,9 +1,10 @@
-"""Writes fixtures/pickles: what `torch.save` makes of views, 8-bit floats and a Lightning checkpoint."""
+"""Writes fixtures/pickles: what `torch.save` makes of views, 8-bit floats, a Lightning checkpoint and lone arrays."""
 
 import argparse
 import collections
 from pathlib import Path
 
+import numpy as np
 import torch
 
 folder = Path(__file__).parent.parent / "fixtures/pickles"
@@ -35,3 +36,8 @@ for name in ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]:
     narrow[f"{name}.wide"] = narrow[name].float()
 torch.save(narrow, folder / "float8.pt")
 torch.save({"w": torch.eye(2).to_sparse()}, folder / "sparse.pt")
+
+torch.save(matrix.t(), folder / "bare.pt")
+torch.save(None, folder / "none.pt")
+torch.save(np.linspace(-1, 1, 9, dtype=np.float32), folder / "numpy.pt")
+torch.save(np.linspace(-1, 1, 9), folder / "numpy4.pt", pickle_protocol=4)

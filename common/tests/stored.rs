@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use gradzoo_common::files::{Element, StoredFile, StoredTensor};
+use gradzoo_common::files::{Element, LoneArray, StoredFile, StoredTensor, write_state_dict};
 use tempfile::TempDir;
 
 const TWO_FLOATS: &str = r#"{"__metadata__":{"k":"v"},"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}}"#;
@@ -173,4 +173,31 @@ fn no_corrupt_byte_makes_it_panic() {
             }
         }
     }
+}
+
+#[test]
+fn a_lone_tensor_or_numpy_array_is_read_and_none_is_none() {
+    let read = |name| {
+        let array = LoneArray::open(&fixture(name)).unwrap()?;
+        Some((array.shape().to_vec(), array.floats(0..array.shape().iter().product()).unwrap()))
+    };
+    assert_eq!(read("bare.pt"), Some((vec![3, 2], vec![0.0, 3.0, 1.0, 4.0, 2.0, 5.0])));
+    let ramp = Some((vec![9], (-4..=4).map(|quarters| quarters as f32 / 4.0).collect()));
+    assert_eq!([read("numpy.pt"), read("numpy4.pt"), read("none.pt")], [ramp.clone(), ramp, None]);
+    let several = LoneArray::open(&fixture("float8.pt")).unwrap_err().to_string();
+    assert!(several.ends_with("expected one tensor or NumPy array of floats, found 10 tensors"), "{several}");
+}
+
+#[test]
+fn a_state_dict_of_ours_is_read_back_and_always_has_the_same_bytes() {
+    let folder = TempDir::new().unwrap();
+    let shapes = [("a.é".to_owned(), vec![2, 3]), ("b".to_owned(), vec![1])];
+    let contents = [vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0], vec![-7.0]];
+    let paths = ["1.pth", "2.pth"].map(|name| folder.path().join(name));
+    paths.iter().for_each(|path| write_state_dict(path, &shapes, |index| contents[index].clone()).unwrap());
+    let file = StoredFile::open(&paths[0]).unwrap();
+    let found =
+        file.tensors.iter().map(|(name, tensor)| ((name.clone(), tensor.shape().to_vec()), values(tensor)));
+    assert_eq!(Vec::from_iter(found), Vec::from_iter(shapes.into_iter().zip(contents)));
+    assert_eq!(std::fs::read(&paths[0]).unwrap(), std::fs::read(&paths[1]).unwrap());
 }

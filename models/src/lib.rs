@@ -2,7 +2,7 @@
 //!
 //! [`StableDiffusion`] serves SD 1.5, SD 2.1, SDXL and Tune-A-Video, and [`Hallo`] is Hallo's second stage.
 //! [`DualClip`], [`TemporalAttention`] and [`AudioProjection`] also work alone. A [`Vae`] turns pictures into latents
-//! and back, and a [`Sampler`] makes latents of noise.
+//! and back, [`Wav2Vec2`] turns speech into features, and a [`Sampler`] makes latents of noise.
 //!
 //! Parameters have their published names and layouts, so `to_q.weight` is `[out, in]` here too. Every model is
 //! built from a config, and each architecture has a tiny preset beside the real one.
@@ -36,13 +36,14 @@ mod single_file;
 mod stable_diffusion;
 mod unet;
 mod vae;
+mod wav2vec2;
 mod weights;
 
 pub use clip::{ClipText, ClipTextConfig, DualClip};
 pub use folder::ModelFolder;
 #[doc(inline)]
 pub use gradzoo_ops::Precision;
-pub use hallo::{AudioProjection, AudioProjectionConfig, Hallo, HalloConditions, HalloConfig};
+pub use hallo::{AudioProjection, AudioProjectionConfig, GuidedHallo, Hallo, HalloConditions, HalloConfig};
 pub use input::{InputError, Tokens};
 pub use layers::TemporalAttention;
 pub use sampler::{Method, Sampler};
@@ -50,3 +51,4 @@ pub use schedule::NoiseSchedule;
 pub use stable_diffusion::{LossOptions, Prompt, StableDiffusion, StableDiffusionConfig};
 pub use unet::{Context, PlainStage, Unet, UnetConfig};
 pub use vae::{Vae, VaeConfig};
+pub use wav2vec2::{Wav2Vec2, Wav2Vec2Config};

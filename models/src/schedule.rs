@@ -134,6 +134,12 @@ impl NoiseSchedule {
         Self { json: self.json.with("steps_offset", 1).with("clip_sample", false), ..self.clone() }
     }
 
+    /// The same as Hallo samples with it: from the last timestep, and with linear betas, whatever it was trained on.
+    pub(crate) fn as_hallo_samples(&self) -> Result<Self, FileError> {
+        let json = self.json.with("beta_schedule", "linear").with("timestep_spacing", "trailing");
+        Self::parse(json.with("set_alpha_to_one", true).with("clip_sample", false))
+    }
+
     /// The same for a sampler that spaces its steps as Karras et al. do.
     pub fn with_karras_sigmas(&self) -> Self {
         Self { json: self.json.with("use_karras_sigmas", true), ..self.clone() }

@@ -38,8 +38,19 @@ impl Format {
 
     /// Like [`load`](Self::load), from a file that is open.
     pub(crate) fn fill<M: Module>(&self, module: M, file: TensorFile) -> Result<M, FileError> {
+        self.fill_part(module, file, |_| true)
+    }
+
+    /// The same for a file that has only the parameters that `is_in_file` accepts. The others stay as they are.
+    pub(crate) fn fill_part<M: Module>(
+        &self,
+        module: M,
+        file: TensorFile,
+        is_in_file: impl Fn(&str) -> bool,
+    ) -> Result<M, FileError> {
         let file = file.renamed(self.rename)?;
-        let layout = params::layout(&module);
+        let mut layout = params::layout(&module);
+        layout.retain(|param| is_in_file(&param.name));
         file.check(layout.iter().map(|param| (param.name.as_str(), param.shape.as_slice())))?;
         let device = module.devices().into_iter().next().unwrap_or_default();
         let read = |name: String| file.floats(&name, &device).map(|value| (name, value));

@@ -126,11 +126,12 @@ proptest! {
     }
 
     #[test]
-    fn layer_norm_geglu_and_transpose(rows in size(300), width in size(700), trained: u8) {
+    fn layer_norm_activations_and_transpose(rows in size(300), width in size(700), trained: u8) {
         let with = |norm: fn(Tensor<3>, _, _) -> Tensor<3>| move |all: &[AnyTensor]| norm(ranked(&all[0]), [ranked(&all[1]), ranked(&all[2])], 1e-2).into();
         assert_agree(&with(nn::layer_norm), &with(plain::layer_norm), &[&[2, rows, width], &[width], &[width]], trained);
         let with = |operation: fn(Tensor<3>) -> Tensor<3>| move |all: &[AnyTensor]| operation(ranked(&all[0])).into();
         assert_agree(&with(nn::geglu), &with(plain::geglu), &[&[2, rows, 2 * width]], trained);
+        assert_agree(&with(nn::gelu), &with(plain::gelu), &[&[2, rows, width]], trained);
         assert_agree(&with(nn::transpose), &with(|x| x.swap_dims(1, 2)), &[&[2, rows, width]], trained);
     }
 

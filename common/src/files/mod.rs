@@ -12,7 +12,7 @@ use std::path::Path;
 pub use error::{FileError, Mismatch};
 pub use json::JsonFile;
 pub use outputs::check_outputs;
-pub use stored::{Element, StoredFile, StoredTensor};
+pub use stored::{Element, LoneArray, StoredFile, StoredTensor, write_state_dict};
 pub use text::{lfs_pointer, read_text};
 pub use write::{replace, write_atomically, write_json};
 
@@ -24,4 +24,9 @@ pub fn size_of_file(path: &Path) -> Result<u64, FileError> {
     } else {
         Err(FileError::malformed(path, "a file", "a folder or a device"))
     }
+}
+
+/// Whether the name has one of these `endings`, in either case.
+pub fn ends_in(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
 }

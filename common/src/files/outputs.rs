@@ -4,6 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use super::ends_in;
 use super::error::FileError;
 use super::json::JsonFile;
 use super::stored::StoredFile;
@@ -84,8 +85,4 @@ fn holds_weights(output: &Path, target: &Path) -> bool {
             has_content && (ends_in(output, &WEIGHTS) || ends_in(target, &WEIGHTS))
         }
     }
-}
-
-fn ends_in(path: &Path, endings: &[&str]) -> bool {
-    path.extension().is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
 }

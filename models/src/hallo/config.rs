@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use gradzoo_ops::files::{FileError, JsonFile};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::AudioProjectionConfig;
 use super::denoiser_config::HalloLayers;
@@ -34,10 +34,10 @@ impl HalloConfig {
         has_components(folder) || checkpoint_in(folder).is_some()
     }
 
-    /// Reads the configs of the five components. A folder with a `net.pth` and no component has the published ones.
+    /// Reads the configs of the five components. A folder without any of them has the published ones.
     pub fn from_folder(folder: &ModelFolder) -> Result<Self, FileError> {
         let schedule = NoiseSchedule::from_folder(folder)?.unwrap_or_else(NoiseSchedule::zero_snr);
-        if !has_components(folder) && checkpoint_in(folder).is_some() {
+        if !has_components(folder) {
             return Ok(Self { schedule, ..Self::stage2() });
         }
         let open = |name| JsonFile::open(&folder.required(name)?.join(CONFIG));
@@ -104,6 +104,46 @@ impl HalloConfig {
     /// The noise that it is trained on.
     pub fn schedule(&self) -> &NoiseSchedule {
         &self.schedule
+    }
+
+    /// The noise that it is sampled with. As in the original, its betas are linear, and not those of training.
+    pub fn sampling_schedule(&self) -> Result<NoiseSchedule, FileError> {
+        self.schedule.as_hallo_samples()
+    }
+
+    /// The numbers in a face's embedding.
+    pub fn face_width(&self) -> usize {
+        self.image.embedding_width
+    }
+
+    /// The channels of the face's region, and how many of its pixels lie along one of the latent.
+    pub fn region_form(&self) -> [usize; 2] {
+        [self.locator.in_channels, self.locator.scale()]
+    }
+
+    /// The layers of the speech encoder, and their width.
+    pub fn audio_features(&self) -> [usize; 2] {
+        [self.audio.window[1], self.audio.window[2]]
+    }
+
+    /// The steps of the speech encoder that a `frame` hears: its own and those around it, within the `steps` that there are.
+    pub fn audio_window(&self, frame: usize, steps: usize) -> impl Iterator<Item = usize> + use<> {
+        let length = self.audio.window[0];
+        (frame..frame + length).map(move |step| step.saturating_sub(length / 2).min(steps.saturating_sub(1)))
+    }
+
+    /// The keys of each config, by component.
+    pub fn configs(&self) -> Vec<(&'static str, &Map<String, Value>)> {
+        let components = COMPONENTS.into_iter().zip(self.files());
+        components
+            .chain([("scheduler", &self.schedule.json)])
+            .map(|(name, json)| (name, json.keys()))
+            .collect()
+    }
+
+    /// In the order of [`COMPONENTS`].
+    pub(super) fn files(&self) -> [&JsonFile; 5] {
+        [&self.reference.json, &self.denoiser.json, &self.locator.json, &self.image.json, &self.audio.json]
     }
 
     /// Roughly how many values a clip of these `frames` keeps for the backward pass, at a latent of this `side`.

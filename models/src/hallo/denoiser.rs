@@ -78,8 +78,10 @@ pub(super) struct Animation {
     /// For each level, those of the background, the face and the lips, `[B * F, H * W]`.
     pub(super) masks: Vec<[Tensor<2>; 3]>,
     pub(super) scales: [f64; 3],
-    /// For each folded row, the clip whose reference image it sees.
-    pub(super) reference_clips: Vec<usize>,
+    /// For each folded row, the bank's row that it sees as its reference image. It is empty if none sees one.
+    pub(super) reference_rows: Vec<usize>,
+    /// The bank's rows that are the motion frames, clip after clip.
+    pub(super) motion_rows: Vec<usize>,
 }
 
 impl Cargo<HalloStage> for Animation {
@@ -97,7 +99,7 @@ impl Cargo<HalloStage> for Animation {
         };
         let frames = conditioning.frames;
         let entry = if self.bank.0.is_empty() { None } else { Some(self.bank.0.remove(0)) };
-        let also_visible = entry.as_ref().map(|entry| self.reference(entry, frames));
+        let also_visible = entry.as_ref().and_then(|entry| rows_of(entry, &self.reference_rows));
         let x = spatial
             .call(SpatialInput { also_visible, ..SpatialInput::new(x, conditioning) }, Spatial::forward);
 
@@ -105,33 +107,37 @@ impl Cargo<HalloStage> for Animation {
         let x = stage.audio_modules[index]
             .call(AudioInput { x, audio, masks, scales: self.scales }, Audio::forward);
 
-        let (x, earlier) = with_motion_frames(x, frames, entry);
+        let (x, earlier) = self.with_motion_frames(x, frames, entry);
         let x = stage.motion_modules[index].call((x, earlier + frames), Motion::forward);
         fold(unfold(x, earlier + frames).narrow(2, earlier, frames))
     }
 }
 
 impl Animation {
-    /// Each row's reference image from an entry of the bank, `[B * F, H * W, C]`.
-    fn reference(&self, entry: &Tensor<3>, frames: usize) -> Tensor<3> {
-        let rows_per_clip = entry.dims()[0] * frames / self.reference_clips.len();
-        take_rows(entry.clone(), self.reference_clips.iter().map(|clip| clip * rows_per_clip))
+    /// Puts each clip's `M` motion frames in front of its `frames`: `[B * F, C, H, W]` to `[B * (M + F), C, H, W]`, and `M`.
+    fn with_motion_frames(
+        &self,
+        x: Tensor<4>,
+        frames: usize,
+        entry: Option<Tensor<3>>,
+    ) -> (Tensor<4>, usize) {
+        let [rows, channels, height, width] = x.dims();
+        let clips = rows / frames;
+        let earlier = match entry.map(|entry| rows_of(&entry, &self.motion_rows)) {
+            Some(Some(tokens)) => unfold(pixels(tokens, height, width), self.motion_rows.len() / clips),
+            Some(None) => return (x, 0),
+            None => {
+                Tensor::zeros([clips, channels, BLANK_MOTION_FRAMES, height, width], (&x.device(), x.dtype()))
+            }
+        };
+        let count = earlier.dims()[2];
+        (fold(Tensor::cat(vec![earlier, unfold(x, frames)], 2)), count)
     }
 }
 
-/// Puts each clip's `M` motion frames in front of its `frames`: `[B * F, C, H, W]` to `[B * (M + F), C, H, W]`, and `M`.
-fn with_motion_frames(x: Tensor<4>, frames: usize, entry: Option<Tensor<3>>) -> (Tensor<4>, usize) {
-    let [rows, channels, height, width] = x.dims();
-    let clips = rows / frames;
-    let earlier = match entry.map(|entry| (entry.dims()[0] / clips - 1, entry)) {
-        Some((0, _)) => return (x, 0),
-        Some((count, entry)) => unfold(pixels(entry, height, width), 1 + count).narrow(2, 1, count),
-        None => {
-            Tensor::zeros([clips, channels, BLANK_MOTION_FRAMES, height, width], (&x.device(), x.dtype()))
-        }
-    };
-    let count = earlier.dims()[2];
-    (fold(Tensor::cat(vec![earlier, unfold(x, frames)], 2)), count)
+/// Some rows of an entry of the bank, `[N, H * W, C]`, unless they are none.
+fn rows_of(entry: &Tensor<3>, rows: &[usize]) -> Option<Tensor<3>> {
+    (!rows.is_empty()).then(|| take_rows(entry.clone(), rows.iter().copied()))
 }
 
 impl Tensors for Animation {

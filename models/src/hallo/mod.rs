@@ -8,6 +8,7 @@ mod denoiser;
 mod denoiser_config;
 mod face;
 mod files;
+mod guided;
 mod motion;
 mod reference;
 
@@ -21,15 +22,12 @@ pub use conditions::HalloConditions;
 pub use config::HalloConfig;
 use denoiser::{Animation, HalloStage};
 use face::{FaceLocator, ImageProjection};
+pub use guided::GuidedHallo;
 use reference::Bank;
 
 use crate::input::check_shape;
 use crate::layers::{Init, fold, take_rows, unfold};
 use crate::{InputError, Unet};
-
-/// The deviation of the noise that all frames and pixels of a clip's channel share.
-const NOISE_OFFSET: f32 = 0.05;
-const SNR_CAP: f64 = 5.0;
 
 /// Hallo's second stage. Parameter names are those of the published `net.pth`.
 ///
@@ -61,6 +59,16 @@ pub struct Hallo {
     config: HalloConfig,
 }
 
+/// What the other four components make of the conditions. It does not depend on the timestep.
+#[derive(Clone)]
+struct Encoded {
+    /// `[B, L, D]`.
+    face_tokens: Tensor<3>,
+    /// `[B * F, C', H, W]`.
+    region: Option<Tensor<4>>,
+    animation: Animation,
+}
+
 impl HalloConfig {
     /// Builds the model with random weights, which are not allocated until they are used.
     ///
@@ -84,6 +92,10 @@ impl HalloConfig {
 impl Hallo {
     /// Patterns for what stage 2 trains. They include the [unreachable](Self::unreachable) modules.
     pub const TRAINABLE: [&str; 3] = ["audioproj", "audio_modules", "motion_modules"];
+    /// In its loss, the deviation of the noise that all frames and pixels of a clip's channel share.
+    pub const NOISE_OFFSET: f64 = 0.05;
+    /// Where its loss caps the signal-to-noise ratio.
+    pub const SNR_CAP: f64 = 5.0;
 
     /// The architecture.
     pub fn config(&self) -> &HalloConfig {
@@ -115,35 +127,48 @@ impl Hallo {
         check_shape("timesteps", [timesteps.len()], [clips])?;
 
         let face_tokens = self.imageproj.call(conditions.face_emb.clone(), ImageProjection::forward);
-        let mut bank = Bank::default();
+        let (mut bank, per_clip) = (Bank::default(), conditions.ref_image_latents.dims()[0] / clips);
         if conditions.has_image {
-            let images = conditions.ref_image_latents.clone();
-            let context = take_rows(face_tokens.clone(), conditions.owners(clips, images.dims()[0] / clips));
-            bank = Bank::of(&self.reference_unet, images, context)?;
+            let context = take_rows(face_tokens.clone(), conditions.owners(clips, per_clip));
+            bank = Bank::of(&self.reference_unet, conditions.ref_image_latents.clone(), context)?;
         }
-        let audio = if conditions.has_audio {
-            self.audioproj.call(conditions.audio_emb.clone(), AudioProjection::project).flatten(0, 1)
-        } else {
-            Tensor::zeros(
-                [clips * frames, self.config.audio.tokens, self.config.audio.width],
-                &noisy_latents.device(),
-            )
-        };
-        let face = self.face_locator.call((conditions.face_region.clone(), frames), FaceLocator::forward);
         let animation = Animation {
             bank,
-            audio,
+            audio: self.audio_tokens(conditions),
             masks: conditions.masks.clone(),
             scales: conditions.motion_scale,
-            reference_clips: conditions.owners(clips, frames).collect(),
+            reference_rows: conditions.owners(clips, frames).map(|clip| clip * per_clip).collect(),
+            motion_rows: (0..clips * per_clip).filter(|row| row % per_clip > 0).collect(),
         };
-        let (prediction, _) = self.denoising_unet.run(
-            fold(noisy_latents),
-            Some(face),
-            timesteps,
-            face_tokens.into(),
-            animation,
-        )?;
+        let region = Some(self.region_features(conditions, frames));
+        self.denoise(noisy_latents, timesteps, Encoded { face_tokens, region, animation })
+    }
+
+    /// `[B * F, L, D]`.
+    fn audio_tokens(&self, conditions: &HalloConditions) -> Tensor<3> {
+        let features = conditions.audio_emb.clone();
+        if conditions.has_audio {
+            return self.audioproj.call(features, AudioProjection::project).flatten(0, 1);
+        }
+        let [clips, frames, ..] = features.dims();
+        Tensor::zeros([clips * frames, self.config.audio.tokens, self.config.audio.width], &features.device())
+    }
+
+    /// `[B * F, C', H, W]`.
+    fn region_features(&self, conditions: &HalloConditions, frames: usize) -> Tensor<4> {
+        self.face_locator.call((conditions.face_region.clone(), frames), FaceLocator::forward)
+    }
+
+    /// `[B, C, F, H, W]` to the same.
+    fn denoise(
+        &self,
+        latents: Tensor<5>,
+        timesteps: &[f32],
+        encoded: Encoded,
+    ) -> Result<Tensor<5>, InputError> {
+        let (frames, Encoded { face_tokens, region, animation }) = (latents.dims()[2], encoded);
+        let (prediction, _) =
+            self.denoising_unet.run(fold(latents), region, timesteps, face_tokens.into(), animation)?;
         Ok(unfold(prediction, frames))
     }
 
@@ -174,7 +199,7 @@ impl Hallo {
             (latents.dims(), latents.device(), &self.config.schedule);
         conditions.check(&self.config, "latents", shape)?;
         let noise = rng.normal(&shape, 1.0, &device).into_ranked::<5>()
-            + rng.normal(&[clips, channels, 1, 1, 1], NOISE_OFFSET, &device).into_ranked::<5>();
+            + rng.normal(&[clips, channels, 1, 1, 1], Self::NOISE_OFFSET as f32, &device).into_ranked::<5>();
         let latents = widened(latents);
         let (dtype, noise) = (latents.dtype(), cast(noise, latents.dtype()));
         let noisy = schedule.add_noise(latents.clone(), noise.clone(), timesteps)?;
@@ -182,7 +207,8 @@ impl Hallo {
         let error = cast(self.forward(noisy, &times, conditions)?, dtype)
             - schedule.target(latents, noise, timesteps)?;
 
-        let weights = timesteps.iter().map(|&timestep| schedule.min_snr_weight(timestep, SNR_CAP)).collect();
+        let weights =
+            timesteps.iter().map(|&timestep| schedule.min_snr_weight(timestep, Self::SNR_CAP)).collect();
         let weights =
             Tensor::from_data(TensorData::new::<f64, _>(weights, [clips, 1, 1, 1, 1]), (&device, dtype));
         Ok((error.square() * weights).mean())

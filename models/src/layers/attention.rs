@@ -1,4 +1,4 @@
-//! Attention and the gated feed-forward, as diffusers names them.
+//! Attention and the gated feed-forward, as diffusers and transformers name them.
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -30,6 +30,30 @@ impl Attention {
     pub(crate) fn forward(&self, x: Tensor<3>, context: Tensor<3>) -> Tensor<3> {
         let (keys, values) = (self.to_k.forward(context.clone()), self.to_v.forward(context));
         self.to_out[0].forward(attention(self.to_q.forward(x), keys, values, self.heads, false))
+    }
+}
+
+/// That of transformers' encoders, with a bias in each projection.
+#[derive(Module, Debug)]
+pub(crate) struct SelfAttention {
+    k_proj: Dense,
+    v_proj: Dense,
+    q_proj: Dense,
+    out_proj: Dense,
+    heads: usize,
+}
+
+impl SelfAttention {
+    pub(crate) fn new(init: &mut Init, width: usize, heads: usize) -> Self {
+        let [k_proj, v_proj, q_proj, out_proj] = std::array::from_fn(|_| Dense::new(init, width, width));
+        Self { k_proj, v_proj, q_proj, out_proj, heads }
+    }
+
+    /// `[B, L, D]` to the same.
+    pub(crate) fn forward(&self, x: Tensor<3>, is_causal: bool) -> Tensor<3> {
+        let [queries, keys, values] =
+            [&self.q_proj, &self.k_proj, &self.v_proj].map(|layer| layer.forward(x.clone()));
+        self.out_proj.forward(attention(queries, keys, values, self.heads, is_causal))
     }
 }
 

@@ -86,7 +86,7 @@ impl TemporalAttention {
 }
 
 /// `[1, F, C]`, with sines in the even channels and cosines in the odd ones.
-fn position_encoding(frames: usize, channels: usize, device: &Device, dtype: DType) -> Tensor<3> {
+pub(crate) fn position_encoding(frames: usize, channels: usize, device: &Device, dtype: DType) -> Tensor<3> {
     let value = |index: usize| {
         let (frame, channel) = (index / channels, index % channels);
         let angle = frame as f64 * 10000f64.powf(-((channel & !1) as f64) / channels as f64);

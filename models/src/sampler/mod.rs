@@ -112,6 +112,14 @@ impl Sampler {
         Self::new(Method::Ddim, schedule, steps)
     }
 
+    /// DDIM inversion. Its [`run`](Self::run) takes a clean sample, and returns the noise of which [DDIM](Self::ddim)
+    /// makes about that sample. It is diffusers' `DDIMInverseScheduler`, and follows the schedule's prediction type.
+    pub fn ddim_inversion(schedule: &NoiseSchedule, steps: usize) -> Result<Self, FileError> {
+        // What cannot be sampled from is not worth inverting to.
+        Self::ddim(schedule, steps)?;
+        Ok(Self { first_deviation: 1.0, steps: ddim::inverse(&Plan::new(schedule, steps)?)? })
+    }
+
     /// Euler's method, without added noise.
     pub fn euler(schedule: &NoiseSchedule, steps: usize) -> Result<Self, FileError> {
         Self::new(Method::Euler, schedule, steps)

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use gradzoo_models::{Hallo, HalloConfig, ModelFolder, Precision};
-use gradzoo_ops::Rng;
-use gradzoo_ops::files::FileError;
+use gradzoo_ops::files::{FileError, TensorFile, write_state_dict};
+use gradzoo_ops::{Rng, stats};
 use rstest::rstest;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -84,4 +84,66 @@ fn a_config_that_does_not_fit_is_refused(#[case] component: &str, #[case] key: &
     let (folder, file) = (copy_of("hallo"), format!("{component}/config.json"));
     edit(&folder.path().join(&file), json!({ key: value }));
     assert_refuses(load(folder.path()).unwrap_err(), &file, key, &value);
+}
+
+#[test]
+fn our_flat_checkpoint_has_the_tensors_and_the_buffers_of_the_originals() {
+    let (folder, model) = (TempDir::new().unwrap(), load(&fixture("hallo")).unwrap());
+    model.save_checkpoint(folder.path()).unwrap();
+    let files =
+        [folder.path().join("net.pth"), fixture(CHECKPOINT)].map(|path| TensorFile::open_any(&path).unwrap());
+    assert!(
+        files[0].names().eq(files[1].names())
+            && files[0].names().any(|name| name.ends_with("pos_encoder.pe"))
+    );
+    for name in files[0].names() {
+        let [ours, theirs] = files.each_ref().map(|file| file.floats(name, &crate::device()).unwrap());
+        assert!(ours.shape() == theirs.shape() && stats::relative_error(&ours, &theirs) < 1e-6, "{name}");
+    }
+    assert_eq!(fingerprints(&load(folder.path()).unwrap()), fingerprints(&model));
+}
+
+#[test]
+fn stage_2_starts_from_stage_1_and_a_motion_module_with_fresh_audio_modules() {
+    let (folder, whole) = (TempDir::new().unwrap(), TensorFile::open_any(&fixture(CHECKPOINT)).unwrap());
+    let write = |file: &str, component: &str, takes: &dyn Fn(&str) -> bool| {
+        let own = |name: &str| Some(name.strip_prefix(component)?.strip_prefix('.')?.to_owned());
+        let part = whole.clone().renamed(|name| own(name).filter(|name| takes(name))).unwrap();
+        let shapes = Vec::from_iter(part.names().map(|name| (name.to_owned(), part.shape(name).unwrap())));
+        let values = |index: usize| part.data(&shapes[index].0).unwrap().iter().collect();
+        write_state_dict(&folder.path().join(file), &shapes, values).unwrap();
+    };
+    for component in ["reference_unet", "denoising_unet", "face_locator", "imageproj"] {
+        write(&format!("{component}.pth"), component, &|name| !name.contains("_modules"));
+    }
+    let trained = load(&fixture("hallo")).unwrap();
+    let start = || {
+        Hallo::from_stage_1(
+            trained.config(),
+            folder.path(),
+            &folder.path().join("mm.ckpt"),
+            &Rng::new(3),
+            &crate::device(),
+        )
+    };
+
+    write("mm.ckpt", "denoising_unet", &|name| name.contains("motion_modules"));
+    let (fresh, trained_values) =
+        (fingerprints(&trained.config().init(&Rng::new(3), &crate::device())), fingerprints(&trained));
+    for (name, value) in fingerprints(&start().unwrap()) {
+        assert_eq!(
+            value,
+            if name.contains("audio") { fresh[&name] } else { trained_values[&name] },
+            "{name}"
+        );
+    }
+    // AnimateDiff's first version has no module in the mid block.
+    write("mm.ckpt", "denoising_unet", &|name| {
+        name.contains("motion_modules") && !name.contains("mid_block")
+    });
+    let message = start().unwrap_err().to_string();
+    assert!(
+        message.contains("mm.ckpt") && message.contains("missing: mid_block.motion_modules"),
+        "{message}"
+    );
 }

@@ -9,6 +9,7 @@ mod objective;
 mod sampling;
 mod sdxl;
 mod shards;
+mod speech;
 mod video;
 
 use std::collections::BTreeMap;

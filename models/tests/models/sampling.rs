@@ -1,7 +1,7 @@
 //! The samplers against diffusers' trajectories, and the VAE's files.
 
 use burn::prelude::*;
-use gradzoo_models::{ModelFolder, NoiseSchedule, Sampler, Vae};
+use gradzoo_models::{ModelFolder, NoiseSchedule, Sampler, Unet, Vae};
 use gradzoo_ops::files::{JsonFile, TensorFile, write_json};
 use rstest::rstest;
 use serde_json::{Value, json};
@@ -116,4 +116,20 @@ fn a_vae_that_computes_something_else_is_refused(#[case] key: &str, #[case] valu
         key,
         &value,
     );
+}
+
+/// The first is Tune-A-Video's own inversion, and the second diffusers'.
+#[rstest]
+#[case(NoiseSchedule::epsilon(), "inverted")]
+#[case(NoiseSchedule::velocity(), "inverted.velocity")]
+fn inversion_is_that_of_the_original(#[case] schedule: NoiseSchedule, #[case] expected: &str) {
+    let file = TensorFile::open(&fixture("videos/inversion.safetensors")).unwrap();
+    let read = |name| file.floats(name, &device()).unwrap();
+    let unet = Unet::load(&fixture("tune-a-video/unet"), &device()).unwrap();
+    let predict =
+        |latents, timestep| unet.forward_video(latents, &[timestep], read("context").into_ranked::<3>());
+    let inverted =
+        Sampler::ddim_inversion(&schedule, 10).unwrap().run(read("latents").into_ranked::<5>(), predict);
+    let error = distance(&inverted.unwrap(), &read(expected).into_ranked());
+    assert!(error < 1e-5, "{error}");
 }

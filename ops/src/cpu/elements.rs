@@ -44,6 +44,40 @@ fn gelu(x: f32) -> (f32, f32) {
     (x * share, (x * 0.398_942_3).mul_add(bell, share))
 }
 
+pub(crate) fn gelus(x: &[f32]) -> Vec<f32> {
+    of_pairs(
+        x,
+        x,
+        #[inline(always)]
+        |x, _| gelu(x).0,
+    )
+}
+
+pub(crate) fn gelus_gradient(x: &[f32], gradient: &[f32]) -> Vec<f32> {
+    of_pairs(
+        x,
+        gradient,
+        #[inline(always)]
+        |x, gradient| gradient * gelu(x).1,
+    )
+}
+
+fn of_pairs(a: &[f32], b: &[f32], function: impl Fn(f32, f32) -> f32 + Sync) -> Vec<f32> {
+    let mut out = vec![0.0; a.len()];
+    let tasks = a.chunks(STRETCH).zip(b.chunks(STRETCH)).zip(out.chunks_mut(STRETCH));
+    spread(16 * a.len(), tasks, |(), ((a, b), out)| {
+        vectorised(
+            #[inline(always)]
+            || {
+                for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                    *out = function(a, b);
+                }
+            },
+        );
+    });
+    out
+}
+
 /// Rows of `2 * width` to their first half times the GELU of their second.
 pub(crate) fn geglu(x: &[f32], width: usize) -> Vec<f32> {
     let (mut out, length) = (vec![0.0; x.len() / 2], STRETCH.next_multiple_of(width));

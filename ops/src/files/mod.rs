@@ -4,7 +4,8 @@ mod tensors;
 mod write;
 
 pub use gradzoo_common::files::{
-    FileError, JsonFile, Mismatch, check_outputs, lfs_pointer, read_text, write_atomically, write_json,
+    FileError, JsonFile, LoneArray, Mismatch, check_outputs, ends_in, lfs_pointer, read_text,
+    write_atomically, write_json, write_state_dict,
 };
 pub use tensors::TensorFile;
 pub use write::{TensorWriter, write_tensors};

@@ -1,4 +1,4 @@
-//! Linear layers, convolutions, the gate of a feed-forward, and the change between pixels and tokens.
+//! Linear layers, convolutions, the activations of a feed-forward, and the change between pixels and tokens.
 
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Tensor, module};
@@ -108,6 +108,16 @@ pub fn conv2d(
             wanted[2].then(|| conv.bias_gradient(gradient)),
         ]
     })
+}
+
+/// The exact GELU.
+pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    let shape = x.dims();
+    let Some((inputs, [Some(x)])) = Inputs::of([any(&x)]) else {
+        return plain::gelu(x);
+    };
+    let out = Host::new(elements::gelus(&x.floats()), shape, x.dtype());
+    inputs.attach(out, move |gradient| [Some(elements::gelus_gradient(&x.floats(), gradient))])
 }
 
 /// The first half of the last dimension, times the exact GELU of the second half.

@@ -84,7 +84,7 @@ pub fn geglu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     x.clone().narrow(D - 1, 0, half) * gelu(x.narrow(D - 1, half, half))
 }
 
-/// The exact GELU. On a GPU, Burn's own has the gradient of the tanh approximation, which is off by up to 1e-3.
+/// See [`gelu`](super::gelu). On a GPU, Burn's own has the gradient of the tanh approximation, which is off by up to 1e-3.
 pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     if devices::is_cpu(&x.device()) {
         return activation::gelu(x);

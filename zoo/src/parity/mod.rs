@@ -9,6 +9,7 @@ mod run;
 mod stable_diffusion;
 mod step;
 mod vae;
+mod wav2vec2;
 
 use std::path::Path;
 
@@ -32,13 +33,14 @@ pub fn parity(folder: &Path) -> Result<Parity, ZooError> {
 /// Like [`parity`], on this device.
 pub fn parity_on(folder: &Path, device: &Device) -> Result<Parity, ZooError> {
     let case = Case::open(folder)?;
-    let expected = format!("one of {}, hallo-audio, vae", AnyFamily::names());
+    let expected = format!("one of {}, hallo-audio, vae, wav2vec2", AnyFamily::names());
     let name = case.json.require::<String>("family", &expected)?;
     // A case with adapters may say so after its family's name.
     let comparisons = match AnyFamily::named(name.strip_suffix("-lora").unwrap_or(&name)) {
         Some(AnyFamily::Diffusion(family)) => stable_diffusion::compare(family, &case, device)?,
         Some(AnyFamily::Hallo(family)) => hallo::compare(family, &case, device)?,
         None if name == "vae" => vae::compare(&case, device)?,
+        None if name == "wav2vec2" => wav2vec2::compare(&case, device)?,
         None if name == "hallo-audio" => hallo::compare_audio(&case, device)?,
         None => return Err(case.json.refuse("family", expected).into()),
     };

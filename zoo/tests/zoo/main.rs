@@ -6,6 +6,7 @@ mod folders;
 mod matrix;
 mod parity;
 mod precision;
+mod speech;
 mod techniques;
 
 use std::path::{Path, PathBuf};

@@ -16,6 +16,7 @@ use crate::fixture;
 #[case("hallo-audio", 13)]
 #[case("hallo", 1563)]
 #[case("vae", 12)]
+#[case("wav2vec2", 65)]
 fn the_case_agrees(#[case] case: &str, #[case] tensors: usize) {
     let result = parity(&fixture(case)).unwrap();
     assert!(result.passed(), "\n{result}");

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::tensor::StoredTensor;
 use super::{pytorch, safetensors, shards};
+use crate::files::ends_in;
 use crate::files::error::FileError;
 
 /// The table of contents of a file of tensors. It has been checked against the size of the file.
@@ -40,10 +41,12 @@ impl StoredFile {
 
     /// Opens what the name's ending says: a PyTorch file, all the shards of a JSON index, or a safetensors file.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        match path.extension().and_then(|ending| ending.to_str()).map(str::to_lowercase).as_deref() {
-            Some("bin" | "pt" | "pth" | "ckpt") => Self::open_pytorch(path),
-            Some("json") => Self::open_shards(path),
-            _ => Self::open_safetensors(path),
+        if is_pytorch(path) {
+            Self::open_pytorch(path)
+        } else if ends_in(path, &["json"]) {
+            Self::open_shards(path)
+        } else {
+            Self::open_safetensors(path)
         }
     }
 
@@ -61,4 +64,8 @@ impl StoredFile {
         let tensors = tensors.into_iter().map(|tensor| (tensor.name().to_owned(), tensor)).collect();
         Self { path: path.to_owned(), tensors, metadata }
     }
+}
+
+pub(super) fn is_pytorch(path: &Path) -> bool {
+    ends_in(path, &["bin", "pt", "pth", "ckpt"])
 }

@@ -2,6 +2,8 @@
 
 mod element;
 mod file;
+mod lone;
+mod numpy;
 mod pickle;
 mod pytorch;
 mod safetensors;
@@ -9,7 +11,10 @@ mod shards;
 mod source;
 mod state_dict;
 mod tensor;
+mod torch_save;
 
 pub use element::Element;
 pub use file::StoredFile;
+pub use lone::LoneArray;
 pub use tensor::StoredTensor;
+pub use torch_save::write_state_dict;

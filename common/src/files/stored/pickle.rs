@@ -12,9 +12,11 @@ const MAX_OPCODES: usize = 8_000_000;
 pub(super) type Id = usize;
 
 pub(super) enum Object {
+    None,
     Bool(bool),
     Int(i64),
     Text(String),
+    Bytes(Vec<u8>),
     /// A list or a tuple.
     List(Vec<Id>),
     /// Keys and values in turn.
@@ -30,7 +32,7 @@ pub(super) enum Object {
     },
     /// A reference to something outside the pickle.
     Persistent(Id),
-    /// None, a float, bytes, a set or a large integer.
+    /// A float, a set or a large integer.
     Other,
 }
 
@@ -171,7 +173,8 @@ impl<R: Read> Machine<R> {
     fn create(&mut self, opcode: u8) -> Result<Object> {
         Ok(match opcode {
             // NONE, EMPTY_SET, FROZENSET, BINFLOAT
-            b'N' | 0x8f => Object::Other,
+            b'N' => Object::None,
+            0x8f => Object::Other,
             0x91 => self.pop_to_mark().map(|_| Object::Other)?,
             b'G' => self.unsigned(8).map(|_| Object::Other)?,
             // NEWTRUE, NEWFALSE
@@ -192,9 +195,9 @@ impl<R: Read> Machine<R> {
             b'X' | b'T' => text(&self.counted(4)?),
             0x8d => text(&self.counted(8)?),
             // SHORT_BINBYTES, BINBYTES, BINBYTES8, BYTEARRAY8
-            b'C' => self.counted(1).map(|_| Object::Other)?,
-            b'B' => self.counted(4).map(|_| Object::Other)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Object::Other)?,
+            b'C' => Object::Bytes(self.counted(1)?),
+            b'B' => Object::Bytes(self.counted(4)?),
+            0x8e | 0x96 => Object::Bytes(self.counted(8)?),
             // EMPTY_LIST, EMPTY_TUPLE, LIST, TUPLE, TUPLE1 to TUPLE3, EMPTY_DICT, DICT
             b']' | b')' => Object::List(Vec::new()),
             b'l' | b't' => Object::List(self.pop_to_mark()?),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use zip::{CompressionMethod, ZipArchive};
 
+use super::numpy;
 use super::pickle::{Object, Pickle};
 use super::source::{Source, placeholder};
 use super::state_dict::{self, Described};
@@ -49,23 +50,10 @@ pub(super) fn open_whole(path: &Path) -> Result<Contents, FileError> {
 }
 
 pub(super) fn open(path: &Path) -> Result<Contents, FileError> {
-    let source = Arc::new(Source::new(path)?);
-    let broken = |found: &str| FileError::malformed(path, WHOLE_FILE, found);
-    let unreadable = |error: Error| broken(&format!("one that cannot be read ({error})"));
-    let start = source.first_bytes()?;
-    if let Some(found) = placeholder(&start) {
-        return Err(broken(found));
-    }
-    let container = source.with(|file| Ok(read_container(file, &start, source.size())))?;
-    let Container { pickle, storages } = container.map_err(unreadable)?;
-
-    let (found, mut tensors) = (state_dict::tensors(&pickle).map_err(unreadable)?, Vec::new());
-    for (name, tensor) in found.tensors {
-        let Some(&(storage, _)) = storages.get(&tensor.key).filter(|(_, size)| fits(&tensor, *size)) else {
-            return Err(unreadable(Error::other(format!("it lacks data of `{name}`"))));
-        };
-        tensors.push(StoredTensor::new(name, &source, storage, tensor.view).held_by(tensor.holder));
-    }
+    let (source, container) = open_container(path)?;
+    let (pickle, unreadable) = (&container.pickle, |error| unreadable(path, error));
+    let found = state_dict::tensors(pickle).map_err(unreadable)?;
+    let tensors = container.handles(&source, found.tensors).map_err(unreadable)?;
     let (mut metadata, mut bytes) = (BTreeMap::new(), 0);
     for &[key, value] in pickle.items(pickle.root) {
         let (Some(key), Some(value)) = (pickle.text(key), pickle.text(value)) else { continue };
@@ -77,6 +65,59 @@ pub(super) fn open(path: &Path) -> Result<Contents, FileError> {
         metadata.insert(key.to_owned(), value.to_owned());
     }
     Ok(Contents { tensors, metadata, unsupported: found.unsupported })
+}
+
+/// What a file holds whose root need not be a dictionary.
+pub(super) enum Lone {
+    None,
+    Array { shape: Vec<usize>, values: Vec<f32> },
+    Tensors(Vec<StoredTensor>),
+}
+
+pub(super) fn open_lone(path: &Path) -> Result<Lone, FileError> {
+    let (source, container) = open_container(path)?;
+    let pickle = &container.pickle;
+    if let Object::None = pickle.objects[pickle.root] {
+        return Ok(Lone::None);
+    }
+    if let Some((shape, values)) = numpy::floats(pickle) {
+        return Ok(Lone::Array { shape, values });
+    }
+    let tensors = state_dict::tensors_under_any_root(pickle)
+        .and_then(|found| container.handles(&source, found.tensors));
+    tensors.map(Lone::Tensors).map_err(|error| unreadable(path, error))
+}
+
+fn open_container(path: &Path) -> Result<(Arc<Source>, Container), FileError> {
+    let source = Arc::new(Source::new(path)?);
+    let start = source.first_bytes()?;
+    if let Some(found) = placeholder(&start) {
+        return Err(FileError::malformed(path, WHOLE_FILE, found));
+    }
+    let container = source.with(|file| Ok(read_container(file, &start, source.size())))?;
+    Ok((source, container.map_err(|error| unreadable(path, error))?))
+}
+
+fn unreadable(path: &Path, error: Error) -> FileError {
+    FileError::malformed(path, WHOLE_FILE, format!("one that cannot be read ({error})"))
+}
+
+impl Container {
+    fn handles(
+        &self,
+        source: &Arc<Source>,
+        described: BTreeMap<String, Described>,
+    ) -> io::Result<Vec<StoredTensor>> {
+        let mut tensors = Vec::new();
+        for (name, tensor) in described {
+            let stored = self.storages.get(&tensor.key).filter(|(_, size)| fits(&tensor, *size));
+            let Some(&(storage, _)) = stored else {
+                return Err(Error::other(format!("it lacks data of `{name}`")));
+            };
+            tensors.push(StoredTensor::new(name, source, storage, tensor.view).held_by(tensor.holder));
+        }
+        Ok(tensors)
+    }
 }
 
 /// Whether a tensor lies within a storage of `size` bytes.

@@ -38,6 +38,19 @@ pub(super) struct StorageId<'a> {
 
 /// Every tensor in the dicts, lists and modules below the root, by the keys that lead to it.
 pub(super) fn tensors(pickle: &Pickle) -> Result<Found> {
+    let is_dict = match pickle.objects[pickle.root] {
+        Object::Dict(_) => true,
+        Object::Call { function, .. } => !pickle.global(function).is_some_and(is_rebuild),
+        _ => false,
+    };
+    if !is_dict {
+        return Ok(Found { unsupported: vec![String::new()], ..Found::default() });
+    }
+    tensors_under_any_root(pickle)
+}
+
+/// The same, whatever the root is. If that is a tensor, its name is empty.
+pub(super) fn tensors_under_any_root(pickle: &Pickle) -> Result<Found> {
     let mut walk = Walk {
         pickle,
         found: Found::default(),
@@ -47,14 +60,6 @@ pub(super) fn tensors(pickle: &Pickle) -> Result<Found> {
         holder: 0,
         is_in_module: false,
     };
-    let is_dict = match pickle.objects[pickle.root] {
-        Object::Dict(_) => true,
-        Object::Call { function, .. } => !pickle.global(function).is_some_and(is_rebuild),
-        _ => false,
-    };
-    if !is_dict {
-        return Ok(Found { unsupported: vec![String::new()], ..Found::default() });
-    }
     walk.visit(pickle.root)?;
     Ok(walk.found)
 }
