@@ -46,9 +46,9 @@ pub(crate) enum Command {
     Bench(StepBenchmark),
     /// Fine-tune a model on pictures or on a clip, and stop if it is not training
     Train(Box<Train>),
-    /// Draw a picture, or a clip with Tune-A-Video
+    /// Draw a picture, edit a clip with Tune-A-Video, or animate a portrait with Hallo
     Sample(Box<Sample>),
-    /// Train a tiny model on pictures that it draws, without any download
+    /// Train three tiny models on data that it draws, without any download
     Demo(Demo),
 }
 

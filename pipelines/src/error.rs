@@ -66,6 +66,18 @@ pub(crate) fn refuse<T>(
     })
 }
 
+/// Refuses the first of the `options` that is given.
+pub(crate) fn refuse_given<const N: usize>(
+    options: [(&str, bool); N],
+    expected: impl Display,
+    found: impl Display,
+) -> Result<(), PipelineError> {
+    match options.into_iter().find(|(_, is_given)| *is_given) {
+        Some((option, _)) => refuse(option, expected, found),
+        None => Ok(()),
+    }
+}
+
 pub(crate) fn within<T: PartialOrd + Display>(
     option: &str,
     value: T,

@@ -34,7 +34,6 @@ impl Interpolation {
 }
 
 /// A picture that has been cut to a size.
-#[derive(Clone)]
 pub(crate) struct Fitted {
     pixels: Rgb32FImage,
     pub(crate) framing: Framing,
@@ -53,24 +52,21 @@ impl Fitted {
         let scale = f64::max(wanted[0] / own[0], wanted[1] / own[1]);
         let kept = [0, 1].map(|axis| (wanted[axis] / scale).round().clamp(1.0, own[axis]));
         let start = [0, 1].map(|axis| ((own[axis] - kept[axis]) * place).round());
-        let mut cut = picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32);
-        let share = f64::max((MOST_WIDENED / (kept[0] * kept[1])).sqrt(), 2.0 * scale);
-        if share < 0.75 {
-            cut = cut.thumbnail_exact((kept[1] * share).ceil() as u32, (kept[0] * share).ceil() as u32);
-        }
-        let cut = cut.into_rgba16();
-        let opaque = Rgb32FImage::from_fn(cut.width(), cut.height(), |x, y| {
-            let [red, green, blue, alpha] = cut[(x, y)].0.map(|value| f32::from(value) / 65_535.0);
-            Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))
-        });
-        let mut pixels =
-            imageops::resize(&opaque, size.width as u32, size.height as u32, interpolation.filter());
-        // Pillow's result is in bytes too.
-        pixels.iter_mut().for_each(|value| *value = (255.0 * *value).round() / 255.0);
+        let cut = picture.crop_imm(start[1] as u32, start[0] as u32, kept[1] as u32, kept[0] as u32);
+        let pixels = scaled(cut, size, scale, interpolation);
         let [original, crop, target] = [own, start.map(|start| (start * scale).round()), wanted]
             .map(|pair| pair.map(|value| value as f32));
         let cut_after = ((own[1] - kept[1] - start[1]) * scale).round() as f32;
         Self { pixels, framing: Framing { original, crop, target }, cut_after }
+    }
+
+    /// Scales all of `picture` to `size`, whatever that does to its shape.
+    pub(crate) fn stretched(picture: &DynamicImage, size: Size, interpolation: Interpolation) -> Self {
+        let [original, target] =
+            [Size::of(picture), size].map(|size| [size.height as f32, size.width as f32]);
+        let scale = f32::max(target[0] / original[0], target[1] / original[1]);
+        let pixels = scaled(picture.clone(), size, scale.into(), interpolation);
+        Self { pixels, framing: Framing { original, crop: [0.0; 2], target }, cut_after: 0.0 }
     }
 
     /// The same part of the mirrored picture.
@@ -86,6 +82,24 @@ impl Fitted {
         let shape = [1, 3, self.pixels.height() as usize, self.pixels.width() as usize];
         Tensor::from_data(TensorData::new(planes.collect::<Vec<f32>>(), shape), device)
     }
+}
+
+/// Neither side grows by more than `scale`.
+fn scaled(mut picture: DynamicImage, size: Size, scale: f64, interpolation: Interpolation) -> Rgb32FImage {
+    let [width, height] = [picture.width(), picture.height()].map(f64::from);
+    let share = f64::max((MOST_WIDENED / (height * width)).sqrt(), 2.0 * scale);
+    if share < 0.75 {
+        picture = picture.thumbnail_exact((width * share).ceil() as u32, (height * share).ceil() as u32);
+    }
+    let picture = picture.into_rgba16();
+    let opaque = Rgb32FImage::from_fn(picture.width(), picture.height(), |x, y| {
+        let [red, green, blue, alpha] = picture[(x, y)].0.map(|value| f32::from(value) / 65_535.0);
+        Rgb([red, green, blue].map(|value| value * alpha + (1.0 - alpha)))
+    });
+    let mut pixels = imageops::resize(&opaque, size.width as u32, size.height as u32, interpolation.filter());
+    // Pillow's result is in bytes too.
+    pixels.iter_mut().for_each(|value| *value = (255.0 * *value).round() / 255.0);
+    pixels
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! Fine-tuning and sampling, from the files that people have to the files that their tools load.
 //!
 //! A [`FineTune`] runs the same step as the conformance suite, under a monitor that stops a run which is not
-//! training. A [`Pipeline`] draws pictures. Settings are structs that you make with `new` and then change.
+//! training. A [`Pipeline`] draws pictures and edits clips, and a [`HalloPipeline`] animates a portrait.
+//! Settings are structs that you make with `new` and then change.
 //!
 //! ```no_run
 //! use burn::tensor::Device;
@@ -20,11 +21,17 @@
 
 mod data;
 mod demo;
+mod digest;
 mod embeddings;
 mod error;
 mod event;
 mod fitting;
+mod hallo;
 mod hub;
+mod inversion;
+mod latents;
+mod media;
+mod memory;
 mod picture;
 mod pipeline;
 mod prompter;
@@ -33,8 +40,8 @@ mod source;
 mod tokenizer;
 mod train;
 
-pub use data::{Buckets, Data, Property};
-pub use demo::{Demo, Likeness};
+pub use data::{Buckets, Data, Drops, Property};
+pub use demo::{Demo, EditDemo, EditScore, Likeness, PortraitDemo, PortraitScore};
 pub use error::PipelineError;
 pub use event::{Ending, Event};
 pub use fitting::Interpolation;
@@ -42,10 +49,12 @@ pub use fitting::Interpolation;
 pub use gradzoo_lora::Dialect;
 #[doc(no_inline)]
 pub use gradzoo_models::{LossOptions, Method};
+pub use hallo::{Animation, Face, HalloPipeline, Portrait, Rectangle};
 pub use hub::HubError;
+pub use media::{Sound, VideoWriter};
 pub use picture::{Frames, Size};
 pub use pipeline::Pipeline;
-pub use sampling::Sampling;
+pub use sampling::{Inverted, Sampling};
 pub use source::ModelSource;
 pub use tokenizer::ClipTokenizer;
 pub use train::{Decay, FineTune, Interval, Prior, Resume, Selection, Validation};

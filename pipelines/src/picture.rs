@@ -2,20 +2,20 @@
 
 use std::fmt;
 use std::io::{self, BufReader, Cursor};
+use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
 use burn::tensor::{Tensor, TensorData};
-use gradzoo_ops::files::{FileError, write_atomically, write_tensors};
-use image::codecs::gif::{GifDecoder, GifEncoder, Repeat};
+use gradzoo_ops::files::FileError;
+use image::codecs::gif::GifDecoder;
 use image::metadata::Orientation;
 use image::{
-    AnimationDecoder, Delay, DynamicImage, Frame, ImageDecoder, ImageReader, Limits, Rgb32FImage, RgbImage,
+    AnimationDecoder, DynamicImage, Frame, ImageDecoder, ImageReader, Limits, Rgb32FImage, RgbImage,
 };
 
 /// The most memory that one decoded picture may take.
 const MOST_BYTES: u64 = 1 << 30;
-const FRAMES_PER_SECOND: u32 = 8;
 
 /// A size in pixels. It parses from `512` or `768x512`, the width first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +35,10 @@ impl Size {
     /// This wide and as high.
     pub fn square(side: usize) -> Self {
         Self::new(side, side)
+    }
+
+    pub(crate) fn of(picture: &DynamicImage) -> Self {
+        Self::new(picture.width() as usize, picture.height() as usize)
     }
 }
 
@@ -72,15 +76,12 @@ impl PartialEq for Frames {
 
 impl Frames {
     /// Takes `[F, 3, h, w]`, from -1 to 1.
-    pub(crate) fn from_tensor(pixels: Tensor<4>, parameters: String) -> Self {
+    pub(crate) fn from_tensor(pixels: Tensor<4>, parameters: Option<String>) -> Self {
         let [_, _, height, width] = pixels.dims();
         let values = pixels.permute([0, 2, 3, 1]).into_data();
         let values = Vec::from_iter(values.iter::<f32>().map(|value| (0.5 * value + 0.5).clamp(0.0, 1.0)));
         let frame = |values: &[f32]| Rgb32FImage::from_raw(width as u32, height as u32, values.to_vec());
-        Self {
-            frames: values.chunks(3 * width * height).flat_map(frame).collect(),
-            parameters: Some(parameters),
-        }
+        Self { frames: values.chunks(3 * width * height).flat_map(frame).collect(), parameters }
     }
 
     pub(crate) fn of(picture: RgbImage) -> Self {
@@ -96,29 +97,28 @@ impl Frames {
         self.rounded().into_iter().map(RgbImage::into_raw).collect()
     }
 
-    /// Writes, atomically, what the name's ending says: `.png`, in which frames lie side by side, or `.gif`.
-    ///
-    /// A PNG of a sample has its prompt, seed and other settings in the text `parameters`.
-    /// A `.safetensors` file gets the values before they are rounded: `pixels`, `[frames, height, width, 3]` from 0 to 1.
-    pub fn save(&self, path: &Path) -> Result<(), FileError> {
-        let (ending, (width, height)) = (Self::ending_of(path)?, self.frames[0].dimensions());
-        if ending == "safetensors" {
-            let values = Vec::from_iter(self.frames.iter().flat_map(|frame| frame.iter().copied()));
-            let shape = [self.frames.len(), height as usize, width as usize, 3];
-            return write_tensors(path, &[("pixels".to_owned(), TensorData::new(values, shape))]);
-        }
-        let encoded = if ending == "gif" { self.gif() } else { self.png() };
-        write_atomically(path, &encoded.map_err(|error| FileError::write(path, error))?)
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.frames.len()
     }
 
-    fn gif(&self) -> io::Result<Vec<u8>> {
-        let (mut bytes, delay) = (Vec::new(), Delay::from_numer_denom_ms(1000, FRAMES_PER_SECOND));
-        let frame = |pixels| Frame::from_parts(DynamicImage::from(pixels).into_rgba8(), 0, 0, delay);
-        let mut encoder = GifEncoder::new_with_speed(&mut bytes, 10);
-        encoder.set_repeat(Repeat::Infinite).map_err(io::Error::other)?;
-        encoder.encode_frames(self.rounded().into_iter().map(frame)).map_err(io::Error::other)?;
-        drop(encoder);
-        Ok(bytes)
+    pub(crate) fn size(&self) -> Size {
+        Size::new(self.frames[0].width() as usize, self.frames[0].height() as usize)
+    }
+
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        Self { frames: self.frames[range].to_vec(), parameters: self.parameters.clone() }
+    }
+
+    pub(crate) fn extend(&mut self, later: &Self) {
+        self.frames.extend_from_slice(&later.frames);
+    }
+
+    /// `[frames, height, width, 3]`, from 0 to 1.
+    pub(crate) fn to_data(&self) -> TensorData {
+        let (values, size) =
+            (Vec::from_iter(self.frames.iter().flat_map(|frame| frame.iter().copied())), self.size());
+        TensorData::new(values, [self.frames.len(), size.height, size.width, 3])
     }
 
     /// That of all frames side by side.
@@ -140,22 +140,6 @@ impl Frames {
         writer.write_image_data(&sheet)?;
         writer.finish()?;
         Ok(bytes)
-    }
-
-    /// Refuses a path that [`save`](Self::save) would, so that no sample is made in vain.
-    pub fn check_path(path: &Path) -> Result<(), FileError> {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        Self::ending_of(path)
-            .and(folder.metadata().map(drop).map_err(|source| FileError::write(path, source)))
-    }
-
-    fn ending_of(path: &Path) -> Result<&'static str, FileError> {
-        let known = ["png", "gif", "safetensors"]
-            .into_iter()
-            .find(|known| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known)));
-        known.ok_or_else(|| {
-            FileError::malformed(path, "a name that ends in `.png`, `.gif` or `.safetensors`", "another")
-        })
     }
 }
 
@@ -216,9 +200,7 @@ fn is_whole_jpeg(jpeg: &[u8]) -> bool {
 }
 
 /// The frames of a GIF, as they are shown.
-pub(crate) fn gif_frames(
-    path: &Path,
-) -> Result<impl Iterator<Item = Result<DynamicImage, FileError>>, FileError> {
+pub(crate) fn gif_frames(path: &Path) -> Result<impl Iterator<Item = Result<Frame, FileError>>, FileError> {
     let file = std::fs::File::open(path).map_err(|source| FileError::read(path, source))?;
     let refuse = move |error| {
         FileError::malformed(
@@ -229,5 +211,5 @@ pub(crate) fn gif_frames(
     };
     let mut decoder = GifDecoder::new(BufReader::new(file)).map_err(refuse)?;
     decoder.set_limits(limits()).map_err(refuse)?;
-    Ok(decoder.into_frames().map(move |frame| frame.map(|frame| frame.into_buffer().into()).map_err(refuse)))
+    Ok(decoder.into_frames().map(move |frame| frame.map_err(refuse)))
 }

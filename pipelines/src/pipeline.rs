@@ -3,22 +3,20 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_families::{AnyFamily, Family};
 use gradzoo_lora::Lora;
 use gradzoo_models::{NoiseSchedule, StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
-use gradzoo_ops::{AnyTensor, Precision, Rng, devices, params};
+use gradzoo_ops::{AnyTensor, Precision, Rng, params};
 use serde_json::json;
 
-use crate::error::{refuse, within};
+use crate::error::refuse;
+use crate::latents::Codec;
+use crate::memory::{check_size, check_weights, parameters};
 use crate::prompter::Prompter;
 use crate::source::tokenizer_of;
 use crate::{Event, ModelSource, PipelineError, Size};
-
-/// The most parameters that configs may ask for. SDXL has 3.5 billion.
-const MOST_PARAMETERS: f64 = 2e10;
 
 const MOST_NAMED: usize = 8;
 /// The key of `model_index.json` that says whether guidance starts from zeros.
@@ -59,6 +57,9 @@ impl Pipeline {
         device: &Device,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
+        if source.is_hallo() {
+            return Err(FileError::malformed(&source.model, "a model that takes a prompt", "Hallo").into());
+        }
         let (folder, root) = source.open(tell)?;
         let AnyFamily::Diffusion(family) = AnyFamily::of_folder(&folder)?[0] else {
             return Err(FileError::malformed(&root, "a model that takes a prompt", "Hallo").into());
@@ -104,7 +105,7 @@ impl Pipeline {
         }
         let (rng, plain) = (Rng::new(0), device.clone().without_autodiff());
         let (mut model, mut vae) = (config.init(&rng, device), vae_config.init(&rng, &plain));
-        check_memory(&root, parameters(&model) + parameters(&vae), device)?;
+        check_weights(&root, parameters(&model) + parameters(&vae), device)?;
 
         let tokenizers = source.tokenizers(&folder, &config, tell)?;
         let positions = config.text_encoders().iter().map(|encoder| encoder.positions()).min().unwrap_or(0);
@@ -214,24 +215,15 @@ impl Pipeline {
     pub(crate) fn size(&self, option: &str, size: Option<Size>, rows: f64) -> Result<Size, PipelineError> {
         let (unet, reduction) = (self.model.unet().config(), self.vae.config().reduction());
         let size = size.unwrap_or_else(|| Size::square(unet.sample_size().unwrap_or(64) * reduction));
-        for side in [size.width, size.height] {
-            within(option, side, reduction..=Size::MOST)?;
-            if !side.is_multiple_of(reduction) {
-                return refuse(option, format!("a multiple of {reduction}"), side);
-            }
-        }
-        let pixels = size.width * size.height;
         let encoders: f64 =
             self.model.text_encoders().iter().map(|encoder| encoder.config().activations()).sum();
-        let denoising = rows * (unet.activations(pixels.isqrt() / reduction) + encoders);
-        // The VAE takes one image at a time, and never while the UNet's activations are alive.
-        let needed = 4.0 * denoising.max(self.vae.config().activations(pixels));
-        let free = devices::memory(&self.device);
-        if needed > free {
-            let expected = format!("a size and a batch that fit in {:.1} GB of free memory", free / 1e9);
-            return refuse(option, expected, format!("{size}, which needs about {:.1} GB", needed / 1e9));
-        }
-        Ok(size)
+        check_size(option, size, self.vae.config(), &self.device, |side| {
+            rows * (unet.activations(side) + encoders)
+        })
+    }
+
+    pub(crate) fn codec(&self) -> Codec {
+        Codec::new(&self.vae, &self.device)
     }
 }
 
@@ -265,23 +257,4 @@ fn check_components(root: &Path, config: &StableDiffusionConfig, vae: &VaeConfig
         return Err(FileError::malformed(root, format!("a UNet with the VAE's {channels} channels"), found));
     }
     Ok(())
-}
-
-fn check_memory(root: &Path, parameters: f64, device: &Device) -> Result<(), FileError> {
-    let free = devices::memory(device);
-    if parameters <= MOST_PARAMETERS && 4.0 * parameters <= free {
-        return Ok(());
-    }
-    let expected = format!(
-        "configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory",
-        free / 1e9
-    );
-    Err(FileError::malformed(root, expected, format!("{parameters}, or {:.1} GB", 4e-9 * parameters)))
-}
-
-fn parameters(module: &impl Module) -> f64 {
-    params::layout(module)
-        .iter()
-        .map(|param| param.shape.iter().map(|&size| size as f64).product::<f64>())
-        .sum()
 }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use burn::tensor::Tensor;
 use gradzoo_families::{Framing, Guidance};
 use gradzoo_models::{Context, Method, Sampler};
-use gradzoo_ops::files::{FileError, TensorFile};
-use gradzoo_ops::{Rng, stats, widened};
+use gradzoo_ops::{AnyTensor, Rng, widened};
 
 use crate::error::{refuse, within};
+use crate::latents::read_noise;
 use crate::pipeline::Embedded;
 use crate::{Frames, Pipeline, PipelineError, Size};
 
@@ -34,8 +34,19 @@ pub struct Sampling {
     pub frames: Option<usize>,
     /// That of the noise.
     pub seed: u64,
-    /// A file whose tensor `latents`, `[1, C, H, W]` or `[1, C, F, H, W]`, is the noise. It gives the size too.
+    /// A file whose tensor `latents`, or a `.pt` whose only tensor, is the noise: `[1, C, H, W]` or `[1, C, F, H, W]`.
+    /// It gives the size too.
     pub latents: Option<PathBuf>,
+    /// The same from memory.
+    pub(crate) start: Option<Inverted>,
+}
+
+/// The noise of which DDIM makes about a given clip again, from [`Pipeline::invert`].
+#[derive(Clone, Debug)]
+pub struct Inverted {
+    /// `[1, C, F, H, W]`.
+    pub(crate) noise: Tensor<5>,
+    pub(crate) steps: usize,
 }
 
 impl Sampling {
@@ -52,7 +63,14 @@ impl Sampling {
             frames: None,
             seed: 0,
             latents: None,
+            start: None,
         }
+    }
+
+    /// An edit of the `inverted` clip, as Tune-A-Video makes it: DDIM in the steps of the inversion, with a guidance of 12.5.
+    pub fn edit(prompt: impl Into<String>, inverted: &Inverted) -> Self {
+        let (method, steps) = (Some(Method::Ddim), inverted.steps);
+        Self { method, steps, guidance: 12.5, start: Some(inverted.clone()), ..Self::new(prompt) }
     }
 
     /// The text that AUTOMATIC1111's web UI keeps in a PNG, and that other tools read.
@@ -86,8 +104,8 @@ impl Pipeline {
         within("guidance_scale", sampling.guidance, 0.0..=1000.0)?;
         let ((method, sampler), unet) = (self.sampler(sampling)?, self.model.unet());
         let noise = self.noise(sampling)?;
-        let [.., height, width] = noise.dims().map(|side| (side * self.vae.config().reduction()) as f32);
-        let framing = Framing { original: [height, width], crop: [0.0; 2], target: [height, width] };
+        let framing = self.framing(&noise);
+        let [height, width] = framing.target;
         let wanted = self.encode(&sampling.prompt, framing, Guidance::Toward)?;
         let unwanted = match (&sampling.negative_prompt, wanted.text_embeds()) {
             (None, Some(pooled)) if self.has_zero_negative == Some(true) => {
@@ -116,21 +134,8 @@ impl Pipeline {
             Ok::<_, PipelineError>(output)
         })?;
 
-        let latents = latents.without_autodiff() / self.vae.config().scaling_factor();
-        let frames = (0..latents.dims()[2])
-            .map(|frame| self.vae.decode(latents.clone().narrow(2, frame, 1).squeeze_dim(2)));
-        let pixels = Tensor::cat(frames.collect::<Result<_, _>>()?, 0);
-        if !stats::norm(&pixels.clone().into()).is_finite() {
-            return refuse(
-                "pretrained_model_name_or_path",
-                "weights that give finite pixels",
-                "a NaN or an infinity",
-            );
-        }
-        Ok(Frames::from_tensor(
-            pixels,
-            sampling.parameters(method, Size::new(width as usize, height as usize)),
-        ))
+        let parameters = sampling.parameters(method, Size::new(width as usize, height as usize));
+        Ok(Frames::from_tensor(self.codec().decode(latents)?, Some(parameters)))
     }
 
     /// How a fine-tune draws this `prompt`: as by default, but with DDIM if the model's own sampler is not one of ours.
@@ -183,7 +188,18 @@ impl Pipeline {
         Ok((method, Sampler::new(method, &schedule, sampling.steps)?))
     }
 
-    fn encode(&self, text: &str, framing: Framing, guidance: Guidance) -> Result<Context, PipelineError> {
+    /// That of a sample with these `latents`, which is not cut.
+    pub(crate) fn framing(&self, latents: &Tensor<5>) -> Framing {
+        let [.., height, width] = latents.dims().map(|side| (side * self.vae.config().reduction()) as f32);
+        Framing { original: [height, width], crop: [0.0; 2], target: [height, width] }
+    }
+
+    pub(crate) fn encode(
+        &self,
+        text: &str,
+        framing: Framing,
+        guidance: Guidance,
+    ) -> Result<Context, PipelineError> {
         Ok(self.model.encode(&self.prompter.prompt(&[text], &[framing], guidance)?)?)
     }
 
@@ -191,35 +207,27 @@ impl Pipeline {
     fn noise(&self, sampling: &Sampling) -> Result<Tensor<5>, PipelineError> {
         let (vae, is_video) = (self.vae.config(), self.prompter.family.is_video());
         let (channels, reduction) = (vae.latent_channels(), vae.reduction());
-        let (mut frames, mut size, mut given) =
-            (sampling.frames.unwrap_or(if is_video { 8 } else { 1 }), sampling.size, None);
-        if let Some(path) = &sampling.latents {
-            let noise = TensorFile::open_any(path)?.floats("latents", &self.device)?;
-            let (own, height, width) = match noise.shape()[..] {
-                [1, own, height, width] if own == channels => (1, height, width),
-                [1, own, frames, height, width] if own == channels => (frames, height, width),
-                ref other => {
-                    return Err(FileError::value(
-                        path,
-                        "latents",
-                        format!("the shape [1, {channels}, height, width]"),
-                        format!("{other:?}"),
-                    )
-                    .into());
-                }
-            };
+        let given = match (&sampling.start, &sampling.latents) {
+            (Some(_), Some(_)) => return refuse("latents", "none beside an inverted clip", "a file"),
+            (Some(start), None) => {
+                Some(AnyTensor::from(start.noise.clone()).constant_on(&self.device).into_ranked())
+            }
+            (None, path) => path.as_ref().map(|path| read_noise(path, channels, &self.device)).transpose()?,
+        };
+        let (mut frames, mut size) = (sampling.frames.unwrap_or(if is_video { 8 } else { 1 }), sampling.size);
+        if let Some(noise) = &given {
+            let [_, _, own_frames, height, width] = noise.dims();
             let own_size = Size::new(width * reduction, height * reduction);
             if let Some(other) = size.filter(|size| *size != own_size) {
                 return refuse("resolution", format!("that of the latents, {own_size}"), other);
             }
-            (frames, size, given) = (own, Some(own_size), Some(noise));
+            (frames, size) = (own_frames, Some(own_size));
         }
         within("num_frames", frames, 1..=if is_video { 256 } else { 1 })?;
         // Without a graph, only about a tenth of the activations are alive at once.
         let size = self.size("resolution", size, frames as f64 / 10.0)?;
         let shape = [1, channels, frames, size.height / reduction, size.width / reduction];
-        let noise = given
-            .unwrap_or_else(|| Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device));
-        Ok(noise.reshape(&shape).into_ranked())
+        let draw = || Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device).into_ranked();
+        Ok(given.unwrap_or_else(draw))
     }
 }

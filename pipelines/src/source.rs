@@ -5,20 +5,20 @@ use std::path::{Path, PathBuf};
 use gradzoo_models::{ClipTextConfig, ModelFolder, StableDiffusionConfig};
 use gradzoo_ops::files::FileError;
 
-use crate::error::refuse;
+use crate::error::{refuse, refuse_given};
 use crate::hub::{Progress, Repository};
 use crate::{ClipTokenizer, Event, PipelineError};
 
 /// Whose tokenizer a single file gets, as in diffusers. All published models have the same vocabulary.
 const USUAL_TOKENIZER: &str = "stable-diffusion-v1-5/stable-diffusion-v1-5";
 
-type Tell<'a> = &'a dyn Fn(Event<'_>);
+pub(crate) type Tell<'a> = &'a dyn Fn(Event<'_>);
 
 /// A model to load. Each path may also be a Hugging Face name.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ModelSource {
-    /// A diffusers folder, or a single-file checkpoint.
+    /// A diffusers folder, a single-file checkpoint, or Hallo's download folder.
     pub model: PathBuf,
     /// The branch, tag or commit of a Hugging Face name.
     pub revision: Option<String>,
@@ -34,6 +34,14 @@ pub struct ModelSource {
     pub predicts_velocity: Option<bool>,
     /// Whether only the configs are read, and the weights are drawn. They are the same every time.
     pub random_weights: bool,
+    /// For Hallo, another wav2vec2's folder.
+    pub wav2vec: Option<PathBuf>,
+    /// For Hallo, another `net.pth`, or its folder.
+    pub hallo_weights: Option<PathBuf>,
+    /// For Hallo, the folder with the result of stage 1, in the place of a `net.pth`.
+    pub stage_1: Option<PathBuf>,
+    /// The motion module that goes with that. The default is the one in the download folder.
+    pub motion_module: Option<PathBuf>,
 }
 
 impl ModelSource {
@@ -44,12 +52,24 @@ impl ModelSource {
 
     /// The files and folders that it names.
     pub fn paths(&self) -> Vec<&Path> {
-        let others = [&self.config, &self.tokenizer, &self.vae].into_iter().flatten();
+        let hallos = [&self.wav2vec, &self.hallo_weights, &self.stage_1, &self.motion_module];
+        let others = [&self.config, &self.tokenizer, &self.vae].into_iter().chain(hallos).flatten();
         [&self.model].into_iter().chain(others).map(PathBuf::as_path).collect()
     }
 
     /// The folder, and the path of what has its configs.
     pub(crate) fn open(&self, tell: Tell<'_>) -> Result<(ModelFolder, PathBuf), PipelineError> {
+        let hallos = [
+            ("wav2vec", &self.wav2vec),
+            ("audio_ckpt_dir", &self.hallo_weights),
+            ("stage1_ckpt_dir", &self.stage_1),
+            ("mm_path", &self.motion_module),
+        ];
+        refuse_given(
+            hallos.map(|(option, path)| (option, path.is_some())),
+            "Hallo as the model",
+            self.model.display(),
+        )?;
         let model = locate(&self.model, Some(self), !self.random_weights, tell)?;
         let root = self.config.as_ref().map(|config| locate(config, None, false, tell)).transpose()?;
         let mut folder = match &root {
@@ -66,13 +86,19 @@ impl ModelSource {
         if let Some(variant) = &self.variant {
             folder = folder.with_variant(variant);
         }
-        if let Some(vae) = &self.vae {
-            let vae = inside(locate(vae, None, !self.random_weights, tell)?, "vae");
-            let vae = std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?;
-            folder =
-                if vae.is_file() { folder.with_vae_file(&vae)? } else { folder.with_component("vae", vae) };
-        }
-        Ok((folder, root.unwrap_or(model)))
+        Ok((self.with_own_vae(folder, tell)?, root.unwrap_or(model)))
+    }
+
+    /// The `folder` with the VAE that this names, if it names one.
+    pub(crate) fn with_own_vae(
+        &self,
+        folder: ModelFolder,
+        tell: Tell<'_>,
+    ) -> Result<ModelFolder, PipelineError> {
+        let Some(vae) = &self.vae else { return Ok(folder) };
+        let vae = inside(locate(vae, None, !self.random_weights, tell)?, "vae");
+        let vae = std::path::absolute(&vae).map_err(|source| FileError::read(&vae, source))?;
+        Ok(if vae.is_file() { folder.with_vae_file(&vae)? } else { folder.with_component("vae", vae) })
     }
 
     /// One for each text encoder.
@@ -139,7 +165,7 @@ fn inside(folder: PathBuf, component: &str) -> PathBuf {
 }
 
 /// A path that exists, or else the folder of a Hugging Face name.
-fn locate(
+pub(crate) fn locate(
     path: &Path,
     source: Option<&ModelSource>,
     with_weights: bool,

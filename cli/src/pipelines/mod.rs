@@ -1,19 +1,19 @@
 //! `train`, `sample` and `demo`.
 
+mod demo;
 mod model;
 mod progress;
 mod sample;
 mod train;
 
-use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
-use clap::Args;
 use gradzoo_conformance::Transport;
 use gradzoo_conformance::devices::Device;
 use gradzoo_pipelines::{Ending, Event};
 
 use crate::terminal::{Outcome, print, say};
+pub(crate) use demo::{Demo, demo};
 use progress::Progress;
 pub(crate) use sample::{Sample, sample};
 pub(crate) use train::{Train, unsupported};
@@ -77,27 +77,4 @@ pub(crate) fn train(options: Train, devices: Vec<Device>, transport: &mut Option
         }
         Err(error) => Err(error.into()),
     }
-}
-
-#[derive(Args)]
-pub(crate) struct Demo {
-    /// A new folder for the pictures, the models and the samples
-    #[arg(default_value = "gradzoo-demo")]
-    folder: PathBuf,
-    /// The steps of the fine-tune
-    #[arg(long, value_name = "N")]
-    steps: Option<u64>,
-}
-
-pub(crate) fn demo(options: &Demo, device: &Device) -> Outcome {
-    let (mut demo, progress) = (gradzoo_pipelines::Demo::default(), Progress::new());
-    demo.steps = options.steps.unwrap_or(demo.steps);
-    let likeness = demo.run(&options.folder, device, &|event| progress.show(event))?;
-    drop(progress);
-    let sheet = options.folder.join("samples.png");
-    print(format_args!(
-        "{likeness}{} has the pictures, the samples before, and the samples after\n",
-        sheet.display()
-    ))?;
-    Ok(likeness.passed())
 }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use gradzoo_pipelines::ModelSource;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(rename_all = "snake_case", next_help_heading = "Model")]
 pub(super) struct Model {
-    /// A diffusers folder, a single-file checkpoint or a Hugging Face name
+    /// A diffusers folder, a single-file checkpoint, a Hugging Face name, or Hallo's download folder
     #[arg(long, visible_alias = "model", value_name = "MODEL")]
     pretrained_model_name_or_path: PathBuf,
     /// The branch, tag or commit of a Hugging Face name
@@ -32,6 +32,18 @@ pub(super) struct Model {
     /// Read only the configs, and draw the weights
     #[arg(long)]
     random_weights: bool,
+    /// For Hallo, take wav2vec2 from this folder or Hugging Face name
+    #[arg(long, value_name = "DIR")]
+    wav2vec: Option<PathBuf>,
+    /// For Hallo, take the weights from this net.pth, or from the one in this folder
+    #[arg(long, visible_alias = "checkpoint", value_name = "PATH")]
+    audio_ckpt_dir: Option<PathBuf>,
+    /// For Hallo, start from the four .pth files of stage 1 in this folder
+    #[arg(long, value_name = "DIR")]
+    stage1_ckpt_dir: Option<PathBuf>,
+    /// The motion module beside those [default: that of the download folder]
+    #[arg(long, value_name = "FILE")]
+    mm_path: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -48,6 +60,8 @@ impl Model {
         (source.tokenizer, source.vae) = (self.tokenizer_name, self.pretrained_vae_model_name_or_path);
         source.predicts_velocity = self.prediction_type.map(|kind| kind == Prediction::Velocity);
         source.random_weights = self.random_weights;
+        (source.wav2vec, source.hallo_weights) = (self.wav2vec, self.audio_ckpt_dir);
+        (source.stage_1, source.motion_module) = (self.stage1_ckpt_dir, self.mm_path);
         source
     }
 }

@@ -10,6 +10,7 @@ mod outputs;
 mod parity;
 mod scripts;
 mod train;
+mod videos;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

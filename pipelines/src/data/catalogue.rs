@@ -2,18 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use gradzoo_ops::Rng;
-use gradzoo_ops::files::FileError;
-
-use super::folder::Listing;
-use super::order::shuffled;
+use super::folder::{Listing, video_at};
+use super::order::choose;
 use super::{Caption, Data, Property, captions, layout};
 use crate::error::refuse;
+use crate::media::Video;
 use crate::{Event, PipelineError};
 
+#[derive(Default)]
 pub(crate) struct Catalogue {
-    /// None for a GIF.
     pub(super) pictures: Vec<PathBuf>,
+    /// In the place of pictures, the one sample of Tune-A-Video.
+    pub(super) video: Option<Video>,
     /// One for each sample.
     pub(crate) captions: Vec<Caption>,
     /// The samples of one pass. One that counts several times is there as often.
@@ -39,49 +39,30 @@ impl Catalogue {
         scope: &Scope<'_>,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
-        let list = |depth| {
-            let listing = Listing::of(&data.path, depth, scope.except)?;
-            for path in &listing.left_out {
-                tell(Event::Note(&format!(
-                    "{} is left out, since its format is not supported",
-                    path.display()
-                )));
-            }
-            Ok::<_, FileError>(listing)
-        };
         if data.is_clip {
-            let pictures = if data.path.is_file() { Vec::new() } else { list(1)?.pictures };
+            let video = Some(video_at(&data.path, scope.except, tell)?);
             let Some(prompt) = &data.prompt else {
                 return refuse("instance_prompt", "what the clip shows", "nothing");
             };
             let captions = vec![Caption::new(vec![prompt.clone()], "--instance_prompt".as_ref())];
-            return Ok(Self { pictures, captions, pass: vec![0], held_out: Vec::new() });
+            return Ok(Self { video, captions, pass: vec![0], ..Self::default() });
         }
 
-        let mut listing = list(usize::MAX)?;
+        let mut listing = Listing::of(&data.path, usize::MAX, scope.except, tell)?;
         let in_a_table = captions::in_tables(&listing);
         for note in layout::keep_subjects(&data.path, &mut listing, &in_a_table) {
             tell(Event::Note(&note));
         }
-        let chosen = shuffled((0..listing.pictures.len()).collect(), Rng::new(scope.seed).fork("samples"));
-        let mut chosen = Vec::from_iter(chosen.into_iter().take(data.most_samples.unwrap_or(usize::MAX)));
-        let held = (scope.split * chosen.len() as f64).ceil() as usize;
-        if held >= chosen.len() {
-            let expected = format!("a share that leaves one of the {} pictures to train on", chosen.len());
-            return refuse("validation_split", expected, scope.split);
-        }
-        let mut is_held = vec![false; listing.pictures.len()];
-        chosen[..held].iter().for_each(|&index| is_held[index] = true);
-        chosen.sort_unstable();
+        let chosen =
+            choose((listing.pictures.len(), "pictures"), data.most_samples, scope.split, scope.seed)?;
 
         let all_captions = captions_of(data, &listing, scope.token, tell)?;
-        let mut catalogue =
-            Self { pictures: Vec::new(), captions: Vec::new(), pass: Vec::new(), held_out: Vec::new() };
-        for (sample, index) in chosen.into_iter().enumerate() {
+        let mut catalogue = Self::default();
+        for (sample, (index, is_held)) in chosen.into_iter().enumerate() {
             let picture = &listing.pictures[index];
             let counted =
                 layout::counted_folder(&data.path, picture).filter(|_| !in_a_table.contains(picture));
-            if is_held[index] {
+            if is_held {
                 catalogue.held_out.push(sample);
             } else {
                 catalogue
@@ -98,7 +79,7 @@ impl Catalogue {
     /// These `pictures`, all with the one `prompt` that comes from this `option`.
     pub(crate) fn of_pictures(pictures: Vec<PathBuf>, prompt: &str, option: &str) -> Self {
         let captions = vec![Caption::new(vec![prompt.to_owned()], option.as_ref()); pictures.len()];
-        Self { pass: (0..pictures.len()).collect(), pictures, captions, held_out: Vec::new() }
+        Self { pass: (0..pictures.len()).collect(), pictures, captions, ..Self::default() }
     }
 
     fn summarise(&self, folder: &Path, tell: &dyn Fn(Event<'_>)) {

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Tensor;
 use gradzoo_families::Framing;
-use gradzoo_models::Vae;
 use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
-use image::DynamicImage;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::buckets::Sizer;
-use super::order::{Order, Turn};
+use super::order::{Order, Turn, for_validation};
 use super::{Catalogue, Data};
 use crate::fitting::Fitted;
+use crate::latents::{Codec, Posterior};
+use crate::media::{Span, Video};
 use crate::{Event, Pipeline, PipelineError, Size, picture};
 
 const CENTRE: f64 = 0.5;
@@ -23,7 +23,7 @@ const USUAL_FRAMES: usize = 24;
 pub(crate) struct Dataset {
     data: Data,
     catalogue: Catalogue,
-    encoder: Encoder,
+    codec: Codec,
     /// Of each sample.
     sizes: Vec<Size>,
     order: Order,
@@ -41,16 +41,9 @@ pub(crate) struct Sample {
     pub(crate) framing: Framing,
 }
 
-struct Encoder {
-    vae: Vae,
-    device: Device,
-}
-
-/// The distribution of a sample's latents `[1, C, F, H, W]`.
 #[derive(Clone)]
 struct Encoded {
-    mean: Tensor<5>,
-    deviation: Tensor<5>,
+    posterior: Posterior,
     framing: Framing,
 }
 
@@ -68,23 +61,19 @@ impl Dataset {
     ) -> Result<Self, PipelineError> {
         let resolution = pipeline.size("resolution", data.size, rows)?;
         let sizer = Sizer::new(data.buckets.as_ref(), resolution, pipeline.vae.config().reduction())?;
-        let encoder =
-            Encoder { vae: pipeline.vae.clone(), device: pipeline.device.clone().without_autodiff() };
+        let codec = pipeline.codec();
         let (mut sizes, mut cache, mut hash) = (Vec::new(), Vec::new(), Xxh3::new());
         let mut fitting = vec![resolution];
         for (index, caption) in catalogue.captions.iter().enumerate() {
             tell(Event::Reading { done: index, of: catalogue.captions.len() });
             let (mut size, mut frames) = (resolution, Vec::new());
-            if data.is_clip {
-                frames = catalogue.clip(data, &mut |frame| {
-                    hash.update(frame.as_bytes());
-                    Fitted::new(&frame, size, CENTRE, data.interpolation)
-                })?;
+            if let Some(video) = &catalogue.video {
+                frames = read_clip(video, data, size, &mut hash)?;
                 pipeline.size("resolution", Some(size), rows * frames.len() as f64)?;
             } else {
                 let picture = picture::open(&catalogue.pictures[index])?;
                 hash.update(picture.as_bytes());
-                size = sizer.size_for(size_of(&picture));
+                size = sizer.size_for(Size::of(&picture));
                 if !fitting.contains(&size) {
                     fitting.push(pipeline.size("aspect_ratio_buckets", Some(size), rows)?);
                 }
@@ -95,9 +84,12 @@ impl Dataset {
             hash.update(caption.joined().as_bytes());
             sizes.push(size);
             if !frames.is_empty() {
-                let mut versions = vec![encoder.encode(&frames)?];
+                let mut versions = vec![Encoded::of(&codec, &frames)?];
                 if data.random_flip {
-                    versions.push(encoder.encode(&Vec::from_iter(frames.into_iter().map(Fitted::mirrored)))?);
+                    versions.push(Encoded::of(
+                        &codec,
+                        &Vec::from_iter(frames.into_iter().map(Fitted::mirrored)),
+                    )?);
                 }
                 cache.push(versions);
             }
@@ -113,7 +105,7 @@ impl Dataset {
             tell(Event::Note(&format!("buckets: {}", counts.join(", "))));
         }
         let order = Order::new(rng, buckets.into_values().collect());
-        Ok(Self { data: data.clone(), catalogue, encoder, sizes, order, cache, digest: hash.digest() })
+        Ok(Self { data: data.clone(), catalogue, codec, sizes, order, cache, digest: hash.digest() })
     }
 
     /// The samples in one pass.
@@ -133,24 +125,18 @@ impl Dataset {
         let (is_mirrored, place) =
             (rng.below(2) == 1 && self.data.random_flip, rng.below(1025) as f64 / 1024.0);
         let place = if self.data.center_crop { CENTRE } else { place };
-        let Encoded { mean, deviation, framing } = self.encoded(index, place, is_mirrored)?;
-        let noise = rng.normal(&mean.dims(), 1.0, &self.encoder.device).into_ranked::<5>();
-        Ok(Sample { latents: self.encoder.scaled(mean + deviation * noise), caption, framing })
+        let Encoded { posterior, framing } = self.encoded(index, place, is_mirrored)?;
+        Ok(Sample { latents: posterior.sample(&mut rng), caption, framing })
     }
 
     /// The samples that are held out, or without any, all. They are cut around their centre and have no noise.
     ///
     /// If there are more than `most`, they are taken at even distances.
     pub(crate) fn fixed_samples(&self, most: usize) -> impl Iterator<Item = Result<Sample, PipelineError>> {
-        let held_out = &self.catalogue.held_out;
-        let all = if held_out.is_empty() { self.sizes.len() } else { held_out.len() };
-        let count = all.min(most);
-        (0..count).map(move |number| {
-            let place = number * all / count;
-            let index = held_out.get(place).copied().unwrap_or(place);
-            let Encoded { mean, framing, .. } = self.encoded(index, CENTRE, false)?;
+        for_validation(&self.catalogue.held_out, self.sizes.len(), most).map(move |index| {
+            let Encoded { posterior, framing } = self.encoded(index, CENTRE, false)?;
             let caption = self.catalogue.captions[index].choices[0].clone();
-            Ok(Sample { latents: self.encoder.scaled(mean), caption, framing })
+            Ok(Sample { latents: posterior.mean(), caption, framing })
         })
     }
 
@@ -160,65 +146,37 @@ impl Dataset {
         }
         let picture = picture::open(&self.catalogue.pictures[index])?;
         let fitted = Fitted::new(&picture, self.sizes[index], place, self.data.interpolation);
-        self.encoder.encode(&[if is_mirrored { fitted.mirrored() } else { fitted }])
+        Encoded::of(&self.codec, &[if is_mirrored { fitted.mirrored() } else { fitted }])
     }
 }
 
-impl Encoder {
-    fn encode(&self, frames: &[Fitted]) -> Result<Encoded, PipelineError> {
-        let encoded: Vec<_> = frames
-            .iter()
-            .map(|frame| self.vae.encode(frame.to_tensor(&self.device)))
-            .collect::<Result<_, _>>()?;
-        let (means, log_variances): (Vec<_>, Vec<_>) = encoded.into_iter().unzip();
-        let deviation = (Tensor::stack::<5>(log_variances, 2) * 0.5).exp();
-        Ok(Encoded { mean: Tensor::stack(means, 2), deviation, framing: frames[0].framing })
-    }
-
-    fn scaled(&self, latents: Tensor<5>) -> Tensor<5> {
-        latents * self.vae.config().scaling_factor()
+impl Encoded {
+    fn of(codec: &Codec, frames: &[Fitted]) -> Result<Self, PipelineError> {
+        let posterior = codec.encode(frames.iter().map(|frame| frame.to_tensor(&codec.device)))?;
+        Ok(Self { posterior, framing: frames[0].framing })
     }
 }
 
-fn size_of(picture: &DynamicImage) -> Size {
-    Size::new(picture.width() as usize, picture.height() as usize)
-}
-
-impl Catalogue {
-    fn clip(
-        &self,
-        data: &Data,
-        fit: &mut dyn FnMut(DynamicImage) -> Fitted,
-    ) -> Result<Vec<Fitted>, FileError> {
-        let Data { path, frames: wanted, first_frame, frame_step, .. } = data;
-        let all: Box<dyn Iterator<Item = _>> = if self.pictures.is_empty() {
-            Box::new(picture::gif_frames(path)?)
+/// The frames of the `video` that `data` asks for, at this `size`. Each goes into the `hash`.
+fn read_clip(video: &Video, data: &Data, size: Size, hash: &mut Xxh3) -> Result<Vec<Fitted>, FileError> {
+    let span =
+        Span { first: data.first_frame, step: data.frame_step, count: data.frames.unwrap_or(USUAL_FRAMES) };
+    let mut frames = Vec::new();
+    video.read(span, &mut |frame| {
+        hash.update(frame.as_bytes());
+        frames.push(if data.is_stretched() {
+            Fitted::stretched(frame, size, data.interpolation)
         } else {
-            Box::new(self.pictures.iter().map(|frame| picture::open(frame)))
-        };
-        let (mut frames, mut first_size) = (Vec::new(), None);
-        for (index, frame) in all.enumerate() {
-            let frame = frame?;
-            let size = size_of(&frame);
-            if let Some(first) = Some(*first_size.get_or_insert(size)).filter(|first| *first != size) {
-                return Err(FileError::malformed(
-                    self.pictures.get(index).unwrap_or(path),
-                    format!("the size of the first frame, {first}"),
-                    size,
-                ));
-            }
-            if index.checked_sub(*first_frame).is_some_and(|later| later.is_multiple_of(*frame_step)) {
-                frames.push(fit(frame));
-            }
-            if frames.len() == wanted.unwrap_or(USUAL_FRAMES) {
-                break;
-            }
-        }
-        match wanted.unwrap_or(2) {
-            least if frames.len() < least => {
-                Err(FileError::malformed(path, format!("at least {least} frames to use"), frames.len()))
-            }
-            _ => Ok(frames),
-        }
+            Fitted::new(frame, size, CENTRE, data.interpolation)
+        });
+    })?;
+    let least = data.frames.unwrap_or(2);
+    if frames.len() < least {
+        return Err(FileError::malformed(
+            &data.path,
+            format!("at least {least} frames to use"),
+            frames.len(),
+        ));
     }
+    Ok(frames)
 }

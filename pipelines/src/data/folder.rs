@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use gradzoo_ops::files::FileError;
 use walkdir::{DirEntry, WalkDir};
 
+use crate::Event;
+use crate::media::Video;
+
 const PICTURES: [&str; 7] = ["png", "jpg", "jpeg", "jfif", "webp", "bmp", "gif"];
 const UNSUPPORTED: [&str; 10] = ["heic", "heif", "avif", "jxl", "tif", "tiff", "psd", "dng", "mp4", "mov"];
 /// As in Hugging Face's `imagefolder`.
@@ -15,7 +18,7 @@ pub(super) struct Listing {
     /// In the order of their names, with numbers by value.
     pub(super) pictures: Vec<PathBuf>,
     /// Files that look like data and cannot be read.
-    pub(super) left_out: Vec<PathBuf>,
+    left_out: Vec<PathBuf>,
     /// Files that list captions.
     pub(super) tables: Vec<PathBuf>,
     /// By their path, with its ending in lower case.
@@ -24,7 +27,12 @@ pub(super) struct Listing {
 
 impl Listing {
     /// Goes `depth` levels down. It skips what is hidden, the validation pictures of any run, and the folders `except`.
-    pub(super) fn of(root: &Path, depth: usize, except: &[&Path]) -> Result<Self, FileError> {
+    pub(super) fn of(
+        root: &Path,
+        depth: usize,
+        except: &[&Path],
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<Self, FileError> {
         let listing = Self::of_any(root, depth, except)?;
         if listing.pictures.is_empty() {
             let found = listing
@@ -36,6 +44,9 @@ impl Listing {
                 "a folder with PNG, JPEG, WebP, BMP or GIF pictures",
                 found,
             ));
+        }
+        for path in &listing.left_out {
+            tell(Event::Note(&format!("{} is left out, since its format is not supported", path.display())));
         }
         Ok(listing)
     }
@@ -92,6 +103,15 @@ impl Listing {
             picture.with_extension("caption"),
         ];
         names.iter().find_map(|name| self.texts.get(name)).map(PathBuf::as_path)
+    }
+}
+
+/// The video in a file, or the frames in a folder.
+pub(super) fn video_at(path: &Path, except: &[&Path], tell: &dyn Fn(Event<'_>)) -> Result<Video, FileError> {
+    if path.is_dir() {
+        Ok(Video::of_folder(path, Listing::of(path, 1, except, tell)?.pictures))
+    } else {
+        Video::of_file(path)
     }
 }
 

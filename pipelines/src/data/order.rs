@@ -4,6 +4,9 @@ use std::sync::{Mutex, PoisonError};
 
 use gradzoo_ops::Rng;
 
+use crate::PipelineError;
+use crate::error::refuse;
+
 /// A sample's place in a run. In a round, every rank takes one micro-batch, and all of them from one bucket.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Turn {
@@ -86,7 +89,36 @@ impl<T: Copy> Latest<T> {
     }
 }
 
-pub(super) fn shuffled<T>(mut items: Vec<T>, mut rng: Rng) -> Vec<T> {
+/// Of `all` samples, which are `what`, at most `most_samples` that the seed chooses, in their order, each with whether it is held out.
+pub(super) fn choose(
+    (all, what): (usize, &str),
+    most_samples: Option<usize>,
+    split: f64,
+    seed: u64,
+) -> Result<Vec<(usize, bool)>, PipelineError> {
+    let mut chosen = shuffled((0..all).collect(), Rng::new(seed).fork("samples"));
+    chosen.truncate(most_samples.unwrap_or(usize::MAX));
+    let held = (split * chosen.len() as f64).ceil() as usize;
+    if held >= chosen.len() {
+        let expected = format!("a share that leaves one of the {} {what} to train on", chosen.len());
+        return refuse("validation_split", expected, split);
+    }
+    let mut chosen =
+        Vec::from_iter(chosen.into_iter().enumerate().map(|(place, index)| (index, place < held)));
+    chosen.sort_unstable();
+    Ok(chosen)
+}
+
+/// The samples that are `held_out`, or without any, `all`. If there are more than `most`, they are at even distances.
+pub(super) fn for_validation(held_out: &[usize], all: usize, most: usize) -> impl Iterator<Item = usize> {
+    let all = if held_out.is_empty() { all } else { held_out.len() };
+    let count = all.min(most);
+    (0..count)
+        .map(move |number| number * all / count)
+        .map(|place| held_out.get(place).copied().unwrap_or(place))
+}
+
+pub(crate) fn shuffled<T>(mut items: Vec<T>, mut rng: Rng) -> Vec<T> {
     for index in 1..items.len() {
         items.swap(index, rng.below(index + 1));
     }

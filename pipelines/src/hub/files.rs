@@ -12,11 +12,12 @@ pub(super) const NETWORKS: [&str; 4] = ["unet", "vae", "text_encoder", "text_enc
 pub(super) const TOKENIZERS: [&str; 2] = ["tokenizer", "tokenizer_2"];
 pub(super) const SCHEDULER: &str = "scheduler";
 
-const CONFIGS: [&str; 8] = [
+const CONFIGS: [&str; 9] = [
     "config.json",
     "scheduler_config.json",
     "added_tokens.json",
     "merges.txt",
+    "preprocessor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -8,7 +8,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where the cache and the Hub are. It has no `Debug`, which would show the token.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+#[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a download uses all of it"))]
 pub(super) struct Settings {
     pub(super) cache: PathBuf,
     /// The variable that forbids the network, if one does.

@@ -11,7 +11,7 @@ use super::names::some_of;
 
 /// A snapshot that has every wanted file.
 pub(super) struct Snapshot {
-    #[cfg_attr(not(feature = "hub"), allow(dead_code))]
+    #[cfg_attr(not(feature = "hub"), allow(dead_code, reason = "only a download uses all of it"))]
     pub(super) commit: String,
     pub(super) folder: PathBuf,
     pub(super) selection: Selection,

@@ -25,29 +25,6 @@ impl Batches<'_> {
         subjects.max(self.class.as_ref().map_or(0, Dataset::len)) as u64
     }
 
-    /// A new token has no gradient while caption dropout takes all captions of a step. The chance that this goes on for
-    /// more steps than these is below one in a billion.
-    pub(super) fn longest_wait_of_a_token(&self) -> Option<usize> {
-        const USUAL_PATIENCE: usize = 8;
-        let FineTune { data, selection, accumulation, batch_size, .. } = self.tune;
-        let samples = (self.ranks * accumulation * batch_size) as f64;
-        let steps = (1e-9f64.ln() / (samples * data.caption_dropout.ln())).ceil() as usize;
-        (selection.token.is_some() && steps > 0).then_some(USUAL_PATIENCE + steps)
-    }
-
-    pub(super) fn of_step(
-        &self,
-        step: u64,
-        rank: usize,
-        device: &Device,
-    ) -> Result<Vec<PromptedClips>, PipelineError> {
-        let (first, mut batches) = (step as usize * self.tune.accumulation, Vec::new());
-        for round in first..first + self.tune.accumulation {
-            batches.extend(self.of_round(round, rank, device)?);
-        }
-        Ok(batches)
-    }
-
     /// The subjects, and then any class pictures. Those have a micro-batch of their own, since they may be in another bucket.
     pub(super) fn of_round(
         &self,

@@ -1,9 +1,11 @@
 //! What is refused before any picture is read, once the model is there.
 
+use burn::module::Module;
 use gradzoo_ops::files::FileError;
 use gradzoo_ops::{devices, params};
 
 use super::FineTune;
+use super::outset::Outset;
 use super::selection::Prepared;
 use crate::data::{Caption, Catalogue};
 use crate::error::refuse;
@@ -23,13 +25,13 @@ impl FineTune {
         Ok(())
     }
 
-    /// Each of the `ranks` on a device has a gradient and the optimizer's state for every trainable weight.
+    /// Each rank on a device has a gradient and the optimizer's state for every trainable weight.
     pub(super) fn check_optimizer_fits(
         &self,
-        pipeline: &Pipeline,
-        ranks: usize,
+        model: &impl Module,
+        outset: &Outset,
     ) -> Result<(), PipelineError> {
-        let trainable = params::values(&pipeline.model).into_iter().filter(|(_, value)| value.is_trainable());
+        let trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
         let values: usize = trainable.map(|(_, value)| value.shape().iter().product::<usize>()).sum();
         let state = match self.prodigy {
             Some(_) => 16.0,
@@ -37,7 +39,8 @@ impl FineTune {
             None => 8.0,
         };
         let bytes = 4.0 + state + if self.ema { 4.0 } else { 0.0 };
-        let (needed, free) = (bytes * (values * ranks) as f64, devices::memory(&pipeline.device));
+        let (needed, free) =
+            (bytes * (values * outset.ranks_on_device) as f64, devices::memory(&outset.device));
         if needed > free {
             let expected =
                 format!("weights whose gradients and moments fit in {:.1} GB of free memory", free / 1e9);

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use burn::module::Module;
 use gradzoo_conformance::{CellReport, Report, Verdict};
 use gradzoo_families::Trainable;
-use gradzoo_models::StableDiffusion;
 use gradzoo_ops::{params, stats};
 
 use crate::PipelineError;
@@ -59,7 +59,7 @@ pub(super) struct Start {
 }
 
 impl Start {
-    pub(super) fn of(model: &StableDiffusion) -> Self {
+    pub(super) fn of(model: &impl Module) -> Self {
         let mut start = Self { hashes: HashMap::new(), values: 0 };
         for (name, value) in params::values(model).into_iter().filter(|(_, value)| value.is_trainable()) {
             start.values += value.shape().iter().product::<usize>();
@@ -74,7 +74,7 @@ impl Start {
     }
 
     /// Refuses a `model` that is no result.
-    pub(super) fn check(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+    pub(super) fn check(&self, model: &impl Module) -> Result<(), PipelineError> {
         if let Some(name) = broken_weight(model) {
             return Err(PipelineError::NotLearnt(format!("`{name}` holds an infinity or a NaN")));
         }
@@ -111,7 +111,7 @@ impl Start {
         parts
     }
 
-    fn check_adapters(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+    fn check_adapters(&self, model: &impl Module) -> Result<(), PipelineError> {
         let mut components = BTreeMap::<_, Vec<_>>::new();
         for (up_matrix, size) in gradzoo_lora::relative_sizes(model) {
             if let Some((component, _)) =
@@ -145,7 +145,7 @@ fn part_of(name: &str) -> String {
 }
 
 /// The first trainable weight that is not finite.
-pub(super) fn broken_weight(model: &StableDiffusion) -> Option<String> {
+pub(super) fn broken_weight(model: &impl Module) -> Option<String> {
     let mut trainable = params::values(model).into_iter().filter(|(_, value)| value.is_trainable());
     trainable.find(|(_, value)| !stats::norm(value).is_finite()).map(|(name, _)| name)
 }

@@ -47,6 +47,10 @@ pub(super) fn migrated(
             migrated.data.repeats = 1;
         }
     }
+    if tune.data.is_clip {
+        migrated.data.is_never_stretched = true;
+        kept.push("frames that are cut and not stretched".to_owned());
+    }
     if tune.selection.text_encoders {
         kept.push("one learning rate for all".to_owned());
     }

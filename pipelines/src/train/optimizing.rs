@@ -1,10 +1,11 @@
 //! From the options of a fine-tune to the settings of its step.
 
+use burn::module::Module;
 use gradzoo_ops::{Pattern, params};
 use gradzoo_training::{StepConfig, TrainError, ema_decay};
 
 use super::FineTune;
-use super::selection::{Prepared, RunKind};
+use super::selection::RunKind;
 use crate::error::refuse;
 use crate::{Event, PipelineError};
 
@@ -22,23 +23,19 @@ pub(super) struct Optimizing {
 }
 
 impl Optimizing {
-    /// A step has this many `samples`. A run that `is_early` has never had a default rate for its text encoders.
+    /// A step has this many `samples`. Only some runs of SDXL have a usual rate for their text encoders.
     pub(super) fn of(
         tune: &FineTune,
-        prepared: &Prepared,
+        model: &impl Module,
+        kind: RunKind,
         samples: u64,
-        is_early: bool,
+        has_usual_text_rate: bool,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
-        let kind = prepared.kind(tune.data.is_clip);
         let usual = if tune.prodigy.is_some() { 1.0 } else { kind.default_learning_rate() };
         let learning_rate =
             tune.learning_rate.unwrap_or(usual) * if tune.scales_rate { samples as f64 } else { 1.0 };
 
-        let (selection, model) = (&tune.selection, &prepared.pipeline.model);
-        let has_all_adapters = matches!(kind, RunKind::Lora) && selection.unet && selection.text_encoders;
-        let has_usual_text_rate =
-            has_all_adapters && model.dual_clip().is_some() && selection.token.is_none() && !is_early;
         let mut text_encoder_rate = tune.text_encoder_rate.or(has_usual_text_rate.then_some(SDXL_TEXT_RATE));
         // Zero is the UNet's rate in diffusers too.
         text_encoder_rate.take_if(|rate| *rate == learning_rate || *rate == 0.0);

@@ -1,14 +1,14 @@
 //! A run's folder. Whatever is in it is whole: everything is written elsewhere and then renamed into place.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use gradzoo_lora::Dialect;
 use gradzoo_ops::files::FileError;
 use walkdir::WalkDir;
-use xxhash_rust::xxh3::Xxh3;
 
+use crate::digest::hash_of;
 use crate::error::refuse;
 use crate::{PipelineError, Resume, embeddings};
 
@@ -18,16 +18,22 @@ pub(super) const STATE: &str = "state.safetensors";
 /// The monitor's, in the checkpoint of a run that it stopped.
 pub(super) const REPORT: &str = "stopped.json";
 const DIALECTS: [Dialect; 3] = [Dialect::Diffusers, Dialect::Kohya, Dialect::Peft];
-/// What a whole model is saved as.
-const MODEL: [&str; 8] = [
-    "model_index.json",
-    "unet",
+/// What shows that a folder has a whole model: the index of a pipeline, or Hallo's weights.
+const MODEL_MARKS: [&str; 2] = ["model_index.json", "net.pth"];
+/// What else such a model is saved as, beside a `unet`.
+const MODEL_PARTS: [&str; 12] = [
     "vae",
     "text_encoder",
     "text_encoder_2",
     "tokenizer",
     "tokenizer_2",
     "scheduler",
+    "reference_unet",
+    "denoising_unet",
+    "face_locator",
+    "imageproj",
+    "audioproj",
+    "wav2vec2",
 ];
 
 pub(super) struct Output {
@@ -92,7 +98,7 @@ impl Output {
     pub(super) fn make_room(&self, checkpoint: &Path, step: u64) -> Result<Option<PathBuf>, FileError> {
         let all = checkpoints(&self.root);
         let is_own = all.iter().any(|(_, own)| is_within(checkpoint, own));
-        let names = result_names(self.root.join(MODEL[0]).exists());
+        let names = result_names(MODEL_MARKS.iter().any(|mark| self.root.join(mark).exists()));
         let mut moved: Vec<_> = names.map(|name| self.root.join(name)).filter(|path| path.exists()).collect();
         if moved.iter().all(|result| self.is_copied_in(result, checkpoint)) {
             moved.clear();
@@ -154,15 +160,6 @@ impl Output {
     }
 }
 
-fn hash_of(path: &Path) -> io::Result<u128> {
-    let (mut file, mut hash) = (BufReader::new(File::open(path)?), Xxh3::new());
-    while !file.fill_buf()?.is_empty() {
-        hash.update(file.buffer());
-        file.consume(file.buffer().len());
-    }
-    Ok(hash.digest128())
-}
-
 /// Renames, and has the name survive a power cut where the system can.
 fn settle(from: &Path, to: &Path) -> Result<(), FileError> {
     let (parent, sync) =
@@ -183,10 +180,11 @@ fn checkpoints(root: &Path) -> Vec<(u64, PathBuf)> {
     found
 }
 
-/// What a result may be made of. Of a model, the index and the UNet always count.
+/// What a result may be made of. Of a model, the marks and the UNet always count.
 fn result_names(is_whole: bool) -> impl Iterator<Item = &'static str> {
-    let model = if is_whole { &MODEL[..] } else { &MODEL[..2] };
-    DIALECTS.map(Dialect::file_name).into_iter().chain(embeddings::FILES).chain(model.iter().copied())
+    let model =
+        MODEL_MARKS.into_iter().chain(["unet"]).chain(MODEL_PARTS.into_iter().filter(move |_| is_whole));
+    DIALECTS.map(Dialect::file_name).into_iter().chain(embeddings::FILES).chain(model)
 }
 
 /// The checkpoint that a run in `root` goes on from, if any.

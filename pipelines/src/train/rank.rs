@@ -1,23 +1,25 @@
 //! The steps of a fine-tune, on one of its ranks.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
 use burn::tensor::Device;
 use gradzoo_conformance::{Monitor, Recipe, Report, Status, Verdict};
-use gradzoo_models::StableDiffusion;
 use gradzoo_training::{
-    Collective, CollectiveError, Snapshot, Step, StepObserver, TrainError, Trainer, evaluate,
+    Collective, CollectiveError, Snapshot, Step, StepConfig, StepObserver, TrainError, Trainer, evaluate,
 };
 
 use super::learning::{LossWatch, Start};
 use super::logs::{Logs, ModuleNorms, Record};
 use super::output::{REPORT, STATE};
-use super::run::Run;
 use super::saving::{Occasion, Saver};
+use super::schedule::Schedule;
+use super::settings::Settings;
+use super::task::{ModelOf, Task};
+use super::validation::Gallery;
 use crate::error::refuse;
-use crate::{Ending, Event, Pipeline, PipelineError};
+use crate::{Ending, Event, FineTune, PipelineError};
 
 /// A run with more trainable values than this keeps no earlier state to go back to, which would take gigabytes.
 const MOST_KEPT_VALUES: usize = 20_000_000;
@@ -32,16 +34,25 @@ const NOT_TRAINING: u8 = 2;
 /// What the first rank tells the others while it validates, so that they do not time out.
 const BUSY: u8 = 3;
 
-pub(super) struct Rank<'a> {
-    run: &'a Run<'a>,
-    trainer: Trainer<StableDiffusion>,
+/// What all ranks of a run share.
+pub(super) struct Plan<'a, T> {
+    pub(super) tune: &'a FineTune,
+    pub(super) task: T,
+    pub(super) config: StepConfig,
+    pub(super) schedule: Schedule<'a>,
+    pub(super) settings: Settings,
+    pub(super) checkpoint: Option<PathBuf>,
+    pub(super) tell: &'a (dyn Fn(Event<'_>) + Sync),
+}
+
+pub(super) struct Rank<'a, T: Task> {
+    run: &'a Plan<'a, T>,
+    trainer: Trainer<ModelOf<T>>,
     /// A second connection, beside the trainer's.
     others: Box<dyn Collective>,
     device: Device,
-    /// Gives a model its VAE and tokenizers.
-    around: &'a dyn Fn(StableDiffusion) -> Pipeline,
     /// Only rank 0 has one.
-    saver: Option<Saver<'a>>,
+    saver: Option<Saver<'a, T>>,
     logs: Logs,
     losses: LossWatch,
     /// The monitor's latest report, if that let the run go on.
@@ -50,17 +61,16 @@ pub(super) struct Rank<'a> {
     last_good: Option<Snapshot>,
 }
 
-impl<'a> Rank<'a> {
+impl<'a, T: Task> Rank<'a, T> {
     pub(super) fn new(
-        run: &'a Run<'a>,
-        trainer: Trainer<StableDiffusion>,
+        run: &'a Plan<'a, T>,
+        trainer: Trainer<ModelOf<T>>,
         others: Box<dyn Collective>,
         device: Device,
-        saver: Option<Saver<'a>>,
-        around: &'a dyn Fn(StableDiffusion) -> Pipeline,
+        saver: Option<Saver<'a, T>>,
     ) -> Self {
         let (logs, losses) = (Logs::default(), LossWatch::default());
-        Self { run, trainer, others, device, around, saver, logs, losses, passed: None, last_good: None }
+        Self { run, trainer, others, device, saver, logs, losses, passed: None, last_good: None }
     }
 
     pub(super) fn run(
@@ -111,11 +121,8 @@ impl<'a> Rank<'a> {
     fn monitor(&mut self, recipe: &Recipe) -> Monitor {
         let taken = self.trainer.steps();
         self.trainer.set_learning_rate(self.run.schedule.highest_so_far(taken));
-        let monitor = Monitor::new(recipe.clone()).resuming(taken as usize, self.trainer.step_size());
-        match self.run.batches.longest_wait_of_a_token() {
-            Some(steps) => monitor.patience(steps),
-            None => monitor,
-        }
+        let monitor = Monitor::new(recipe.clone()).patience(self.run.task.patience());
+        monitor.resuming(taken as usize, self.trainer.step_size())
     }
 
     fn go_back(&mut self) {
@@ -267,9 +274,12 @@ impl<'a> Rank<'a> {
         observer: &mut dyn StepObserver,
     ) -> Result<(Step, Option<Report>), PipelineError> {
         let (run, step) = (self.run, self.trainer.steps());
-        let batches = run.batches.of_step(step, self.others.rank(), &self.device)?;
+        let (first, mut batches) = (step as usize * run.tune.accumulation, Vec::new());
+        for round in first..first + run.tune.accumulation {
+            batches.extend(run.task.of_round(round, self.others.rank(), &self.device)?);
+        }
         self.trainer.set_learning_rate(run.schedule.rate(step));
-        Ok(monitor.step_observed(&mut self.trainer, run.batches.prompter.family, &batches, observer)?)
+        Ok(monitor.step_observed(&mut self.trainer, run.task.family(), &batches, observer)?)
     }
 
     /// Writes down the latest step, after any validation that is due if the run `is_sound`.
@@ -293,19 +303,20 @@ impl<'a> Rank<'a> {
             while self.others.gather(vec![GO_ON])?[0] == [BUSY] {}
             return Ok(None);
         }
-        let pipeline = (self.around)(self.trainer.inference_model());
+        let model = self.trainer.inference_model();
         // A connection that is lost here fails the next call too.
         let mut beat = || drop(self.others.gather(vec![BUSY]));
-        let loss = validation.loss(&pipeline, &run.batches, &mut beat)?;
+        let losses = run.task.validation_losses(validation, &model, &self.device, &mut beat)?;
+        let loss = losses.iter().sum::<f64>() / losses.len() as f64;
         (run.tell)(Event::Validated { done, loss });
-        let show = |name: &str, frames: &_| self.logs.picture(done, name, frames);
         if done > 0 {
             let missing = |why: &dyn Display| {
                 (run.tell)(Event::Note(&format!("pictures of step {done} are missing: {why}")))
             };
-            match validation.draw(&pipeline, run.tune, done, &mut beat, show) {
-                Ok(true) => {}
-                Ok(false) => missing(&"the run was interrupted"),
+            let mut gallery = Gallery::new(run.tune, &mut self.logs, done, &mut beat);
+            match run.task.draw(validation, model, &self.device, &mut gallery) {
+                Ok(()) if gallery.is_cut_short => missing(&"the run was interrupted"),
+                Ok(()) => {}
                 Err(error) => missing(&error),
             }
         }
@@ -316,10 +327,9 @@ impl<'a> Rank<'a> {
     /// No step has had the loss of the final weights. Every rank takes it on the first batch.
     fn check_last_update(&mut self) -> Result<(), PipelineError> {
         let (run, model) = (self.run, self.trainer.inference_model());
-        let batch = run.batches.of_round(0, 0, &self.device)?.swap_remove(0);
-        let loss =
-            evaluate(run.batches.prompter.family, &model, &batch, run.config.rng(0, 0, 0), &self.device)?;
-        let loss = loss.into_scalar::<f64>() / batch.factor;
+        let batch = run.task.of_round(0, 0, &self.device)?.swap_remove(0);
+        let loss = evaluate(run.task.family(), &model, &batch, run.config.rng(0, 0, 0), &self.device)?;
+        let loss = loss.into_scalar::<f64>() / T::loss_factor(&batch);
         if !loss.is_finite() {
             return Err(TrainError::NonFiniteLoss(loss).into());
         }

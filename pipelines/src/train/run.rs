@@ -1,42 +1,40 @@
 //! A fine-tune that is ready to begin, and the start of its ranks.
 
-use std::path::PathBuf;
-
-use burn::tensor::Device;
+use gradzoo_conformance::Recipe;
 use gradzoo_training::threads::{joined, on_threads};
 use gradzoo_training::{StepConfig, TrainError, Trainer};
 
-use super::batches::Batches;
-use super::output::Output;
-use super::rank::Rank;
+use super::outset::Outset;
+use super::rank::{Plan, Rank};
 use super::saving::Saver;
 use super::schedule::Schedule;
-use super::selection::Prepared;
 use super::settings::Settings;
-use crate::{Ending, Event, FineTune, Pipeline, PipelineError};
+use super::task::{ModelOf, Task};
+use crate::{Ending, Event, FineTune, PipelineError};
 
-pub(super) struct Run<'a> {
+pub(super) struct Run<'a, T> {
     pub(super) tune: &'a FineTune,
-    pub(super) batches: Batches<'a>,
+    pub(super) task: T,
+    pub(super) recipe: Recipe,
+    /// Whether the result is a whole model, and not only adapters or a token.
+    pub(super) is_whole: bool,
     pub(super) config: StepConfig,
     pub(super) schedule: Schedule<'a>,
     pub(super) settings: Settings,
-    pub(super) checkpoint: Option<PathBuf>,
     pub(super) tell: &'a (dyn Fn(Event<'_>) + Sync),
 }
 
-impl Run<'_> {
-    /// Only the first process has an `output`.
-    pub(super) fn go(
-        self,
-        Prepared { pipeline, recipe, is_whole }: Prepared,
-        devices: &[Device],
-        output: Option<Output>,
-    ) -> Result<Ending, PipelineError> {
+impl<T: Task> Run<'_, T> {
+    pub(super) fn go(self, model: ModelOf<T>, outset: Outset) -> Result<Ending, PipelineError> {
+        let Self { tune, task, recipe, is_whole, config, schedule, settings, tell } = self;
+        let Outset { devices, ranks, output, checkpoint, .. } = outset;
+        if let Some(checkpoint) = &checkpoint {
+            settings.check(checkpoint)?;
+        }
+        let plan = Plan { tune, task, config, schedule, settings, checkpoint, tell };
         let mut saver =
-            output.map(|output| Saver::new(self.tune, &self.settings, output, &pipeline, is_whole));
-        let Pipeline { model, vae, has_zero_negative, .. } = pipeline;
-        let connect = || self.tune.transport.connect(self.batches.ranks, devices);
+            output.map(|output| Saver::new(tune, &plan.task, &plan.settings, output, &model, is_whole));
+        let connect = || tune.transport.connect(ranks, &devices);
         let lines = connect()?.into_iter().zip(connect()?).zip(connect()?);
         let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone(), saver.take())));
         drop(model);
@@ -44,12 +42,9 @@ impl Run<'_> {
         let ended = on_threads("rank", starts, |(lines, model, saver)| {
             let (((device, trainers), (_, others)), (_, monitors)) = lines;
             let device = device.without_autodiff().autodiff();
-            let trainer = Trainer::distributed(&model, &device, self.config.clone(), trainers)?;
+            let trainer = Trainer::distributed(&model, &device, plan.config.clone(), trainers)?;
             drop(model);
-            let around = |model| {
-                Pipeline::of(model, vae.clone(), self.batches.prompter.clone(), &device, has_zero_negative)
-            };
-            Rank::new(&self, trainer, others, device.clone(), saver, &around).run(&recipe, monitors)
+            Rank::new(&plan, trainer, others, device, saver).run(&recipe, monitors)
         });
         let mut results = Vec::from_iter(ended.into_iter().map(joined));
         // A rank that only lost another, or only heard of a finding, is not the cause.

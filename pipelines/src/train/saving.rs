@@ -4,50 +4,16 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use burn::tensor::Device;
 use gradzoo_conformance::Report;
 use gradzoo_lora::Dialect;
-use gradzoo_models::{StableDiffusion, Vae};
 use gradzoo_ops::{AnyTensor, Precision, params};
 use gradzoo_training::Trainer;
 
 use super::output::{Output, REPORT, STATE};
 use super::settings::Settings;
+use super::task::{ModelOf, Task};
 use super::{FineTune, learning};
-use crate::prompter::Prompter;
-use crate::{Pipeline, PipelineError, embeddings};
-
-/// What a whole model needs beside the weights that have trained.
-struct Surroundings {
-    vae: Vae,
-    prompter: Prompter,
-    device: Device,
-    has_zero_negative: Option<bool>,
-    /// Mixed precision rounds the frozen weights, and they are to be saved as they were.
-    frozen: HashMap<String, AnyTensor>,
-}
-
-impl Surroundings {
-    fn of(pipeline: &Pipeline, precision: Precision) -> Self {
-        let is_rounded = |value: &AnyTensor| precision != Precision::F32 && !value.is_trainable();
-        Self {
-            vae: pipeline.vae.clone(),
-            prompter: pipeline.prompter.clone(),
-            device: pipeline.device.clone(),
-            has_zero_negative: pipeline.has_zero_negative,
-            frozen: params::values(&pipeline.model)
-                .into_iter()
-                .filter(|(_, value)| is_rounded(value))
-                .collect(),
-        }
-    }
-
-    fn around(&self, model: &StableDiffusion) -> Result<Pipeline, PipelineError> {
-        let unrounded = params::map(model.clone(), |name, _| self.frozen.get(name).cloned());
-        let model = gradzoo_lora::merge(unrounded)?.merge_added_tokens();
-        Ok(Pipeline::of(model, self.vae.clone(), self.prompter.clone(), &self.device, self.has_zero_negative))
-    }
-}
+use crate::PipelineError;
 
 /// Why a checkpoint is written.
 #[derive(Clone, Copy)]
@@ -60,13 +26,14 @@ pub(super) enum Occasion<'a> {
 }
 
 /// Only the first rank has one.
-pub(super) struct Saver<'a> {
+pub(super) struct Saver<'a, T> {
     tune: &'a FineTune,
+    task: &'a T,
     settings: &'a Settings,
     output: Output,
-    /// Only if the result has a whole model.
-    surroundings: Option<Surroundings>,
-    /// Whether that is all of it, without files of adapters or of a token.
+    /// Mixed precision rounds the frozen weights, and a whole model is to have them as they were.
+    unrounded: HashMap<String, AnyTensor>,
+    /// Whether the result is a whole model, without files of adapters or of a token.
     is_whole: bool,
     /// Of the last checkpoint.
     saved_step: u64,
@@ -75,21 +42,25 @@ pub(super) struct Saver<'a> {
     timed: Option<PathBuf>,
 }
 
-impl<'a> Saver<'a> {
+impl<'a, T: Task> Saver<'a, T> {
     pub(super) fn new(
         tune: &'a FineTune,
+        task: &'a T,
         settings: &'a Settings,
         output: Output,
-        pipeline: &Pipeline,
+        model: &ModelOf<T>,
         is_whole: bool,
     ) -> Self {
-        let surroundings =
-            (is_whole || tune.saves_pipeline).then(|| Surroundings::of(pipeline, tune.precision));
+        let mut unrounded = HashMap::new();
+        if tune.precision != Precision::F32 && (is_whole || tune.saves_pipeline) {
+            unrounded.extend(params::values(model).into_iter().filter(|(_, value)| !value.is_trainable()));
+        }
         Self {
             tune,
+            task,
             settings,
             output,
-            surroundings,
+            unrounded,
             is_whole,
             saved_step: 0,
             saved_at: Instant::now(),
@@ -114,7 +85,7 @@ impl<'a> Saver<'a> {
     /// Writes nothing if this step has a checkpoint, or if a weight is not finite.
     pub(super) fn checkpoint(
         &mut self,
-        trainer: &Trainer<StableDiffusion>,
+        trainer: &Trainer<ModelOf<T>>,
         occasion: Occasion<'_>,
     ) -> Result<Option<PathBuf>, PipelineError> {
         // A run that fails may have gone back behind its last checkpoint.
@@ -152,35 +123,32 @@ impl<'a> Saver<'a> {
     }
 
     /// An earlier result in another dialect is written anew, so that none is stale.
-    pub(super) fn result(&self, model: &StableDiffusion) -> Result<(), PipelineError> {
+    pub(super) fn result(&self, model: &ModelOf<T>) -> Result<(), PipelineError> {
         let mut dialects = self.tune.dialects.clone();
         dialects.extend(self.output.dialects().filter(|dialect| !self.tune.dialects.contains(dialect)));
         self.output.result(|folder| {
-            if let Some(surroundings) = self.surroundings.as_ref().filter(|_| !self.is_whole) {
-                surroundings.around(model)?.save(folder, Precision::F32)?;
+            if self.tune.saves_pipeline && !self.is_whole {
+                self.write_whole(model, folder)?;
             }
             self.write(model, &dialects, folder)
         })
     }
 
     /// The whole model, or else the adapters and the token, whichever there are.
-    fn write(
-        &self,
-        model: &StableDiffusion,
-        dialects: &[Dialect],
-        folder: &Path,
-    ) -> Result<(), PipelineError> {
-        if let Some(surroundings) = self.surroundings.as_ref().filter(|_| self.is_whole) {
-            return Ok(surroundings.around(model)?.save(folder, Precision::F32)?);
+    fn write(&self, model: &ModelOf<T>, dialects: &[Dialect], folder: &Path) -> Result<(), PipelineError> {
+        if self.is_whole {
+            return self.write_whole(model, folder);
         }
         if !gradzoo_lora::adapter_names(model).is_empty() {
             for dialect in dialects {
                 gradzoo_lora::save(model, &folder.join(dialect.file_name()), *dialect)?;
             }
         }
-        if let Some((token, _)) = &self.tune.selection.token {
-            embeddings::save(model, token, folder)?;
-        }
-        Ok(())
+        self.task.save_token(model, folder)
+    }
+
+    fn write_whole(&self, model: &ModelOf<T>, folder: &Path) -> Result<(), PipelineError> {
+        let unrounded = params::map(model.clone(), |name, _| self.unrounded.get(name).cloned());
+        self.task.save_whole(gradzoo_lora::merge(unrounded)?, folder)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use gradzoo_conformance::Recipe;
+use burn::module::Module;
+use gradzoo_conformance::{Exemption, Recipe};
 use gradzoo_families::{Family, TUNE_A_VIDEO, Targets, Trainable};
 use gradzoo_lora::Lora;
 use gradzoo_ops::Rng;
@@ -13,7 +14,7 @@ use crate::{Pipeline, PipelineError};
 
 const USUAL_RANK: usize = 4;
 
-/// What trains. If nothing is chosen, that is rank-4 adapters, or on a clip the set that Tune-A-Video trains.
+/// What trains. If nothing is chosen, that is rank-4 adapters, or the set that Tune-A-Video or Hallo trains.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Selection {
@@ -121,7 +122,7 @@ impl Selection {
             pipeline.model = pipeline.model.inflate(rng)?;
             pipeline.prompter.family = &TUNE_A_VIDEO;
         }
-        let mut trainable = self.trainable(&pipeline, is_clip)?;
+        let mut trainable = self.trainable(pipeline.prompter.family, &pipeline.model, is_clip)?;
         // The new temporal layers are in no file of the base model, so adapters alone would not do.
         let is_whole = !trainable.patterns.is_empty() || inflates;
         if let Some((token, words)) = &self.token {
@@ -135,17 +136,8 @@ impl Selection {
         }
 
         let exemptions = pipeline.prompter.family.exemptions(&pipeline.model);
-        if !trainable.can_learn(&pipeline.model, &exemptions)? {
-            let expected = "a weight that the loss depends on";
-            return Err(TrainError::setting("--train", expected, "only ones that cannot change it").into());
-        }
-        let recipe = trainable.recipe(&pipeline.model, exemptions)?;
-        let mut techniques = recipe.preparation();
-        if checkpoints {
-            techniques = techniques.checkpoint(["*"]);
-        }
-        pipeline.model = techniques.apply(pipeline.model, rng)?;
-        Ok(Prepared { pipeline, recipe, is_whole })
+        let (model, recipe) = prepare(pipeline.model, &trainable, exemptions, checkpoints, rng)?;
+        Ok(Prepared { pipeline: Pipeline { model, ..pipeline }, recipe, is_whole })
     }
 
     /// Whether an option is about new adapters.
@@ -173,7 +165,7 @@ impl Selection {
         self.asks_for_adapters() || (self.is_default() && !is_clip)
     }
 
-    fn validate(&self, is_clip: bool) -> Result<(), PipelineError> {
+    pub(super) fn validate(&self, is_clip: bool) -> Result<(), PipelineError> {
         let is_by_component = self.has_new_adapters(is_clip) || self.full;
         if is_by_component && !self.unet && !self.text_encoders {
             return refuse("freeze_unet", "--train_text_encoder beside it", "nothing left to train");
@@ -202,9 +194,13 @@ impl Selection {
         Ok(())
     }
 
-    /// All that trains but a new token.
-    fn trainable(&self, pipeline: &Pipeline, is_clip: bool) -> Result<Trainable, PipelineError> {
-        let family = pipeline.prompter.family;
+    /// All that trains but a new token. If nothing is chosen for a run on video, that is the family's own set.
+    pub(super) fn trainable<F: Family>(
+        &self,
+        family: &F,
+        model: &F::Model,
+        is_clip: bool,
+    ) -> Result<Trainable, PipelineError> {
         let mut trainable = Trainable { adapters: Vec::new(), patterns: self.patterns.clone() };
         if let Some(path) = &self.adapters {
             trainable.adapters.push(Lora::from_path(path)?);
@@ -212,7 +208,7 @@ impl Selection {
         if is_clip && self.is_default() {
             trainable.patterns.extend(family.trainable().iter().map(|&pattern| pattern.to_owned()));
         }
-        for (index, targets) in family.lora_targets(&pipeline.model).iter().enumerate() {
+        for (index, targets) in family.lora_targets(model).iter().enumerate() {
             let (is_chosen, layers) = if index == 0 {
                 (self.unet, &self.unet_layers)
             } else {
@@ -223,6 +219,9 @@ impl Selection {
             } else if is_chosen && self.has_new_adapters(is_clip) {
                 trainable.adapters.push(self.new_adapters(targets, layers));
             }
+        }
+        if self.full || !trainable.adapters.is_empty() {
+            trainable.patterns.extend(family.beside_adapters().iter().map(|&pattern| pattern.to_owned()));
         }
         if self.dora {
             trainable.adapters = trainable.adapters.into_iter().map(Lora::dora).collect();
@@ -236,4 +235,24 @@ impl Selection {
         let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).gaussian().within(usual.component);
         if layers.is_empty() { lora.targets(usual.layers.iter().copied()) } else { lora.targets(layers) }
     }
+}
+
+/// Gives the `model` its adapters, its trainable set and any `checkpoints`, and returns it with its recipe.
+pub(super) fn prepare<M: Module>(
+    model: M,
+    trainable: &Trainable,
+    exemptions: Vec<Exemption>,
+    checkpoints: bool,
+    rng: &Rng,
+) -> Result<(M, Recipe), PipelineError> {
+    if !trainable.can_learn(&model, &exemptions)? {
+        let expected = "a weight that the loss depends on";
+        return Err(TrainError::setting("--train", expected, "only ones that cannot change it").into());
+    }
+    let recipe = trainable.recipe(&model, exemptions)?;
+    let mut techniques = recipe.preparation();
+    if checkpoints {
+        techniques = techniques.checkpoint(["*"]);
+    }
+    Ok((techniques.apply(model, rng)?, recipe))
 }

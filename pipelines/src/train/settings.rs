@@ -5,14 +5,15 @@ use std::fmt::Debug;
 use std::path::Path;
 use std::str::FromStr;
 
+use burn::module::Module;
+use gradzoo_models::Vae;
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
 use gradzoo_ops::{AnyTensor, params};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::batches::Batches;
-use crate::data::Catalogue;
-use crate::{Decay, FineTune, Interpolation, Pipeline, PipelineError, Size};
+use super::optimizing::Optimizing;
+use crate::{Decay, FineTune, Interpolation, Size};
 
 const FILE: &str = "run.json";
 const VERSION: u64 = 3;
@@ -39,13 +40,18 @@ pub(super) struct Settings {
 
 /// What a run has worked out from its options.
 pub(super) struct Derived<'a> {
-    pub(super) learning_rate: f64,
-    /// That of the text encoders, if it is another.
-    pub(super) text_encoder_rate: Option<f64>,
+    pub(super) optimizing: &'a Optimizing,
     pub(super) size: Size,
-    pub(super) batches: &'a Batches<'a>,
-    /// From [`hash_of_tokens`].
-    pub(super) tokens: u128,
+    pub(super) ranks: usize,
+    /// Its hash, and the samples in a pass.
+    pub(super) data: (u64, usize),
+    pub(super) predicts_velocity: bool,
+    /// The model's, by component.
+    pub(super) configs: Vec<(&'static str, &'a Map<String, Value>)>,
+    /// The hash of the captions' ids, if the model takes any.
+    pub(super) tokens: Option<u128>,
+    /// The settings that only this kind of run has.
+    pub(super) further: Vec<(&'static str, String)>,
     /// Whether it is [migrated](super::migration).
     pub(super) is_early: bool,
 }
@@ -82,10 +88,9 @@ fn part(run: &JsonFile, key: &str) -> Result<JsonFile, FileError> {
 }
 
 impl Settings {
-    pub(super) fn of(tune: &FineTune, pipeline: &Pipeline, derived: &Derived<'_>) -> Self {
+    pub(super) fn of(tune: &FineTune, model: &impl Module, vae: &Vae, derived: Derived<'_>) -> Self {
         let (mut frozen, mut first_values, mut trained) = (Xxh3::new(), Xxh3::new(), Xxh3::new());
-        for (name, value) in params::values(&pipeline.model).into_iter().chain(params::values(&pipeline.vae))
-        {
+        for (name, value) in params::values(model).into_iter().chain(params::values(vae)) {
             if value.is_trainable() {
                 trained.update(format!("{name}{:?}", value.shape()).as_bytes());
             } else {
@@ -96,21 +101,20 @@ impl Settings {
         }
         let FineTune { data, selection, .. } = tune;
         let ([beta1, beta2], epsilon, decay) = tune.optimizer.settings();
-        let prediction =
-            if pipeline.model.schedule().predicts_velocity() { "v_prediction" } else { "epsilon" };
+        let prediction = if derived.predicts_velocity { "v_prediction" } else { "epsilon" };
         let options = [
             (FROZEN, format!("{:x}", frozen.digest())),
             ("trainable set", format!("{:x}", trained.digest())),
-            ("pictures and captions", format!("{:x}", derived.batches.subjects.digest)),
-            (PASS, derived.batches.subjects.len().to_string()),
+            ("pictures and captions", format!("{:x}", derived.data.0)),
+            (PASS, derived.data.1.to_string()),
             ("lora_alpha", selection.alpha.map(|alpha| alpha.to_string()).unwrap_or_default()),
             ("prediction_type", prediction.to_owned()),
             ("seed", tune.seed.to_string()),
-            ("ranks", derived.batches.ranks.to_string()),
+            ("ranks", derived.ranks.to_string()),
             ("resolution", derived.size.to_string()),
             ("train_batch_size", tune.batch_size.to_string()),
             ("gradient_accumulation_steps", tune.accumulation.to_string()),
-            ("learning_rate", derived.learning_rate.to_string()),
+            ("learning_rate", derived.optimizing.learning_rate.to_string()),
             ("lr_scheduler", format!("{:?}", tune.decay).to_lowercase()),
             ("lr_warmup_steps", tune.warm_up.to_string()),
             ("adam_beta1", beta1.to_string()),
@@ -122,12 +126,15 @@ impl Settings {
             ("center_crop", (data.center_crop || data.cache_latents).to_string()),
             ("random_flip", data.random_flip.to_string()),
         ];
-        let mut configs = configs_of(pipeline);
-        configs.insert("tokenizer: the captions' ids".to_owned(), format!("{:x}", derived.tokens));
+        let mut configs = texts_of(derived.configs.iter().copied().chain([("vae", vae.config().keys())]));
+        if let Some(tokens) = derived.tokens {
+            configs.insert("tokenizer: the captions' ids".to_owned(), format!("{tokens:x}"));
+        }
         Self {
             options: options
                 .into_iter()
-                .chain(later_options(tune, derived))
+                .chain(later_options(tune, &derived))
+                .chain(derived.further)
                 .map(|(key, value)| (key.to_owned(), value))
                 .collect(),
             configs,
@@ -182,20 +189,16 @@ fn later_options(tune: &FineTune, derived: &Derived<'_>) -> Vec<(&'static str, S
     add("use_ema", tune.ema, &true);
     let split = tune.validation.as_ref().map_or(0.0, |validation| validation.split);
     add("validation_split", split > 0.0, &split);
-    add("buckets", data.buckets.is_some(), &derived.batches.subjects.hash_of_sizes());
 
     let numbers = [
         ("snr_gamma", tune.loss.snr_gamma),
-        ("text_encoder_lr", derived.text_encoder_rate),
+        ("text_encoder_lr", derived.optimizing.text_encoder_rate),
         ("adam_weight_decay_text_encoder", tune.text_encoder_decay.map(f64::from)),
         ("prior_loss_weight", tune.prior.as_ref().map(|prior| prior.weight)),
     ];
     options.extend(numbers.into_iter().filter_map(|(key, value)| Some((key, value?.to_string()))));
     if let Some(prodigy) = tune.prodigy {
         options.push(("prodigy", format!("{:?}", prodigy.settings())));
-    }
-    if let Some(class) = &derived.batches.class {
-        options.push(("class pictures and prompt", format!("{:x}", class.digest)));
     }
     options
 }
@@ -210,11 +213,9 @@ fn compare(saved: &JsonFile, own: &Texts) -> Result<(), FileError> {
     Ok(())
 }
 
-fn configs_of(pipeline: &Pipeline) -> Texts {
+fn texts_of<'a>(configs: impl Iterator<Item = (&'static str, &'a Map<String, Value>)>) -> Texts {
     let mut texts = Texts::new();
-    for (component, keys) in
-        pipeline.model.configs().into_iter().chain([("vae", pipeline.vae.config().keys())])
-    {
+    for (component, keys) in configs {
         for (key, value) in
             keys.iter().filter(|(key, _)| !key.starts_with('_') && !PROVENANCE.contains(&key.as_str()))
         {
@@ -228,17 +229,4 @@ fn hash_of_first_values(value: &AnyTensor) -> u128 {
     let flat = value.without_autodiff().flatten();
     let count = flat.dims()[0].min(FIRST_VALUES);
     xxh3_128(flat.narrow(0, 0, count).into_data().as_bytes())
-}
-
-/// What the tokenizers make of the captions.
-pub(super) fn hash_of_tokens(pipeline: &Pipeline, catalogue: &Catalogue) -> Result<u128, PipelineError> {
-    let mut hash = Xxh3::new();
-    for caption in &catalogue.captions {
-        for tokenizer in &pipeline.prompter.tokenizers {
-            hash.update(
-                format!("{:?}", tokenizer.encode(&caption.joined(), pipeline.prompter.positions)?).as_bytes(),
-            );
-        }
-    }
-    Ok(hash.digest128())
 }

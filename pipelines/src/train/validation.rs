@@ -3,19 +3,17 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use gradzoo_families::PromptedClips;
-use gradzoo_ops::Rng;
 use gradzoo_ops::files::FileError;
 
 use super::FineTune;
-use super::batches::Batches;
+use super::logs::Logs;
 use super::schedule::Schedule;
 use crate::error::{refuse, within};
 use crate::{Data, Frames, Method, Pipeline, PipelineError, Sampling};
 
 const FOLDER: &str = "validation";
 /// That of diffusers' DreamBooth scripts.
-const SAMPLER_STEPS: usize = 25;
+pub(super) const SAMPLER_STEPS: usize = 25;
 /// Each sample is noised to these shares of the timesteps.
 const NOISE_LEVELS: [f64; 4] = [0.2, 0.4, 0.6, 0.8];
 const USUAL_SAMPLES: usize = 4;
@@ -26,7 +24,7 @@ const USUAL_SAMPLES: usize = 4;
 pub struct Validation {
     /// What the pictures show. Without any there is only the loss.
     pub prompts: Vec<String>,
-    /// How many each prompt gets. The default is 4.
+    /// How many each prompt gets. The default is 4. Tune-A-Video makes one edit for each, and Hallo this many clips.
     pub pictures: usize,
     /// Their sampler. The default is the model's own.
     pub method: Option<Method>,
@@ -70,6 +68,13 @@ impl Validation {
         within("num_validation_images", self.pictures, 0..=1000)?;
         within("max_validation_steps", self.samples.unwrap_or(1), 1..=1_000_000)?;
         within("validation_split", self.split, 0.0..=1.0)?;
+        if let Some(method) = self.method.filter(|&method| data.is_clip && method != Method::Ddim) {
+            return refuse(
+                "validation_scheduler",
+                "DDIM, which alone undoes an inversion",
+                format!("{method:?}"),
+            );
+        }
         if data.is_clip && self.split > 0.0 {
             return refuse("validation_split", "pictures", "one clip");
         }
@@ -82,7 +87,10 @@ impl Validation {
         for prompt in &self.prompts {
             let sampling = self.sampling(pipeline, prompt);
             pipeline.sampler(&sampling)?;
-            pipeline.size("validation_prompt", None, 0.1)?;
+            // An edit has the size of its clip.
+            if !pipeline.prompter.family.is_video() {
+                pipeline.size("validation_prompt", None, 0.1)?;
+            }
             notes.extend(
                 pipeline.notes_on(&sampling)?.into_iter().map(|note| format!("in validation, {note}")),
             );
@@ -101,66 +109,59 @@ impl Validation {
         done == 0 || done == schedule.steps || is_at_interval
     }
 
-    /// The plain loss, always of the same samples, timesteps and noise. It calls `beat` after each forward pass.
-    pub(super) fn loss(
-        &self,
-        pipeline: &Pipeline,
-        batches: &Batches<'_>,
-        beat: &mut dyn FnMut(),
-    ) -> Result<f64, PipelineError> {
-        let most = self.samples.unwrap_or(if self.split > 0.0 { usize::MAX } else { USUAL_SAMPLES });
-        let (model, mut rng) = (&pipeline.model, Rng::new(batches.tune.seed).fork("validation"));
-        let (timesteps, mut losses) = (pipeline.prompter.family.timesteps(model) as f64, Vec::new());
-        for sample in batches.subjects.fixed_samples(most) {
-            let PromptedClips { latents, prompt, options, .. } =
-                batches.stack(vec![sample?], &pipeline.device)?;
-            for level in NOISE_LEVELS {
-                let loss = model.video_loss_at(
-                    latents.clone(),
-                    &[(level * timesteps) as usize],
-                    &prompt,
-                    options,
-                    &mut rng,
-                )?;
-                losses.push(loss.into_scalar::<f64>());
-                beat();
-            }
-        }
-        Ok(losses.iter().sum::<f64>() / losses.len() as f64)
+    /// How many samples the loss takes at most.
+    pub(super) fn most_samples(&self) -> usize {
+        self.samples.unwrap_or(if self.split > 0.0 { usize::MAX } else { USUAL_SAMPLES })
     }
 
-    /// Draws the pictures after `done` steps, saves them, and gives each to `show` with its name.
-    ///
-    /// It returns whether it has drawn all, since an interrupt does not wait for that.
-    pub(super) fn draw(
-        &self,
-        pipeline: &Pipeline,
-        tune: &FineTune,
-        done: u64,
-        beat: &mut dyn FnMut(),
-        mut show: impl FnMut(&str, &Frames),
-    ) -> Result<bool, PipelineError> {
-        let folder = tune.output.join(FOLDER);
-        let ending = if pipeline.prompter.family.is_video() { "gif" } else { "png" };
-        for (number, prompt) in (1..).zip(&self.prompts) {
-            fs::create_dir_all(&folder).map_err(|source| FileError::write(&folder, source))?;
-            for index in 0..self.pictures as u64 {
-                if tune.interrupt.load(Ordering::Relaxed) {
-                    return Ok(false);
-                }
-                let sampling =
-                    Sampling { seed: tune.seed.wrapping_add(index), ..self.sampling(pipeline, prompt) };
-                let (frames, name) =
-                    (pipeline.sample(&sampling, |_| beat())?, format!("prompt-{number}-{}", index + 1));
-                frames.save(&folder.join(format!("step-{done:06}-{name}.{ending}")))?;
-                show(&name, &frames);
-            }
-        }
-        Ok(true)
+    /// Those at which the loss takes each sample, out of `all`.
+    pub(super) fn timesteps(all: usize) -> [usize; 4] {
+        NOISE_LEVELS.map(|level| (level * all as f64) as usize)
     }
 
-    fn sampling(&self, pipeline: &Pipeline, prompt: &str) -> Sampling {
-        let usual = pipeline.usual_sampling(prompt);
-        Sampling { steps: SAMPLER_STEPS, method: self.method.or(usual.method), ..usual }
+    pub(super) fn sampling(&self, pipeline: &Pipeline, prompt: &str) -> Sampling {
+        let mut sampling = pipeline.usual_sampling(prompt);
+        (sampling.steps, sampling.method) = (SAMPLER_STEPS, self.method.or(sampling.method));
+        sampling
+    }
+}
+
+/// Where the samples after one step go.
+pub(super) struct Gallery<'a> {
+    tune: &'a FineTune,
+    logs: &'a mut Logs,
+    done: u64,
+    beat: &'a mut dyn FnMut(),
+    /// Whether some are missing, since an interrupt does not wait for them.
+    pub(super) is_cut_short: bool,
+}
+
+impl<'a> Gallery<'a> {
+    pub(super) fn new(tune: &'a FineTune, logs: &'a mut Logs, done: u64, beat: &'a mut dyn FnMut()) -> Self {
+        Self { tune, logs, done, beat, is_cut_short: false }
+    }
+
+    /// Tells the other ranks that this one is still at work.
+    pub(super) fn beat(&mut self) {
+        (self.beat)();
+    }
+
+    /// Ask it before each sample.
+    pub(super) fn is_interrupted(&mut self) -> bool {
+        self.is_cut_short = self.tune.interrupt.load(Ordering::Relaxed);
+        self.is_cut_short
+    }
+
+    /// Saves a picture, or a clip with this `rate` of frames, and logs it.
+    pub(super) fn add(&mut self, name: &str, frames: &Frames, rate: Option<u32>) -> Result<(), FileError> {
+        let folder = self.tune.output.join(FOLDER);
+        fs::create_dir_all(&folder).map_err(|source| FileError::write(&folder, source))?;
+        let path = folder.join(format!("step-{:06}-{name}", self.done));
+        match rate {
+            Some(rate) => frames.save_at(&path.with_extension("gif"), rate)?,
+            None => frames.save(&path.with_extension("png"))?,
+        }
+        self.logs.picture(self.done, name, frames);
+        Ok(())
     }
 }

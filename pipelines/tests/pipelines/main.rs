@@ -1,11 +1,15 @@
 //! Fine-tuning and sampling on the tiny pipelines in `fixtures/pipelines`.
 
+mod animation;
+mod clips;
 mod corruption;
 mod data;
 mod endings;
 mod files;
 mod foreign;
 mod logs;
+mod sounds;
+mod talks;
 mod techniques;
 mod training;
 
@@ -23,6 +27,33 @@ use tempfile::TempDir;
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/pipelines").join(name)
+}
+
+/// The tiny Hallo, with a VAE and a wav2vec2 that fit it.
+fn hallo() -> ModelSource {
+    let mut source = ModelSource::new(fixture("../hallo"));
+    (source.vae, source.wav2vec) = (Some(fixture("../videos/vae")), Some(fixture("../wav2vec2/wav2vec2")));
+    source
+}
+
+/// A WAV whose `format` is 1 for integers or 3 for floats, with these samples already encoded.
+fn wav(format: u16, channels: u16, rate: u32, bits: u16, data: &[u8]) -> Vec<u8> {
+    let chunk = |name: &[u8], body: &[u8]| [name, &(body.len() as u32).to_le_bytes(), body].concat();
+    let (shorts, block) = (|a: u16, b: u16| u32::from(a) | u32::from(b) << 16, channels * bits / 8);
+    let header =
+        [shorts(format, channels), rate, rate * u32::from(block), shorts(block, bits)].map(u32::to_le_bytes);
+    chunk(b"RIFF", &[b"WAVE".to_vec(), chunk(b"fmt ", &header.concat()), chunk(b"data", data)].concat())
+}
+
+/// One channel of floats at 16 kHz.
+fn plain_wav(samples: impl Iterator<Item = f32>) -> Vec<u8> {
+    wav(3, 1, 16_000, 32, &Vec::from_iter(samples.flat_map(f32::to_le_bytes)))
+}
+
+/// Runs the program with these arguments, and then the `output`. The tests that need it are ignored, and CI runs them.
+fn ffmpeg(arguments: &[&str], output: &Path) {
+    let mut command = std::process::Command::new("ffmpeg");
+    assert!(command.args(["-v", "error", "-y"]).args(arguments).arg(output).status().unwrap().success());
 }
 
 fn device() -> Device {

@@ -3,21 +3,27 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use gradzoo_pipelines::{Buckets, Data, Interpolation, Property, Size};
+use gradzoo_pipelines::{Buckets, Data, Drops, Interpolation, Property, Size};
 
 use super::script::Defaults;
 
 #[derive(Args)]
 #[command(rename_all = "snake_case", next_help_heading = "Data")]
 pub(super) struct DataOptions {
-    /// A folder of pictures, with a .txt caption beside each unless there is one prompt
-    #[arg(long, visible_aliases = ["instance_data_dir", "data"], value_name = "DIR", required_unless_present_any = ["video", "dataset_name"])]
+    /// A folder of pictures, with a .txt caption beside each unless there is one prompt; for Hallo, a prepared set or its JSON list
+    #[arg(long, visible_aliases = ["instance_data_dir", "data", "train_meta_paths"], value_name = "DIR", required_unless_present_any = ["video", "dataset_name"])]
     train_data_dir: Option<PathBuf>,
     /// The same, for a data set that has been saved as an image folder
     #[arg(long, value_name = "DIR", value_parser = local_folder, conflicts_with_all = ["train_data_dir", "video"])]
     dataset_name: Option<PathBuf>,
-    /// A folder of frames or a GIF, for Tune-A-Video
-    #[arg(long, value_name = "PATH", conflicts_with = "train_data_dir", requires = "instance_prompt")]
+    /// An mp4, a GIF or a folder of frames, for Tune-A-Video
+    #[arg(
+        long,
+        alias = "video_path",
+        value_name = "PATH",
+        conflicts_with = "train_data_dir",
+        requires = "instance_prompt"
+    )]
     video: Option<PathBuf>,
     /// One prompt for all
     #[arg(long, visible_alias = "prompt", value_name = "TEXT")]
@@ -64,10 +70,10 @@ pub(super) struct DataOptions {
     /// Its spacing [default: 64, or for a resolution below 512 an eighth of it]
     #[arg(long, value_name = "N", requires = "enable_bucket")]
     bucket_reso_steps: Option<usize>,
-    /// How pictures are scaled [default: lanczos]
+    /// How pictures are scaled [default: lanczos, or for Hallo bilinear]
     #[arg(long, value_name = "NAME")]
     image_interpolation_mode: Option<Filter>,
-    /// Cut pictures around their centre, and not at random
+    /// Cut pictures around their centre and not at random, or a clip and not stretch it
     #[arg(long)]
     center_crop: bool,
     /// Mirror half of them [default: for a token alone]
@@ -79,8 +85,8 @@ pub(super) struct DataOptions {
     /// Put each through the VAE only once, cut around its centre
     #[arg(long)]
     cache_latents: bool,
-    /// How many frames are used [default: all, up to 24]
-    #[arg(long, value_name = "N", requires = "video")]
+    /// How many frames are used [default: all of a clip, up to 24, or for Hallo 14 at a time]
+    #[arg(long, value_name = "N")]
     n_sample_frames: Option<usize>,
     /// The first of them, from 0
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -88,6 +94,18 @@ pub(super) struct DataOptions {
     /// The distance between them
     #[arg(long, value_name = "N", default_value_t = 1)]
     sample_frame_rate: usize,
+    /// For Hallo, the frames before a clip that it sees
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    n_motion_frames: usize,
+    /// For Hallo, the share of the micro-batches without the reference image
+    #[arg(long, value_name = "X", default_value_t = Drops::default().image)]
+    uncond_img_ratio: f64,
+    /// That without the sound
+    #[arg(long, value_name = "X", default_value_t = Drops::default().audio)]
+    uncond_audio_ratio: f64,
+    /// That with grey motion frames
+    #[arg(long, value_name = "X", default_value_t = Drops::default().motion)]
+    start_ratio: f64,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -134,6 +152,8 @@ impl DataOptions {
         data.random_flip = (self.random_flip || defaults.flips) && !self.no_random_flip;
         (data.frames, data.first_frame, data.frame_step) =
             (self.n_sample_frames, self.sample_start_idx, self.sample_frame_rate);
+        (data.drops.image, data.drops.audio) = (self.uncond_img_ratio, self.uncond_audio_ratio);
+        (data.drops.motion, data.motion_frames) = (self.start_ratio, self.n_motion_frames);
         data.cache_latents = self.cache_latents;
         data
     }

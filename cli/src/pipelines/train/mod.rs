@@ -93,10 +93,15 @@ impl Train {
     /// The run, and notes on the options that do not do what they seem to.
     pub(super) fn fine_tune(self) -> (FineTune, Vec<String>) {
         let mut selection = self.selection.selection();
-        let defaults =
-            self.script.unwrap_or(if selection.is_token_alone() { script::TOKEN } else { script::OURS });
+        let source = self.model.source();
+        let defaults = match self.script {
+            Some(own) => own,
+            None if source.is_hallo() => script::HALLO,
+            None if selection.is_token_alone() => script::TOKEN,
+            None => script::OURS,
+        };
         selection.full |= defaults.is_full && selection.is_default();
-        let mut tune = FineTune::new(self.model.source(), self.data.data(&defaults), self.output_dir);
+        let mut tune = FineTune::new(source, self.data.data(&defaults), self.output_dir);
         (tune.selection, tune.dialects, tune.ranks) = (selection, self.lora_format, self.ranks);
         if self.output_kohya_format && !tune.dialects.contains(&Dialect::Kohya) {
             tune.dialects.push(Dialect::Kohya);

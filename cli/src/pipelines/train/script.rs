@@ -45,6 +45,8 @@ pub(super) const OURS: Defaults = Defaults {
 };
 /// The same if a new token is all that trains.
 pub(super) const TOKEN: Defaults = Defaults { clip_norm: 0.0, repeats: 100, flips: true, ..OURS };
+/// The same for Hallo.
+pub(super) const HALLO: Defaults = Defaults { interpolation: Interpolation::Bilinear, ..OURS };
 
 const DREAMBOOTH: Defaults =
     Defaults { batch_size: 4, epochs: Some(1), interval: Interval::Epochs(50), ..OURS };

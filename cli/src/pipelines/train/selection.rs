@@ -8,7 +8,7 @@ use gradzoo_pipelines::Selection;
 #[derive(Args)]
 #[command(
     rename_all = "snake_case",
-    next_help_heading = "What trains (by default rank-4 adapters, or Tune-A-Video's own set)"
+    next_help_heading = "What trains (by default rank-4 adapters, or Tune-A-Video's or Hallo's own set)"
 )]
 pub(super) struct SelectionOptions {
     /// The rank of new adapters
