@@ -85,7 +85,8 @@ def compare(path: str) -> None:
             print(f"{ours:.2f} s against {theirs:.2f} s")
             ratios.append(ours / theirs)
         exact = layers(model.double(), sound.double())
-        errors = (load_file(found)["layers"] - exact).norm(dim=(0, 1, 3)) / exact.norm(dim=(0, 1, 3))
+        squares = [value.square().sum((0, 1, 3)) for value in [load_file(found)["layers"] - exact, exact]]
+        errors = (squares[0] / squares[1]).sqrt()
     print(f"{len(samples) / 16_000:.1f} s of sound; the median ratio is {statistics.median(ratios):.2f}")
     print("the relative error of each layer against f64:", " ".join(f"{error:.1e}" for error in errors))
     sys.exit(bool(errors.max() > 1e-4))

@@ -1,12 +1,11 @@
 //! Hallo's masks, from the rectangles around a face and its lips.
 //!
 //! The original stretches blurred bytes to their full range, which multiplies any rounding. So the scaling and the blur
-//! here round where OpenCV's do.
+//! here round where OpenCV's and Pillow's do.
 
 use std::fmt;
 use std::str::FromStr;
 
-use image::imageops::{self, FilterType};
 use image::{GrayImage, Luma};
 
 use crate::Size;
@@ -95,10 +94,28 @@ impl Masks {
     }
 }
 
-/// Pillow's bilinear scaling, which rounds to bytes between its two passes.
+/// Pillow's bilinear scaling. It rounds after each of its two passes, so any other would be up to two levels off.
 pub(super) fn scaled(mask: &GrayImage, size: Size) -> GrayImage {
-    let across = imageops::resize(mask, size.width as u32, mask.height(), FilterType::Triangle);
-    imageops::resize(&across, size.width as u32, size.height as u32, FilterType::Triangle)
+    let mix = |taps: &[(u32, u32)], value: &dyn Fn(u32) -> u8| {
+        let sum: u32 = taps.iter().map(|&(place, weight)| weight * u32::from(value(place))).sum();
+        Luma([((sum + (1 << 21)) >> 22).min(255) as u8])
+    };
+    let (across, down) = (triangles(mask.width(), size.width), triangles(mask.height(), size.height));
+    let half = GrayImage::from_fn(size.width as u32, mask.height(), |x, y| mix(&across[x as usize], &|x| mask[(x, y)][0]));
+    GrayImage::from_fn(size.width as u32, size.height as u32, |x, y| mix(&down[y as usize], &|y| half[(x, y)][0]))
+}
+
+/// For each of `new` pixels in a row, those of the `old` that it is made of, with weights of 22 bits.
+fn triangles(old: u32, new: usize) -> Vec<Vec<(u32, u32)>> {
+    let scale = f64::from(old) / new as f64;
+    let triangle = |pixel: usize| {
+        let (centre, reach) = ((pixel as f64 + 0.5) * scale, scale.max(1.0));
+        let places = (centre - reach + 0.5) as u32..old.min((centre + reach + 0.5) as u32);
+        let height = |place: u32| (1.0 - (f64::from(place) + 0.5 - centre).abs() / reach).max(0.0);
+        let total: f64 = places.clone().map(height).sum();
+        places.map(|place| (place, (height(place) / total * f64::from(1 << 22)).round() as u32)).collect()
+    };
+    (0..new).map(triangle).collect()
 }
 
 /// Each pixel is of the nearest four alone, with weights of 11 bits.
