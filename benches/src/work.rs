@@ -8,7 +8,7 @@ use gradzoo_conformance::{Adapters, BatchRequest, Lora};
 use gradzoo_families::{AnyFamily, BatchShape, Family, Preset, Targets, Trainable};
 use gradzoo_ops::{AnyTensor, Rng, devices, params};
 use gradzoo_training::threads::{joined, on_threads};
-use gradzoo_training::{StepConfig, TrainError, Trainer};
+use gradzoo_training::{StepConfig, TrainError, Trainer, stored_in};
 
 use crate::{StepBenchmark, Timing};
 
@@ -126,6 +126,6 @@ impl StepBenchmark {
             techniques = techniques.checkpoint(["*"]);
         }
         let config = StepConfig::new().learning_rate(1e-4).precision(self.precision);
-        Trainer::new(&techniques.apply(model, &Rng::new(0))?, device, config)
+        Trainer::new(&stored_in(techniques.apply(model, &Rng::new(0))?, self.precision), device, config)
     }
 }

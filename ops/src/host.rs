@@ -12,9 +12,10 @@ use burn::backend::{
     Autodiff, AutodiffBackend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
     Flex, TensorMetadata,
 };
-use burn::tensor::{DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
+use burn::tensor::{Bytes, DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
 
 use crate::AnyTensor;
+use crate::cpu::stored::{self, Stored};
 use crate::vjp::record;
 
 /// The values of a tensor on the CPU, in its own type and layout.
@@ -23,6 +24,9 @@ pub(crate) struct Host(FlexTensor);
 
 /// The same as f32 in row-major order. They are copied only if they were not that.
 pub(crate) struct Floats(FlexTensor);
+
+/// The same as f32 or as bf16, in row-major order.
+pub(crate) struct Weights(Host);
 
 impl Host {
     /// None on a GPU, in f64, and without elements.
@@ -36,8 +40,23 @@ impl Host {
     }
 
     pub(crate) fn new(values: Vec<f32>, shape: impl Into<Shape>, dtype: DType) -> Self {
+        let shape = shape.into();
+        if dtype == DType::BF16 {
+            let bytes = Bytes::from_elems(stored::narrow(&values));
+            return Self(FlexTensor::from_data(TensorData::from_bytes(bytes, shape, dtype)));
+        }
         let wide = FlexTensor::from_data(TensorData::new(values, shape));
         Self(if dtype == DType::F32 { wide } else { Flex::float_cast(wide, dtype.into()) })
+    }
+
+    /// For a kernel that widens bf16 as it goes.
+    pub(crate) fn weights(&self) -> Weights {
+        Weights(if self.bf16().is_some() { self.clone() } else { Self(self.floats().0) })
+    }
+
+    /// Its values if they are bf16, and lie in row-major order.
+    fn bf16(&self) -> Option<&[u16]> {
+        self.bytes().filter(|_| self.dtype() == DType::BF16).map(bytemuck::cast_slice)
     }
 
     pub(crate) fn floats(&self) -> Floats {
@@ -45,6 +64,9 @@ impl Host {
     }
 
     pub(crate) fn into_floats(self) -> Floats {
+        if let Some(values) = self.bf16() {
+            return Floats(Self::new(stored::widen(values), self.dims().to_vec(), DType::F32).0);
+        }
         let wide =
             if self.0.dtype() == DType::F32 { self.0 } else { Flex::float_cast(self.0, DType::F32.into()) };
         Floats(if wide.is_contiguous() { wide } else { wide.to_contiguous() })
@@ -67,6 +89,13 @@ impl Host {
     pub(crate) fn into_tensor<const D: usize>(self) -> Tensor<D> {
         let kind = DispatchTensorKind::Flex(BackendTensor::Float(self.0));
         Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
+    }
+}
+
+impl Weights {
+    pub(crate) fn stored(&self) -> Stored<'_> {
+        let wide = || Stored::F32(bytemuck::cast_slice(self.0.bytes().expect("they lie in row-major order")));
+        self.0.bf16().map_or_else(wide, Stored::Bf16)
     }
 }
 

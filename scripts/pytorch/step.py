@@ -19,6 +19,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", default=default)
     parser.add_argument("--latent", type=int, default=64)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
 
     with open(f"fixtures/manifests/{options.family}-unet.config.json") as file:
@@ -41,6 +43,10 @@ def main() -> None:
     for parameter in trained:
         parameter.data = parameter.data.float()
     optimizer = torch.optim.AdamW(trained, lr=1e-4)
+    if options.channels_last:
+        unet, noisy = unet.to(memory_format=torch.channels_last), noisy.to(memory_format=torch.channels_last)
+    if options.compile:
+        unet = torch.compile(unet)
 
     times = []
     for _ in range(WARM_UP + options.steps):

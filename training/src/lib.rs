@@ -65,5 +65,5 @@ pub use prodigy::Prodigy;
 pub use state::Snapshot;
 pub use techniques::Techniques;
 
-pub use trainer::{Step, Trainer};
+pub use trainer::{Step, Trainer, stored_in};
 pub use transport::{Connection, ThreadRank, Transport};

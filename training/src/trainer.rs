@@ -82,12 +82,7 @@ impl<M: Module> Trainer<M> {
         if !device.supports_dtype(precision.dtype()) {
             return Err(TrainError::setting("the precision", "one that the device computes in", precision));
         }
-        let mut model = params::replica(model, device);
-        if precision != Precision::F32 {
-            model = params::map(model, |_, value| {
-                in_dtype(value, if value.is_trainable() { DType::F32 } else { precision.dtype() })
-            });
-        }
+        let model = stored_in(params::replica(model, device), precision);
         sync::compare_models(ranks.as_mut(), &model, precision)?;
         check_trainable(&model)?;
         let (buffers, treatments) = (params::buffer_names(&model), treatments(&config, &model)?);
@@ -274,6 +269,19 @@ impl<M> std::fmt::Debug for Trainer<M> {
             .field("steps", &self.steps)
             .finish_non_exhaustive()
     }
+}
+
+/// The `model` as a trainer keeps it: in mixed precision its frozen weights are rounded, and the rest are f32.
+///
+/// Each weight is freed as it is rounded, unless a clone of the model holds it. So calling this before the trainer is
+/// made, which would round a copy, saves the memory of the unrounded model.
+pub fn stored_in<M: Module>(model: M, precision: Precision) -> M {
+    if precision == Precision::F32 {
+        return model;
+    }
+    params::map(model, |_, value| {
+        in_dtype(value, if value.is_trainable() { DType::F32 } else { precision.dtype() })
+    })
 }
 
 /// A new leaf or constant in this type, unless `value` has it already.

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::matrix::{Matrix, PANEL, Panels};
 use super::product::{Left, Right, add_product};
+use super::stored::Stored;
 use super::winograd::Winograd;
 use super::{spread, sums};
 
@@ -27,7 +28,7 @@ impl Conv {
         [0, 1].map(|axis| (self.padded_size()[axis] - self.kernel[axis]) / self.stride[axis] + 1)
     }
 
-    pub(crate) fn forward(&self, x: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+    pub(crate) fn forward(&self, x: &[f32], weight: Stored<'_>, bias: Option<&[f32]>) -> Vec<f32> {
         let (pixels, images) = (area(self.output_size()), x.chunks(self.inputs * area(self.size)));
         let mut out = Vec::with_capacity(images.len() * self.outputs * pixels);
         for plane in 0..images.len() * self.outputs {
@@ -36,12 +37,11 @@ impl Conv {
         if let Some(winograd) = self.winograd(weight, false) {
             let start = self.padding.map(|(before, _)| before);
             for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
-                winograd.add_to(out, &framed(x, self.size, winograd.frame(), start, [1, 1]));
+                winograd.add_to(out, &framed(x, self.size, winograd.frame(), start));
             }
             return out;
         }
-        let (weight, (taps, corners)) =
-            (Matrix::new(weight, self.inputs * area(self.kernel)), self.offsets());
+        let (weight, (taps, corners)) = (weight.matrix(self.inputs * area(self.kernel)), self.offsets());
         for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
             add_product(
                 out,
@@ -53,15 +53,18 @@ impl Conv {
         out
     }
 
-    /// It convolves the output's `gradient`, spread out by the stride, with the kernel turned by half a circle.
-    pub(crate) fn input_gradient(&self, gradient: &[f32], weight: &[f32]) -> Vec<f32> {
+    /// It convolves the output's `gradient` with the kernel turned by half a circle.
+    pub(crate) fn input_gradient(&self, gradient: &[f32], weight: Stored<'_>) -> Vec<f32> {
+        if self.stride != [1, 1] {
+            return self.strided_input_gradient(gradient, weight);
+        }
         let (own, images) = (self.output_size(), gradient.chunks(self.outputs * area(self.output_size())));
         let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
         let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
         let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
         if let Some(winograd) = self.winograd(weight, true) {
             for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
-                winograd.add_to(out, &framed(gradient, own, winograd.frame(), start, [1, 1]));
+                winograd.add_to(out, &framed(gradient, own, winograd.frame(), start));
             }
             return out;
         }
@@ -70,8 +73,37 @@ impl Conv {
         let (corners, weight) = (offsets(1, frame, self.size, [1, 1]), ByInput { weight, conv: self });
 
         for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
-            let data = &framed(gradient, own, frame, start, self.stride);
+            let data = &framed(gradient, own, frame, start);
             add_product(out, area(self.size), &weight, &Gather { data, rows: &taps, columns: &corners });
+        }
+        out
+    }
+
+    /// With a stride, most of that product would be with zeros. So this finds each patch's gradient, and adds those up.
+    fn strided_input_gradient(&self, gradient: &[f32], weight: Stored<'_>) -> Vec<f32> {
+        let (pixels, (taps, corners), frame) = (area(self.output_size()), self.offsets(), self.padded_size());
+        let ([height, width], [top, left]) = (self.size, self.padding.map(|(before, _)| before));
+        let mut out =
+            Vec::with_capacity(gradient.len() / (self.outputs * pixels) * self.inputs * height * width);
+        for gradient in gradient.chunks(self.outputs * pixels) {
+            let (mut patches, mut padded) =
+                (vec![0.0; pixels * taps.len()], vec![0.0; self.inputs * area(frame)]);
+            add_product(
+                &mut patches,
+                taps.len(),
+                &Matrix::new(gradient, pixels).transposed(),
+                &weight.matrix(taps.len()),
+            );
+            for (patch, corner) in patches.chunks(taps.len()).zip(&corners) {
+                patch.iter().zip(&taps).for_each(|(value, tap)| padded[corner + tap] += value);
+            }
+            for plane in padded.chunks(area(frame)) {
+                plane
+                    .chunks(frame[1])
+                    .skip(top)
+                    .take(height)
+                    .for_each(|row| out.extend(&row[left..][..width]));
+            }
         }
         out
     }
@@ -97,7 +129,7 @@ impl Conv {
     }
 
     /// For the output, or if it `is_turned` for the input's gradient.
-    fn winograd<'a>(&self, weight: &'a [f32], is_turned: bool) -> Option<Winograd<'a>> {
+    fn winograd<'a>(&self, weight: Stored<'a>, is_turned: bool) -> Option<Winograd<'a>> {
         let (inputs, outputs, size) = if is_turned {
             (self.outputs, self.inputs, self.size)
         } else {
@@ -112,7 +144,7 @@ impl Conv {
     }
 
     fn padded<'a>(&self, image: &'a [f32]) -> Cow<'a, [f32]> {
-        framed(image, self.size, self.padded_size(), self.padding.map(|(before, _)| before), [1, 1])
+        framed(image, self.size, self.padded_size(), self.padding.map(|(before, _)| before))
     }
 
     /// In a padded image, where each weight's element is from the corner of a patch, and where the corners are.
@@ -139,26 +171,16 @@ fn offsets(planes: usize, frame: [usize; 2], points: [usize; 2], stride: [usize;
     places
 }
 
-/// Planes of zeros of the size `frame`, with the pixels of those of this `size` from `start` on, a `stride` apart.
-fn framed(
-    planes: &[f32],
-    size: [usize; 2],
-    frame: [usize; 2],
-    start: [usize; 2],
-    stride: [usize; 2],
-) -> Cow<'_, [f32]> {
-    if size == frame && stride == [1, 1] {
+/// Planes of zeros of the size `frame`, with the pixels of those of this `size` from `start` on.
+fn framed(planes: &[f32], size: [usize; 2], frame: [usize; 2], start: [usize; 2]) -> Cow<'_, [f32]> {
+    if size == frame {
         return planes.into();
     }
     let mut out = vec![0.0; planes.len() / area(size) * area(frame)];
     let pairs = planes.chunks(area(size)).zip(out.chunks_mut(area(frame)));
     spread(4 * planes.len(), pairs, |(), (plane, out)| {
         for (y, row) in plane.chunks(size[1]).enumerate() {
-            let out = &mut out[(start[0] + y * stride[0]) * frame[1] + start[1]..];
-            match stride[1] {
-                1 => out[..row.len()].copy_from_slice(row),
-                stride => out.iter_mut().step_by(stride).zip(row).for_each(|(out, value)| *out = *value),
-            }
+            out[(start[0] + y) * frame[1] + start[1]..][..row.len()].copy_from_slice(row);
         }
     });
     out.into()
@@ -197,7 +219,7 @@ impl Right for Gather<'_> {
 
 /// A weight `[out, in, taps]` as the matrix `[in, out * taps]`.
 struct ByInput<'a> {
-    weight: &'a [f32],
+    weight: Stored<'a>,
     conv: &'a Conv,
 }
 
@@ -211,10 +233,11 @@ impl Left for ByInput<'_> {
     }
 
     fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, scratch: &'a mut Vec<f32>) -> Matrix<'a> {
-        let (taps, width) = (self.grain(), depth.len());
+        let (taps, width, mut wide) = (self.grain(), depth.len(), Vec::new());
         scratch.resize(rows.len() * width, 0.0);
         for (index, output) in (depth.start / taps..depth.end / taps).enumerate() {
-            let own = &self.weight[(output * self.conv.inputs + rows.start) * taps..][..rows.len() * taps];
+            let start = (output * self.conv.inputs + rows.start) * taps;
+            let own = self.weight.get(start..start + rows.len() * taps, &mut wide);
             match taps {
                 1 => scratch[index * rows.len()..][..rows.len()].copy_from_slice(own),
                 9 => own

@@ -309,8 +309,8 @@ impl Product<'_> {
 
 /// Asks for `values` to be brought into the second-level cache.
 #[inline(always)]
-pub(crate) fn prefetch_all(values: &[f32]) {
-    values.chunks(LINE).for_each(|line| prefetch::<SECOND_CACHE>(line.as_ptr()));
+pub(crate) fn prefetch_all<T>(values: &[T]) {
+    values.chunks(4 * LINE / size_of::<T>()).for_each(|line| prefetch::<SECOND_CACHE>(line.as_ptr().cast()));
 }
 
 #[inline(always)]

@@ -9,6 +9,7 @@ pub(crate) mod matrix;
 pub(crate) mod norm;
 pub(crate) mod product;
 pub(crate) mod small_floats;
+pub(crate) mod stored;
 mod winograd;
 
 use std::ops::Range;

@@ -7,7 +7,8 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::matrix::{Matrix, PANEL, Panels, Tile, prefetch_all};
+use super::matrix::{Matrix, PANEL, Panels, Tile};
+use super::stored::Stored;
 use super::{spread, stretches, vectorised};
 
 const TERMS: usize = 16;
@@ -24,7 +25,7 @@ type Row = [f32; PANEL];
 /// One image's convolution with a stride of 1.
 pub(super) struct Winograd<'a> {
     /// `[outputs, inputs, 3, 3]`, or if it is turned `[inputs, outputs, 3, 3]`.
-    pub(super) weight: &'a [f32],
+    pub(super) weight: Stored<'a>,
     /// Whether each kernel is turned by half a circle, as for the input's gradient.
     pub(super) is_turned: bool,
     pub(super) inputs: usize,
@@ -37,6 +38,8 @@ pub(super) struct Winograd<'a> {
 struct Scratch {
     kernels: Panels,
     sums: Panels,
+    /// One row of the weight, if that has to be widened.
+    wide: Vec<f32>,
 }
 
 impl Winograd<'_> {
@@ -105,7 +108,7 @@ impl Winograd<'_> {
         depth: usize,
         patches: &[f32],
         panels: &[Vec<[usize; 2]>],
-        Scratch { kernels, sums }: &mut Scratch,
+        Scratch { kernels, sums, wide }: &mut Scratch,
     ) {
         let sums = sums.resized(TERMS * band.len(), panels.len() * PANEL);
         for levels in stretches(self.inputs, depth) {
@@ -123,8 +126,12 @@ impl Winograd<'_> {
                 || {
                     for (index, first) in block[0].clone().map(|own| own * row + block[1].start).enumerate() {
                         let weights = |first: usize| 9 * first..9 * (first + width);
-                        prefetch_all(self.weight.get(weights(first + 2 * row)).unwrap_or(&[]));
-                        transform_kernels(&self.weight[weights(first)], &mut kernels[index * step..], own);
+                        self.weight.prefetch(weights(first + 2 * row));
+                        transform_kernels(
+                            self.weight.get(weights(first), wide),
+                            &mut kernels[index * step..],
+                            own,
+                        );
                     }
                 },
             );

@@ -40,7 +40,7 @@ pub fn linear<const D: usize>(
         &mut out,
         wide,
         &Matrix::new(&values, narrow),
-        &Matrix::new(&weight.floats(), narrow).transposed(),
+        &weight.weights().stored().matrix(narrow).transposed(),
     );
     let scaled = move |values: Vec<f32>| Vec::from_iter(values.into_iter().map(|value| value * scale));
     let adapter = down.zip(up).map(|(down, up)| {
@@ -58,7 +58,11 @@ pub fn linear<const D: usize>(
         let times_x = |left: Matrix<'_>, is_wanted: bool| {
             Some(product(left.transposed(), Matrix::new(x.as_ref().filter(|_| is_wanted)?, narrow)))
         };
-        let mut of_x = wanted[0].then(|| product(gradient, Matrix::new(&weight.floats(), narrow)));
+        let mut of_x = wanted[0].then(|| {
+            let mut of_x = vec![0.0; rows * narrow];
+            add_product(&mut of_x, narrow, &gradient, &weight.weights().stored().matrix(narrow));
+            of_x
+        });
         let (of_down, of_up) = adapter.map_or((None, None), |(down, up, thin, rank)| {
             let of_thin = scaled(product(gradient, Matrix::new(&up.floats(), rank)));
             let of_thin = Matrix::new(&of_thin, rank);
@@ -98,10 +102,10 @@ pub fn conv2d(
         return module::conv2d(x, weight, bias, options);
     };
     let ([height, width], wanted) = (conv.output_size(), inputs.wanted);
-    let out = conv.forward(&x.floats(), &weight.floats(), bias.map(Host::into_floats).as_deref());
+    let out = conv.forward(&x.floats(), weight.weights().stored(), bias.map(Host::into_floats).as_deref());
     let (out, x) = (Host::new(out, [batch, outputs, height, width], x.dtype()), wanted[1].then_some(x));
     inputs.attach(out, move |gradient| {
-        let of_x = wanted[0].then(|| conv.input_gradient(gradient, &weight.floats()));
+        let of_x = wanted[0].then(|| conv.input_gradient(gradient, weight.weights().stored()));
         [
             of_x,
             x.map(|x| conv.weight_gradient(gradient, &x.floats())),

@@ -101,8 +101,12 @@ pub(super) fn scaled(mask: &GrayImage, size: Size) -> GrayImage {
         Luma([((sum + (1 << 21)) >> 22).min(255) as u8])
     };
     let (across, down) = (triangles(mask.width(), size.width), triangles(mask.height(), size.height));
-    let half = GrayImage::from_fn(size.width as u32, mask.height(), |x, y| mix(&across[x as usize], &|x| mask[(x, y)][0]));
-    GrayImage::from_fn(size.width as u32, size.height as u32, |x, y| mix(&down[y as usize], &|y| half[(x, y)][0]))
+    let half = GrayImage::from_fn(size.width as u32, mask.height(), |x, y| {
+        mix(&across[x as usize], &|x| mask[(x, y)][0])
+    });
+    GrayImage::from_fn(size.width as u32, size.height as u32, |x, y| {
+        mix(&down[y as usize], &|y| half[(x, y)][0])
+    })
 }
 
 /// For each of `new` pixels in a row, those of the `old` that it is made of, with weights of 22 bits.

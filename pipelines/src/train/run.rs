@@ -2,7 +2,7 @@
 
 use gradzoo_conformance::Recipe;
 use gradzoo_training::threads::{joined, on_threads};
-use gradzoo_training::{StepConfig, TrainError, Trainer};
+use gradzoo_training::{StepConfig, TrainError, Trainer, stored_in};
 
 use super::outset::Outset;
 use super::rank::{Plan, Rank};
@@ -34,6 +34,7 @@ impl<T: Task> Run<'_, T> {
         let plan = Plan { tune, task, config, schedule, settings, checkpoint, tell };
         let mut saver =
             output.map(|output| Saver::new(tune, &plan.task, &plan.settings, output, &model, is_whole));
+        let model = stored_in(model, tune.precision);
         let connect = || tune.transport.connect(ranks, &devices);
         let lines = connect()?.into_iter().zip(connect()?).zip(connect()?);
         let starts = Vec::from_iter(lines.map(|lines| (lines, model.clone(), saver.take())));
