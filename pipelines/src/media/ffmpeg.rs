@@ -24,7 +24,7 @@ pub(super) struct Running {
 impl Ffmpeg {
     pub(super) fn new() -> Self {
         let mut command = Command::new("ffmpeg");
-        command.args(["-nostdin", "-hide_banner", "-loglevel", "error", "-xerror"]);
+        command.args(["-nostdin", "-hide_banner", "-loglevel", "error"]);
         // Ctrl-C lets a fine-tune end its step, so it must not reach the process that reads for that step.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);

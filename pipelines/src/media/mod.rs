@@ -2,6 +2,7 @@
 
 mod ffmpeg;
 mod sound;
+mod start;
 mod video;
 mod writer;
 

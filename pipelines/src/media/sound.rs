@@ -5,9 +5,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use gradzoo_common::files::size_of_file;
 use gradzoo_models::Wav2Vec2Config;
-use gradzoo_ops::files::{FileError, ends_in};
+use gradzoo_ops::files::FileError;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, FixedAsync, Resampler, SincInterpolationParameters, WindowFunction};
 use symphonia::core::errors::Error as WavError;
@@ -16,6 +15,7 @@ use symphonia::core::io::MediaSourceStream;
 use symphonia::default::formats::WavReader;
 
 use super::ffmpeg::Ffmpeg;
+use super::start::first_bytes;
 
 const RATE: usize = Wav2Vec2Config::SAMPLE_RATE;
 const MOST_MINUTES: usize = 30;
@@ -30,10 +30,10 @@ pub struct Sound {
 }
 
 impl Sound {
-    /// Reads a `.wav`, or through `ffmpeg` the first sound in a file of another kind. It may last 30 minutes.
+    /// Reads a WAV, or through `ffmpeg` the first sound in a file of another kind. It may last 30 minutes.
     pub fn open(path: &Path) -> Result<Self, FileError> {
-        size_of_file(path)?;
-        let samples = if ends_in(path, &["wav", "wave"]) {
+        let start = first_bytes(path, "a sound")?;
+        let samples = if start.starts_with(b"RIFF") && start.get(8..12) != Some(b"AVI ") {
             read_wav(path).map_err(|error| unreadable(path, "a whole WAV", error))?
         } else {
             read_other(path)?

@@ -1,15 +1,14 @@
 //! The frames of a folder, of a GIF, or of a file that `ffmpeg` reads.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gradzoo_common::files::size_of_file;
 use gradzoo_ops::files::{FileError, ends_in};
 use image::{DynamicImage, ImageFormat};
 
 use super::ffmpeg::Ffmpeg;
+use super::start::first_bytes;
 use crate::{Size, picture};
 
 /// Players show a GIF's frame for a tenth of a second if its own delay is below this.
@@ -56,13 +55,7 @@ impl Video {
     }
 
     pub(crate) fn of_file(path: &Path) -> Result<Self, FileError> {
-        size_of_file(path)?;
-        let mut start = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
-        read.map_err(|source| FileError::read(path, source))?;
-        if let Some(found) = gradzoo_ops::files::lfs_pointer(&start) {
-            return Err(FileError::malformed(path, "a video", found));
-        }
+        let start = first_bytes(path, "a video")?;
         let is_gif = start.starts_with(b"GIF8") || ends_in(path, &["gif"]);
         Ok(Self { path: path.to_owned(), kind: if is_gif { Kind::Gif } else { Kind::Other }, rate: None })
     }
@@ -129,9 +122,10 @@ impl Video {
     fn read_other(&self, filter: &str, options: &[&str], take: Take<'_>) -> Result<(), FileError> {
         let resample = self.rate.map(|rate| format!("fps={rate}:start_time=0,")).unwrap_or_default();
         // Numbering the frames as seconds, at one a second, keeps ffmpeg from dropping or repeating any.
-        let filters = format!("{resample}{filter},settb=1,setpts=N");
-        let command =
-            Ffmpeg::new().input(&self.path)?.options(&["-map", "0:V:0", "-vf", &filters, "-r", "1"]);
+        let filters = format!("scale=iw:ih:eval=init,{resample}{filter},settb=1,setpts=N");
+        // A frame of another size would start the filters and their counts anew. It is scaled to the first one's.
+        let strict = Ffmpeg::new().options(&["-xerror", "-reinit_filter", "0"]);
+        let command = strict.input(&self.path)?.options(&["-map", "0:V:0", "-vf", &filters, "-r", "1"]);
         let bitmaps = ["-c:v", "bmp", "-pix_fmt", "bgr24", "-f", "image2pipe", "pipe:"];
         let (running, _, output) = command.options(options).options(&bitmaps).start(&self.path)?;
         let read = read_bitmaps(BufReader::new(output), take).and_then(|()| running.finish());

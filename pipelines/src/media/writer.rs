@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use gradzoo_ops::files::{FileError, ends_in, write_atomically, write_tensors};
 use image::codecs::gif::{GifEncoder, Repeat};
-use image::{Delay, DynamicImage, Frame, RgbImage};
+use image::{Delay, DynamicImage, Frame};
 use tempfile::TempDir;
 
 use super::ffmpeg::{Ffmpeg, Running};
@@ -41,7 +41,7 @@ pub struct VideoWriter {
 
 enum Sink {
     Memory(Frames),
-    Gif { encoder: Box<GifEncoder<Encoded>>, encoded: Encoded, file: File },
+    Gif { encoder: Box<GifEncoder<Encoded>>, encoded: Encoded, file: File, written: u32 },
     Mp4 { running: Running, input: ChildStdin },
     Folder { written: usize },
 }
@@ -94,8 +94,12 @@ impl Frames {
             let (running, ..) = Ffmpeg::new().options(&["-version"]).start(path)?;
             drop(running);
         }
-        if format == Format::Folder && path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(FileError::malformed(path, "a new or an empty folder", "one with files in it"));
+        if format == Format::Folder && !is_free_for_a_folder(path) {
+            return Err(FileError::malformed(
+                path,
+                "the name of a new or an empty folder",
+                "something else there",
+            ));
         }
         folder_of(path).metadata().map(drop).map_err(|source| FileError::write(path, source))
     }
@@ -120,12 +124,19 @@ impl VideoWriter {
     pub fn create(path: &Path, rate: u32, sound: Option<&Path>) -> Result<Self, FileError> {
         Frames::check_path(path)?;
         let format = Format::of(path)?;
+        if let Some(sound) = sound.filter(|_| format == Format::Mp4) {
+            check_fits_an_mp4(sound)?;
+        }
         // Through a link, it is the file at the end that is replaced.
-        let real = path.canonicalize().ok().filter(|_| path.is_symlink() && format != Format::Folder);
-        let scratch = TempDir::new_in(folder_of(real.as_deref().unwrap_or(path)));
-        let scratch = scratch.map_err(|source| FileError::write(path, source))?;
-        let (rate, sound) = (rate.max(1), sound.map(Path::to_owned));
-        Ok(Self { path: real.unwrap_or_else(|| path.to_owned()), format, rate, sound, scratch, sink: None })
+        let real = path.canonicalize().ok().filter(|_| path.is_symlink());
+        let path = real.unwrap_or_else(|| path.components().collect());
+        let scratch = TempDir::new_in(folder_of(&path)).map_err(|source| FileError::write(&path, source))?;
+        Ok(Self { path, format, rate: rate.max(1), sound: sound.map(Path::to_owned), scratch, sink: None })
+    }
+
+    /// The hidden folder in which the video grows. A process that exits without dropping the writer should remove it.
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
     }
 
     /// Whether the video will have a sound.
@@ -148,7 +159,7 @@ impl VideoWriter {
         let ended = match self.sink.take() {
             None => return Ok(()),
             Some(Sink::Memory(frames)) => return frames.save(&self.path),
-            Some(Sink::Gif { encoder, encoded, mut file }) => {
+            Some(Sink::Gif { encoder, encoded, mut file, .. }) => {
                 drop(encoder);
                 file.write_all(&encoded.0.take()).and_then(|()| file.sync_all())
             }
@@ -178,7 +189,7 @@ impl VideoWriter {
                 let (file, encoded) = (File::create(self.growing()).map_err(unwritable)?, Encoded::default());
                 let mut encoder = Box::new(GifEncoder::new_with_speed(encoded.clone(), 10));
                 encoder.set_repeat(Repeat::Infinite).map_err(|error| unwritable(io::Error::other(error)))?;
-                Ok(Sink::Gif { encoder, encoded, file })
+                Ok(Sink::Gif { encoder, encoded, file, written: 0 })
             }
             Format::Mp4 => {
                 let (size, rate) = (first.size().to_string(), self.rate.to_string());
@@ -206,12 +217,15 @@ impl VideoWriter {
     fn append(&self, mut sink: Sink, frames: &Frames) -> io::Result<Sink> {
         match sink {
             Sink::Memory(ref mut all) => all.extend(frames),
-            Sink::Gif { ref mut encoder, ref encoded, ref mut file } => {
-                let delay = Delay::from_numer_denom_ms(1000, self.rate);
-                let frame = |pixels: RgbImage| {
-                    Frame::from_parts(DynamicImage::from(pixels).into_rgba8(), 0, 0, delay)
-                };
-                encoder.encode_frames(frames.rounded().into_iter().map(frame)).map_err(io::Error::other)?;
+            Sink::Gif { ref mut encoder, ref encoded, ref mut file, ref mut written } => {
+                // A delay is in hundredths of a second, so each makes up for the rounding of those before.
+                let start = |frame: u32| (100 * frame + self.rate / 2) / self.rate;
+                for pixels in frames.rounded() {
+                    let delay = Delay::from_numer_denom_ms(10 * (start(*written + 1) - start(*written)), 1);
+                    let frame = Frame::from_parts(DynamicImage::from(pixels).into_rgba8(), 0, 0, delay);
+                    encoder.encode_frame(frame).map_err(io::Error::other)?;
+                    *written += 1;
+                }
                 file.write_all(&encoded.0.take())?;
             }
             Sink::Mp4 { running, mut input } => {
@@ -236,6 +250,22 @@ impl std::fmt::Debug for VideoWriter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("VideoWriter").field("path", &self.path).finish_non_exhaustive()
     }
+}
+
+/// Whether a folder can be renamed to it.
+fn is_free_for_a_folder(path: &Path) -> bool {
+    let bare = PathBuf::from_iter(path.components());
+    let is_empty = || bare.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    bare.file_name().is_some() && bare.symlink_metadata().map_or(true, |found| found.is_dir() && is_empty())
+}
+
+/// Tries the start of the `sound`, so that a video is not made in vain.
+fn check_fits_an_mp4(sound: &Path) -> Result<(), FileError> {
+    let trial = ["-map", "0:a:0", "-t", "0.1", "-c:a", "aac", "-f", "null", "-"];
+    let (running, ..) = Ffmpeg::new().input(sound)?.options(&trial).start(sound)?;
+    running.finish().map_err(|error| {
+        FileError::malformed(sound, "a sound that an mp4 can hold", format!("another ({error})"))
+    })
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -121,6 +121,8 @@ impl<'a, T: Task> Rank<'a, T> {
     fn monitor(&mut self, recipe: &Recipe) -> Monitor {
         let taken = self.trainer.steps();
         self.trainer.set_learning_rate(self.run.schedule.highest_so_far(taken));
+        let steps = taken..self.run.schedule.steps.max(taken + TRIAL_STEPS);
+        let recipe = self.run.task.recipe_for(steps).unwrap_or(recipe);
         let monitor = Monitor::new(recipe.clone()).patience(self.run.task.patience());
         monitor.resuming(taken as usize, self.trainer.step_size())
     }

@@ -1,15 +1,17 @@
 //! A fine-tune of Hallo's second stage.
 
+use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::{Device, Tensor};
-use gradzoo_conformance::Verdict;
+use gradzoo_conformance::{Exemption, Recipe, Verdict};
 use gradzoo_families::{Family, HalloClips, HalloFamily};
 use gradzoo_models::{Hallo, Method, Sampler, Wav2Vec2};
 use gradzoo_ops::{AnyTensor, Rng, params};
 
 use super::FineTune;
 use super::optimizing::Optimizing;
+use super::output::is_within;
 use super::outset::Outset;
 use super::run::Run;
 use super::schedule::Schedule;
@@ -21,15 +23,20 @@ use crate::data::{Drops, Talk, TalkFiles, Talks, Turn};
 use crate::error::{refuse, refuse_given, within};
 use crate::hallo::ClipInputs;
 use crate::latents::Codec;
-use crate::{Animation, Dialect, Ending, Event, Frames, HalloPipeline, PipelineError};
+use crate::{Animation, Data, Dialect, Ending, Event, Frames, HalloPipeline, PipelineError};
 
 const USUAL_FRAMES: usize = 14;
+/// The steps with all conditions that the monitor needs: the zero convolutions hold the sound back in the first.
+/// A run begins with this many, so that even the shortest trains everything.
+const FULL_STEPS: usize = 3;
 
 struct Talking<'a> {
     tune: &'a FineTune,
     talks: Talks,
     ranks: usize,
     drops: Drops,
+    /// For a stretch of steps that nearly all drop something.
+    lenient_recipe: Recipe,
     timesteps: usize,
     codec: Codec,
     wav2vec: Option<Wav2Vec2>,
@@ -43,6 +50,8 @@ impl FineTune {
             ("instance_prompt", data.prompt.is_some()),
             ("proportion_empty_prompts", data.caption_dropout > 0.0),
             ("shuffle_caption", data.shuffle_caption),
+            ("keep_tokens", data.keep_tokens > 0),
+            ("caption_column", data.caption_column != Data::pictures("").caption_column),
             ("use_aspect_ratio_buckets", data.buckets.is_some()),
             ("center_crop", data.center_crop),
             ("random_flip", data.random_flip),
@@ -50,6 +59,7 @@ impl FineTune {
             ("sample_start_idx", data.first_frame > 0),
             ("sample_frame_rate", data.frame_step > 1),
             ("train_text_encoder", selection.text_encoders),
+            ("freeze_unet", !selection.unet),
             ("placeholder_token", selection.token.is_some()),
             ("with_prior_preservation", self.prior.is_some()),
             ("validation_prompt", self.validation.as_ref().is_some_and(|own| !own.prompts.is_empty())),
@@ -58,6 +68,9 @@ impl FineTune {
             ("lora_format", self.dialects != [Dialect::Diffusers]),
         ];
         refuse_given(given, "a model that takes a prompt", "Hallo")?;
+        if is_within(&self.output, &self.model.model) && is_within(&self.model.model, &self.output) {
+            return refuse("output_dir", "another folder than the model's", self.output.display());
+        }
         if let Some(other) = loss.snr_gamma.filter(|&gamma| gamma != Hallo::SNR_CAP) {
             return refuse("snr_gamma", format!("that of Hallo's loss, {}", Hallo::SNR_CAP), other);
         }
@@ -81,8 +94,17 @@ impl FineTune {
         let mut pipeline = HalloPipeline::load_seeded(&self.model, &rng, &outset.device, tell)?;
         let (config, frames) = (pipeline.model.config().clone(), self.frames_for(&pipeline.model)?);
         self.selection.validate(true)?;
-        let trainable = self.selection.trainable(&HalloFamily, &pipeline.model, true)?;
+        let mut trainable = self.selection.trainable(&HalloFamily, &pipeline.model, true)?;
+        // Their zero convolutions would keep every gradient from the adapters before them.
+        if self.model.stage_1.is_some() && !trainable.adapters.is_empty() {
+            tell(Event::Note("the audio modules are new, so they train whole beside the adapters"));
+            trainable.patterns.push("audio_modules".to_owned());
+        }
         let mut exemptions = HalloFamily.exemptions(&pipeline.model);
+        let unseen =
+            Exemption::new(Verdict::Conditional, ["^reference_unet"], "the reference UNet is not run");
+        let lenient_recipe =
+            trainable.recipe(&pipeline.model, [exemptions.clone(), vec![unseen]].concat())?;
         // A monitor would wait for ever for what is declared conditional. Here it is known how rare the drops are.
         exemptions.retain(|exemption| exemption.verdict != Verdict::Conditional);
         let (model, recipe) = prepare(pipeline.model, &trainable, exemptions, self.recompute, &rng)?;
@@ -117,7 +139,16 @@ impl FineTune {
         let HalloPipeline { model, codec, wav2vec, .. } = pipeline;
         let settings = Settings::of(self, &model, &codec.vae, derived);
         let timesteps = config.schedule().timesteps();
-        let task = Talking { tune: self, talks, ranks: outset.ranks, drops, timesteps, codec, wav2vec };
+        let task = Talking {
+            tune: self,
+            talks,
+            ranks: outset.ranks,
+            drops,
+            lenient_recipe,
+            timesteps,
+            codec,
+            wav2vec,
+        };
         let run = Run {
             tune: self,
             task,
@@ -164,6 +195,15 @@ impl FineTune {
 }
 
 impl Talking<'_> {
+    /// Whether a micro-batch loses its image, its sound and its motion frames, and the generator for the rest of it.
+    fn drops_in(&self, round: usize, rank: usize) -> ([bool; 3], Rng) {
+        const CHANCES: usize = 1 << 30;
+        let mut rng = Rng::new(self.tune.seed).fork(&format!("round {round} of rank {rank}"));
+        let may_drop = round / self.tune.accumulation >= FULL_STEPS;
+        let shares = [self.drops.image, self.drops.audio, self.drops.motion];
+        (shares.map(|share| (rng.below(CHANCES) as f64) < share * CHANCES as f64 && may_drop), rng)
+    }
+
     fn around(&self, model: Hallo, device: &Device) -> HalloPipeline {
         HalloPipeline {
             model,
@@ -188,13 +228,8 @@ impl Task for Talking<'_> {
         &HalloFamily
     }
 
-    /// Each drop is for the whole micro-batch, and each rank draws its own.
     fn of_round(&self, round: usize, rank: usize, device: &Device) -> Result<Vec<HalloClips>, PipelineError> {
-        const CHANCES: usize = 1 << 30;
-        let mut rng = Rng::new(self.tune.seed).fork(&format!("round {round} of rank {rank}"));
-        let [has_no_image, has_no_audio, has_grey_motion] =
-            [self.drops.image, self.drops.audio, self.drops.motion]
-                .map(|share| (rng.below(CHANCES) as f64) < share * CHANCES as f64);
+        let ([has_no_image, has_no_audio, has_grey_motion], mut rng) = self.drops_in(round, rank);
         let size = self.tune.batch_size;
         let turns =
             (0..size).map(|index| Turn { round, offset: rank * size + index, width: self.ranks * size });
@@ -211,6 +246,20 @@ impl Task for Talking<'_> {
 
     fn chance_of_an_idle_step(&self) -> f64 {
         self.drops.image.max(self.drops.audio).powf((self.ranks * self.tune.accumulation) as f64)
+    }
+
+    fn recipe_for(&self, steps: Range<u64>) -> Option<&Recipe> {
+        let accumulation = self.tune.accumulation;
+        let is_kept_enough = |condition: usize| {
+            let keeps = |step: &usize| {
+                let mut batches =
+                    (0..accumulation).flat_map(|index| (0..self.ranks).map(move |rank| (index, rank)));
+                batches.any(|(index, rank)| !self.drops_in(step * accumulation + index, rank).0[condition])
+            };
+            (steps.start as usize..steps.end as usize).filter(keeps).nth(FULL_STEPS - 1).is_some()
+        };
+        let [image, audio] = [0, 1].map(is_kept_enough);
+        (steps.start > 0 && !(image && audio)).then_some(&self.lenient_recipe)
     }
 
     fn validation_losses(

@@ -1,8 +1,10 @@
 //! What the steps of a fine-tune need to know of its kind of model.
 
+use std::ops::Range;
 use std::path::Path;
 
 use burn::tensor::Device;
+use gradzoo_conformance::Recipe;
 use gradzoo_families::Family;
 use gradzoo_training::Objective;
 
@@ -36,6 +38,11 @@ pub(super) trait Task: Sync {
 
     /// The chance that a whole step gives some parameter no gradient, since what reaches it is dropped.
     fn chance_of_an_idle_step(&self) -> f64;
+
+    /// The recipe that the monitor takes in the place of the run's, if these `steps` are too few to show all of that.
+    fn recipe_for(&self, _steps: Range<u64>) -> Option<&Recipe> {
+        None
+    }
 
     /// The plain loss of each fixed sample at each level of noise. It calls `beat` after each forward pass.
     fn validation_losses(

@@ -160,3 +160,19 @@ fn with_ffmpeg_the_video_has_its_frames_and_its_sound() {
     let errors = heard.samples().iter().zip(animation.sound.samples()).map(|(a, b)| (a - b).abs());
     assert!(heard.samples().len() >= 4300 && errors.sum::<f32>() / 4300.0 < 0.02);
 }
+
+#[test]
+#[ignore = "needs ffmpeg"]
+fn with_ffmpeg_a_wav_from_a_pipe_is_taken_and_one_that_no_mp4_holds_is_refused_at_once() {
+    let (scratch, mut bytes) = (Scratch::new(), std::fs::read(input("speech.wav")).unwrap());
+    bytes[4..8].fill(0xff);
+    bytes[40..44].fill(0xff);
+    let animation =
+        animation_of(&Face::from_file(input("face.json")), &scratch.write("piped.wav", bytes)).unwrap();
+    write(&hallo(), &animation, &scratch.path("a.mp4")).unwrap();
+    assert!(Sound::open(&scratch.path("a.mp4")).unwrap().samples().len() >= 4300);
+
+    let wide = scratch.write("wide.wav", crate::wav(1, 10, 16_000, 16, &[0; 40_000]));
+    let refusal = VideoWriter::create(&scratch.path("b.mp4"), 25, Some(&wide));
+    assert_refused(refusal.map_err(Into::into), &["wide.wav", "an mp4 can hold"]);
+}

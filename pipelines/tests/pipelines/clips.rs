@@ -1,9 +1,11 @@
 //! Tune-A-Video's clips: how they are read, edited and written.
 
 use std::path::Path;
+use std::time::Duration;
 
 use gradzoo_pipelines::{Data, Frames, Inverted, Pipeline, PipelineError, Sampling, Validation};
-use image::{Rgb, RgbImage, imageops};
+use image::codecs::gif::GifDecoder;
+use image::{AnimationDecoder, Rgb, RgbImage, imageops};
 
 use crate::{Scratch, assert_refused, ffmpeg, finish, fixture, load, sample};
 
@@ -83,10 +85,21 @@ fn frames_go_to_a_new_folder_and_never_into_a_full_one() {
     frames.save(&scratch.path("frames/")).unwrap();
     let last = image::open(scratch.path("frames/00007.png")).unwrap().into_rgb8().into_raw();
     assert_eq!(last, frames.pixels()[7]);
-    assert_refused(
-        frames.save(&scratch.path("data/")).map_err(Into::into),
-        &["data/", "a new or an empty folder"],
-    );
+    for taken in ["data/", "data/1.png/", "frames/../"] {
+        assert_refused(
+            Frames::check_path(&scratch.path(taken)).map_err(Into::into),
+            &[taken, "a new or an empty folder"],
+        );
+    }
+}
+
+#[test]
+fn a_gif_keeps_a_rate_that_its_delays_cannot_spell() {
+    let scratch = Scratch::new();
+    sample(&tuned(&scratch)).save_at(&scratch.path("a.gif"), 30).unwrap();
+    let gif = GifDecoder::new(std::io::Cursor::new(std::fs::read(scratch.path("a.gif")).unwrap())).unwrap();
+    let delays = gif.into_frames().map(|frame| Duration::from(frame.unwrap().delay()).as_millis());
+    assert_eq!(delays.sum::<u128>(), 270);
 }
 
 #[test]
@@ -109,6 +122,15 @@ fn with_ffmpeg_a_video_gives_exactly_its_frames() {
         ffmpeg(&[&["-i", input, "-vf", &filter][..], &lossless].concat(), &scratch.path(name));
         assert!(with_stride(name).unwrap() == expected, "{name}");
     }
+    let pieces = ["48x16", "64x32"].map(|size| {
+        ffmpeg(&["-i", frames.to_str().unwrap(), "-s", size, "-f", "h264"], &scratch.path("piece"));
+        std::fs::read(scratch.path("piece")).unwrap()
+    });
+    ffmpeg(
+        &["-i", scratch.write("both.h264", pieces.concat()).to_str().unwrap(), "-c", "copy"],
+        &scratch.path("growing.mp4"),
+    );
+    assert_eq!(with_stride("growing.mp4").unwrap().count(), 10);
     expected.save(&scratch.path("edit.mp4")).unwrap();
     assert_eq!(edit(&pipeline, &clip(&scratch.path("edit.mp4"))).unwrap().count(), 5);
 

@@ -67,7 +67,8 @@ fn a_wav_from_a_pipe_is_read_to_its_end() {
 #[case(plain_wav([0.5; 9000].into_iter())[..20_000].to_vec(), "ends early")]
 #[case(wav(1, 1, 1, 16, &[0; 8]), "sample rate is 1")]
 #[case(wav(1, 0, 16_000, 16, &[0; 8]), "cannot be read")]
-#[case(b"ID3 and then an MP3".to_vec(), "a whole WAV")]
+#[case(b"RIFF and then junk".to_vec(), "a whole WAV")]
+#[case(Vec::new(), "an empty file")]
 fn a_broken_wav_is_refused_by_its_name(#[case] bytes: Vec<u8>, #[case] cause: &str) {
     assert_refused(
         Sound::open(&Scratch::new().write("talk.wav", bytes)).map_err(Into::into),
@@ -89,6 +90,7 @@ fn with_ffmpeg_other_formats_give_the_same_sound_and_a_playlist_is_refused() {
         let error = error(&Sound::open(&scratch.path(name)).unwrap());
         assert!(error < 0.04, "{name}: {error}");
     }
+    assert!(error(&Sound::open(&scratch.copy(&scratch.path("$(a).mp3"), "misnamed.wav")).unwrap()) < 0.04);
     let playlist = scratch.write("list.mp3", "ffconcat version 1.0\nfile a.wav\n");
     assert_refused(Sound::open(&playlist).map_err(Into::into), &["list.mp3", "cannot be read"]);
 }

@@ -233,6 +233,41 @@ fn each_drop_changes_the_run_and_frequent_ones_raise_no_alarm() {
     assert!(finish(&alone).iter().any(|event| event.contains("the sound is never dropped")));
 }
 
+#[test]
+fn a_short_run_or_a_short_rest_of_one_raises_no_alarm_when_the_sound_is_nearly_always_dropped() {
+    let scratch = with_set();
+    let mut tune = tune(&scratch, "set", "out");
+    (tune.data.drops.audio, tune.resume) = (0.99, Resume::Latest);
+    for steps in [1, 4, 5, 9] {
+        tune.steps = Some(steps);
+        finish(&tune);
+    }
+}
+
+#[test]
+fn from_stage_1_the_new_audio_modules_train_beside_adapters() {
+    let (scratch, whole) =
+        (with_set(), TensorFile::open_any(&fixture("../hallo-checkpoint/net.pth")).unwrap());
+    let write = |file: &str, component: &str, is_motion: bool| {
+        let is_taken =
+            |name: &&str| !name.contains("audio_modules") && name.contains("motion_modules") == is_motion;
+        let own = |name: &str| name.strip_prefix(&format!("{component}.")).filter(is_taken).map(String::from);
+        let part = whole.clone().renamed(own).unwrap();
+        let shapes = Vec::from_iter(part.names().map(|name| (name.to_owned(), part.shape(name).unwrap())));
+        let values = |index: usize| part.data(&shapes[index].0).unwrap().iter().collect();
+        write_state_dict(&scratch.write(file, ""), &shapes, values).unwrap();
+    };
+    for component in ["reference_unet", "denoising_unet", "face_locator", "imageproj"] {
+        write(&format!("stage1/{component}.pth"), component, false);
+    }
+    write("mm.ckpt", "denoising_unet", true);
+    let mut tune = tune(&scratch, "set", "out");
+    (tune.model.stage_1, tune.model.motion_module) =
+        (Some(scratch.path("stage1")), Some(scratch.path("mm.ckpt")));
+    (tune.selection.rank, tune.steps) = (Some(2), Some(20));
+    assert!(finish(&tune).iter().any(|event| event.contains("the audio modules are new")));
+}
+
 /// Random weights have the zero convolutions at zero, as stage 2 starts with them.
 #[test]
 fn the_start_of_stage_2_trains_but_adapters_behind_its_zeros_stop_the_run() {
@@ -272,6 +307,12 @@ fn what_hallo_cannot_follow_is_refused() {
     };
     refused(&|tune| tune.data.prompt = Some("a cat".to_owned()), &["--instance_prompt", "Hallo"]);
     refused(&|tune| tune.data.frames = Some(9), &["--n_sample_frames", "1 to 8"]);
+    refused(&|tune| tune.selection.unet = false, &["--freeze_unet"]);
+    refused(
+        &|tune| tune.model.model = scratch.copy(&fixture("../hallo"), "out"),
+        &["another folder than the model's"],
+    );
+    fs::remove_dir_all(scratch.path("out")).unwrap();
     refused(&|tune| tune.data.drops.audio = 1.0, &["--uncond_audio_ratio"]);
     refused(&|tune| tune.loss.snr_gamma = Some(3.0), &["--snr_gamma", "5"]);
     refused(&|tune| tune.data.path = scratch.path("data"), &["data", "no `videos`"]);

@@ -153,6 +153,16 @@ impl Sample {
             return outputs::check_current_folder();
         }
         outputs.iter().try_for_each(|output| Frames::check_path(output))?;
+        let frames = self.video.as_ref().and_then(|video| video.canonicalize().ok());
+        let is_a_frame =
+            |output: &&PathBuf| output.canonicalize().is_ok_and(|own| own.parent() == frames.as_deref());
+        if let Some(output) = outputs.iter().find(is_a_frame) {
+            return Err(FileError::malformed(
+                output,
+                "a file that may be written over",
+                "a frame of --video",
+            ));
+        }
         let files = outputs.iter().filter(|output| !is_a_folder(output)).map(PathBuf::as_path);
         let others = self.lora.iter().chain(&self.embedding).chain(&self.latents).chain(&self.video);
         let inputs = source.paths().into_iter().chain(others.chain(self.portrait.files()).map(AsRef::as_ref));

@@ -11,6 +11,7 @@ use gradzoo_pipelines::{
 
 use super::Sample;
 use crate::outputs;
+use crate::pipelines::INTERRUPTED;
 use crate::pipelines::progress::Progress;
 use crate::terminal::{Outcome, print};
 
@@ -75,6 +76,12 @@ impl PortraitOptions {
 }
 
 pub(super) fn animate(picture: &Path, options: &Sample, source: &ModelSource, device: &Device) -> Outcome {
+    if source.stage_1.is_some() {
+        return Err(
+            "--stage1_ckpt_dir: expected a model that hears the sound, found the start of its training"
+                .into(),
+        );
+    }
     options.check_outputs(options.output.as_slice(), source)?;
     if options.output.is_none() {
         Frames::check_path("sample.mp4".as_ref())?;
@@ -87,6 +94,13 @@ pub(super) fn animate(picture: &Path, options: &Sample, source: &ModelSource, de
     let path = claimed.as_ref().or(options.output.as_ref()).expect("one of the two is there");
     let write = || {
         let mut video = VideoWriter::create(path, HalloPipeline::FRAME_RATE, Some(animation.sound.path()))?;
+        let litter = (video.scratch().to_owned(), claimed.clone());
+        let clear_away = move || {
+            std::fs::remove_dir_all(&litter.0).ok();
+            litter.1.iter().for_each(|empty| drop(std::fs::remove_file(empty)));
+            std::process::exit(INTERRUPTED.into());
+        };
+        ctrlc::set_handler(clear_away).ok();
         if !video.has_sound() {
             progress.show(Event::Note("the video has no sound, since only an .mp4 can hold one"));
         }

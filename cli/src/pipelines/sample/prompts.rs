@@ -107,7 +107,7 @@ fn clip(options: &Sample, video: &Path) -> Data {
 
 /// The `output` itself for one picture, and for several its name with their numbers.
 fn numbered(output: &Path, count: u64) -> Vec<PathBuf> {
-    if count == 1 {
+    if count == 1 || output.file_name().is_none() {
         return vec![output.to_owned()];
     }
     let with_number = |number| {

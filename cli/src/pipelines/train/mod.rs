@@ -119,6 +119,9 @@ impl Train {
 
         let Idle(mut idle) = self.idle;
         idle.extend(self.optimizer.apply(&mut tune, &defaults));
+        if self.steps.noise_offset == Some(0.0) && tune.model.is_hallo() {
+            idle.push("noise_offset");
+        }
         let notes = [
             self.steps.apply(&mut tune, &defaults),
             self.prior.apply(&mut tune),

@@ -29,7 +29,7 @@ pub(super) struct SelectionOptions {
     /// Train these adapters further, and not new ones
     #[arg(long, value_name = "PATH")]
     lora: Option<PathBuf>,
-    /// Train all weights, and not adapters
+    /// Train all weights of the UNet, and not adapters
     #[arg(long)]
     full: bool,
     /// Train the weights that match, such as attn2.to_k,attn2.to_v

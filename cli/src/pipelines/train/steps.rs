@@ -53,9 +53,9 @@ pub(super) struct StepOptions {
     /// Weight each timestep as if its signal-to-noise ratio were at most this; 5 is usual
     #[arg(long, visible_alias = "min_snr_gamma", value_name = "X")]
     snr_gamma: Option<f64>,
-    /// Add noise of this deviation that is the same all over a channel
-    #[arg(long, value_name = "X", default_value_t = 0.0)]
-    noise_offset: f64,
+    /// Add noise of this deviation that is the same all over a channel [default: 0; Hallo always has 0.05]
+    #[arg(long, value_name = "X")]
+    pub(super) noise_offset: Option<f64>,
     /// The same as --noise_offset 0.1
     #[arg(long, conflicts_with = "noise_offset")]
     offset_noise: bool,
@@ -110,7 +110,8 @@ impl StepOptions {
         (tune.cycles, tune.power) = (self.lr_num_cycles, self.lr_power);
         tune.clip_norm = self.max_grad_norm.unwrap_or(defaults.clip_norm);
         (tune.loss.snr_gamma, tune.loss.input_perturbation) = (self.snr_gamma, self.input_perturbation);
-        tune.loss.noise_offset = if self.offset_noise { USUAL_NOISE_OFFSET } else { self.noise_offset };
+        tune.loss.noise_offset =
+            if self.offset_noise { USUAL_NOISE_OFFSET } else { self.noise_offset.unwrap_or(0.0) };
         (tune.lora_dropout, tune.ema) = (self.lora_dropout, self.use_ema);
         (tune.recompute, tune.precision) = (self.gradient_checkpointing, self.mixed_precision);
 

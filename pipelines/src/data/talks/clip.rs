@@ -59,7 +59,14 @@ impl Reader {
             None if files.sound.is_none() && !video.may_have_sound() => {
                 return left_out(sound, "its sound in `audios`, or its features in `audio_emb`", "neither");
             }
-            None => listener.features_of(sound)?,
+            None => match listener.features_of(sound) {
+                Err(PipelineError::File(FileError::Malformed { path, expected, found, .. }))
+                    if path == files.video =>
+                {
+                    return left_out(&path, &expected, &found);
+                }
+                computed => computed?,
+            },
         };
         if frames.abs_diff(features.steps) > MOST_APART {
             let expected = format!("a sound as long as the {frames} frames of {}", files.video.display());

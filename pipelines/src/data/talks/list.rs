@@ -61,9 +61,16 @@ fn in_folder(root: &Path, tell: &dyn Fn(Event<'_>)) -> Result<Vec<TalkFiles>, Fi
             "no `videos` in it",
         ));
     }
-    let (mut all, mut first_missing) = (Vec::new(), None);
+    let (mut all, mut first_missing, mut names) = (Vec::new(), None, HashMap::new());
     for video in entries(&videos)?.into_iter().filter(|path| path.is_dir() || ends_in(path, &VIDEOS)) {
         let name = if video.is_dir() { video.file_name() } else { video.file_stem() }.unwrap_or_default();
+        if let Some(other) = names.insert(name.to_owned(), video.clone()) {
+            return Err(FileError::malformed(
+                &video,
+                "one video of this name",
+                format!("also {}", other.display()),
+            ));
+        }
         let file = |folder: &str, endings: &[&str]| {
             let paths = Vec::from_iter(
                 endings.iter().map(|own| root.join(folder).join(name).with_added_extension(own)),
