@@ -89,12 +89,11 @@ impl<M: Module> Trainer<M> {
         clipped: impl Fn(AnyTensor) -> AnyTensor,
     ) -> Result<Option<Estimate>, TrainError> {
         let (estimate, rate) = (self.estimate, self.config.learning_rate);
-        let Some(usual) = self.config.optimizer.prodigy() else { return Ok(Some(estimate)) };
-        let step = |settings| ProdigyStep { settings, estimate, next_distance: estimate.distance };
+        let Some(settings) = self.config.optimizer.prodigy() else { return Ok(Some(estimate)) };
+        let step = ProdigyStep { settings, estimate, next_distance: estimate.distance };
         let (weights, mut measures) = (trainable(&self.model), Vec::new());
         for (name, gradient) in gradients.iter() {
-            let settings = self.treatments.get(name).and_then(|own| own.optimizer.prodigy()).unwrap_or(usual);
-            measures.push(step(settings).measure(
+            measures.push(step.measure(
                 rate,
                 &weights[name],
                 clipped(gradient.clone()),
@@ -112,7 +111,7 @@ impl<M: Module> Trainer<M> {
                 *total = sync::total(ranks.as_mut(), own)?;
             }
         }
-        Ok(step(usual).next(rate, totals))
+        Ok(step.next(rate, totals))
     }
 
     fn updated(
