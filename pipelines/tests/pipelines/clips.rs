@@ -123,7 +123,10 @@ fn with_ffmpeg_a_video_gives_exactly_its_frames() {
         assert!(with_stride(name).unwrap() == expected, "{name}");
     }
     let pieces = ["48x16", "64x32"].map(|size| {
-        ffmpeg(&["-i", frames.to_str().unwrap(), "-s", size, "-f", "h264"], &scratch.path("piece"));
+        ffmpeg(
+            &["-i", frames.to_str().unwrap(), "-s", size, "-bf", "0", "-f", "h264"],
+            &scratch.path("piece"),
+        );
         std::fs::read(scratch.path("piece")).unwrap()
     });
     ffmpeg(
