@@ -1,5 +1,7 @@
 //! Each kernel against its twin of Burn's operations in f64, forward and backward, on odd shapes.
 
+use std::collections::BTreeSet;
+
 use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Device, Tensor, module};
@@ -7,6 +9,7 @@ use gradzoo_ops::nn::{self, FusedAdamW, plain};
 use gradzoo_ops::{AnyTensor, Rng, stats};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use rstest::rstest;
 
 type Operation<'a> = &'a dyn Fn(&[AnyTensor]) -> AnyTensor;
 
@@ -152,6 +155,27 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(Config { cases: 10, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() })]
+
+    /// The sizes at which Winograd's squares are 4×4. Panels and strips end inside images, and hold several.
+    #[test]
+    fn widest_conv2d_3x3(
+        (inputs, outputs) in (128..150usize, 128..150usize),
+        (images, height, width) in prop_oneof![
+            (1..2usize, 22..30usize, 22..30usize),
+            (2..3usize, 33..37usize, 29..33usize),
+            (33..70usize, 1..6usize, 1..6usize),
+            (3..4usize, 1..4usize, 90..200usize),
+        ],
+    ) {
+        let shapes: [&[usize]; 3] = [&[images, inputs, height, width], &[outputs, inputs, 3, 3], &[outputs]];
+        let options = || ConvOptions::new([1, 1], [1, 1], [1, 1], 1);
+        let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into();
+        assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, 1);
+    }
+}
+
 #[test]
 fn views_are_read_as_their_values() {
     let view = |all: &[AnyTensor]| ranked::<3>(&all[0]).swap_dims(0, 2).narrow(1, 1, 3);
@@ -163,18 +187,38 @@ fn views_are_read_as_their_values() {
     assert_agree(&with(nn::linear), &with(plain::linear), &[&[5, 4, 3], &[7, 5]], 3);
 }
 
-#[test]
-fn a_pixel_of_a_wide_convolution_depends_on_its_own_patch_alone() {
+/// Where a NaN in this `place` of the second of three images of 13×13 reaches, as the image, the row and the column.
+fn reach_of_a_pixel(
+    channels: usize,
+    padding: [(usize, usize); 2],
+    [y, x]: [usize; 2],
+) -> BTreeSet<[usize; 3]> {
     let device = Device::flex();
-    let weight = Rng::new(0).normal(&[32, 32, 3, 3], 1.0, &device).into_ranked::<4>();
-    for (y, x) in [(4, 6), (5, 6), (4, 7), (5, 7)] {
-        let place = [0..1, 3..4, y..y + 1, x..x + 1];
-        let image = Tensor::<4>::zeros([1, 32, 13, 13], &device).slice_fill(place, f32::NAN);
-        let out = nn::conv2d(image, weight.clone(), None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
-        for (index, value) in out.into_data().iter::<f32>().enumerate() {
-            let is_near = (index / 13 % 13).abs_diff(y) <= 1 && (index % 13).abs_diff(x) <= 1;
-            assert!(if is_near { value.is_nan() } else { value == 0.0 }, "{index} is {value}");
-        }
+    let weight = Rng::new(0).normal(&[channels, channels, 3, 3], 1.0, &device).into_ranked::<4>();
+    let place = [1..2, 3..4, y..y + 1, x..x + 1];
+    let images = Tensor::<4>::zeros([3, channels, 13, 13], &device).slice_fill(place, f32::NAN);
+    let options = ConvOptions { padding, ..ConvOptions::new([1, 1], [0, 0], [1, 1], 1) };
+    let out = nn::conv2d(images, weight, None, options).into_data();
+    let reached = out.iter::<f32>().enumerate().filter(|(_, value)| *value != 0.0);
+    reached.map(|(index, _)| [index / (channels * 169), index / 13 % 13, index % 13]).collect()
+}
+
+#[rstest]
+#[case::wide(32, [(1, 1); 2])]
+#[case::widest_and_causal(128, [(2, 0), (1, 1)])]
+fn a_pixel_depends_on_its_own_patch_alone(#[case] channels: usize, #[case] padding: [(usize, usize); 2]) {
+    for [y, x] in [[4, 6], [5, 6], [4, 7], [5, 7]] {
+        let patch = (0..9).map(|tap| [1, y + padding[0].0 - tap / 3, x + padding[1].0 - tap % 3]);
+        assert_eq!(reach_of_a_pixel(channels, padding, [y, x]), patch.collect());
+    }
+}
+
+#[test]
+fn in_squares_of_four_a_pixel_reaches_no_other_square_and_no_other_image() {
+    let square = (0..16).map(|pixel| [1, 4 + pixel / 4, 4 + pixel % 4]);
+    assert_eq!(reach_of_a_pixel(128, [(1, 1); 2], [5, 6]), square.collect());
+    for corner in [[0, 0], [12, 12]] {
+        assert!(reach_of_a_pixel(128, [(1, 1); 2], corner).iter().all(|[image, ..]| *image == 1));
     }
 }
 
@@ -189,8 +233,8 @@ fn a_single_key_gives_the_queries_and_the_keys_exactly_no_gradient() {
     );
 }
 
-#[test]
-fn the_number_of_threads_changes_no_bit() {
+#[rstest]
+fn the_number_of_threads_changes_no_bit(#[values(90, 130)] inputs: usize) {
     let layers = |all: &[AnyTensor]| {
         let x =
             nn::conv2d(ranked(&all[0]), ranked(&all[1]), None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
@@ -206,8 +250,14 @@ fn the_number_of_threads_changes_no_bit() {
         nn::attention(x.clone(), x.clone(), x, 2, false).into()
     };
     let on = |threads| {
-        let work =
-            || run(&layers, &[&[1, 90, 40, 37], &[200, 90, 3, 3], &[200], &[150, 200]], 15, [DType::F32; 2]);
+        let work = || {
+            run(
+                &layers,
+                &[&[1, inputs, 40, 37], &[200, inputs, 3, 3], &[200], &[150, 200]],
+                15,
+                [DType::F32; 2],
+            )
+        };
         let results = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work);
         Vec::from_iter(results.iter().flatten().map(stats::fingerprint))
     };

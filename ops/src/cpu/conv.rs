@@ -34,11 +34,8 @@ impl Conv {
         for plane in 0..images.len() * self.outputs {
             out.resize(out.len() + pixels, bias.map_or(0.0, |bias| bias[plane % self.outputs]));
         }
-        if let Some(winograd) = self.winograd(weight, false) {
-            let start = self.padding.map(|(before, _)| before);
-            for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
-                winograd.add_to(out, &framed(x, self.size, winograd.frame(), start));
-            }
+        if let Some(winograd) = self.winograd(weight, images.len(), false) {
+            winograd.add_to(&mut out, x);
             return out;
         }
         let (weight, (taps, corners)) = (weight.matrix(self.inputs * area(self.kernel)), self.offsets());
@@ -62,10 +59,8 @@ impl Conv {
         let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
         let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
         let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
-        if let Some(winograd) = self.winograd(weight, true) {
-            for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
-                winograd.add_to(out, &framed(gradient, own, winograd.frame(), start));
-            }
+        if let Some(winograd) = self.winograd(weight, images.len(), true) {
+            winograd.add_to(&mut out, gradient);
             return out;
         }
         let mut taps = offsets(self.outputs, frame, self.kernel, [1, 1]);
@@ -129,14 +124,19 @@ impl Conv {
     }
 
     /// For the output, or if it `is_turned` for the input's gradient.
-    fn winograd<'a>(&self, weight: Stored<'a>, is_turned: bool) -> Option<Winograd<'a>> {
-        let (inputs, outputs, size) = if is_turned {
-            (self.outputs, self.inputs, self.size)
-        } else {
-            (self.inputs, self.outputs, self.output_size())
-        };
-        let winograd = Winograd { weight, is_turned, inputs, outputs, size };
-        (self.kernel == [3, 3] && self.stride == [1, 1] && winograd.pays()).then_some(winograd)
+    fn winograd<'a>(&self, weight: Stored<'a>, images: usize, is_turned: bool) -> Option<Winograd<'a>> {
+        if self.kernel != [3, 3] || self.stride != [1, 1] {
+            return None;
+        }
+        let mut ends = [(self.inputs, self.size), (self.outputs, self.output_size())];
+        let mut padding = self.padding.map(|(before, _)| before);
+        if is_turned {
+            ends.reverse();
+            padding = padding.map(|before| 2 - before);
+        }
+        let [(inputs, input_size), (outputs, output_size)] = ends;
+        Some(Winograd { weight, is_turned, images, inputs, outputs, input_size, output_size, padding })
+            .filter(Winograd::pays)
     }
 
     fn padded_size(&self) -> [usize; 2] {

@@ -197,18 +197,23 @@ impl<'a> Tile<'a> {
 
     /// Becomes `left` times the matrix in `panels`, or if it `adds`, grows by that.
     pub(crate) fn multiply(self, left: Matrix<'_>, panels: &[f32], adds: bool) {
-        pulp::Arch::new().dispatch(Product { out: self, left, panels, adds });
+        pulp::Arch::new().dispatch(Product::<false> { out: self, left, panels, adds });
+    }
+
+    /// The same for one panel, while the next one in memory is brought into the second-level cache.
+    pub(crate) fn multiply_in_sequence(self, left: Matrix<'_>, panels: &[f32], adds: bool) {
+        pulp::Arch::new().dispatch(Product::<true> { out: self, left, panels, adds });
     }
 }
 
-struct Product<'a> {
+struct Product<'a, const FETCHES_NEXT: bool> {
     out: Tile<'a>,
     left: Matrix<'a>,
     panels: &'a [f32],
     adds: bool,
 }
 
-impl WithSimd for Product<'_> {
+impl<const FETCHES_NEXT: bool> WithSimd for Product<'_, FETCHES_NEXT> {
     type Output = ();
 
     #[inline(always)]
@@ -252,7 +257,7 @@ impl WithSimd for Product<'_> {
     }
 }
 
-impl Product<'_> {
+impl<const FETCHES_NEXT: bool> Product<'_, FETCHES_NEXT> {
     /// Six rows of `N` vectors. Past the last row it computes that one again, and stores nothing.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "the indices name registers")]
@@ -269,6 +274,9 @@ impl Product<'_> {
                 .step_by(LINE)
                 .for_each(|offset| prefetch::<SECOND_CACHE>(out.wrapping_add(offset)));
         }
+        // The first blocks of rows each ask for one column of cache lines of the next panel.
+        let next =
+            self.panels.as_ptr().wrapping_add(depth * PANEL + (row / ROWS * LINE).min(self.out.shape[1] - 1));
         let mut sums = [[simd.splat_f32s(0.0); N]; ROWS];
         for level in 0..depth {
             // SAFETY: `with_simd` has checked both factors, and the vectors of a block lie in one panel.
@@ -276,6 +284,9 @@ impl Product<'_> {
             // A narrow block reads only a part of each row, and the processor does not foresee that soon enough.
             if N * lanes < PANEL {
                 prefetch::<FIRST_CACHE>(right.wrapping_add((level + AHEAD) * PANEL));
+            }
+            if FETCHES_NEXT {
+                prefetch::<SECOND_CACHE>(next.wrapping_add(level * PANEL));
             }
             for index in 0..ROWS {
                 // SAFETY: as above.
