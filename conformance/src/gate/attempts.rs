@@ -74,7 +74,10 @@ pub(super) fn run<S: Subject>(
 impl Attempt {
     fn run<S: Subject>(context: Context<'_, S>, model: &S::Model, mut judge: Judge) -> Result<Self, Stop> {
         let (trace, mut shared) = (Trace::default(), context.checker.shared.results_for(context.cell));
-        trace.with(|traces| traces.noise.clone_from(&shared.noise));
+        trace.with(|traces| {
+            traces.noise.clone_from(&shared.noise);
+            traces.passes = std::mem::take(&mut shared.passes);
+        });
         let replays =
             starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
         let traces = trace.with(std::mem::take);
@@ -98,7 +101,11 @@ impl Attempt {
         has_same_losses && findings(self) == findings(other) && !self.traces.has_varied
     }
 
-    fn accept<S: Subject>(self, context: &Context<'_, S>) -> CellReport {
+    fn accept<S: Subject>(mut self, context: &Context<'_, S>) -> CellReport {
+        // Only a step that agrees with a pass shows that nothing has disturbed it.
+        if self.is_clean() {
+            self.shared.passes = self.traces.passes;
+        }
         context.checker.shared.keep(context.cell, self.shared);
         self.report
     }

@@ -11,6 +11,7 @@ use gradzoo_training::{StepConfig, TrainError, evaluate};
 use gradzoo_verdicts::Scope;
 use serde::{Deserialize, Serialize};
 
+use super::known::KnownPasses;
 use super::link::Link;
 use super::watchdog::Watchdog;
 use super::{Checker, Stop};
@@ -53,6 +54,8 @@ pub(super) struct Traces {
     pub(super) losses: Vec<f64>,
     /// The norm of each gradient's rounding noise when it was last measured, which saves measuring it in every step.
     pub(super) noise: HashMap<String, f64>,
+    /// Those of earlier cells, and this attempt's own.
+    pub(super) passes: KnownPasses,
     /// Whether one forward pass gave two results.
     pub(super) has_varied: bool,
     /// Only in f16.
@@ -66,7 +69,7 @@ impl Trace {
 }
 
 /// The data of one step.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Plan {
     /// The micro-batches of the first rank.
     pub(super) first: usize,

@@ -4,13 +4,14 @@
 //! would not do, since batch norm gives it other values. None of the trainer's arithmetic is used here.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
-use burn::tensor::DType;
-use gradzoo_ops::{AnyTensor, params, stats, widened};
-use gradzoo_training::{TrainError, evaluate};
+use gradzoo_ops::{params, stats};
+use gradzoo_training::TrainError;
 use gradzoo_verdicts::observation::Signal;
 
 use super::context::{Context, Draw};
+use super::pass::{Gradient, Pass};
 use crate::Subject;
 
 /// Multiplying the loss by one of these changes every rounding of the backward pass. None overflows f16.
@@ -24,7 +25,7 @@ pub(super) struct Reference<'a, S: Subject> {
     batches: Vec<Vec<Draw<S::Batch>>>,
     /// In mixed precision the step's, so that the same gradients underflow.
     loss_scale: Option<f64>,
-    pass: Pass,
+    pass: Arc<Pass>,
     norms: HashMap<String, f64>,
     noise: BTreeSet<String>,
     /// A gradient below this may be rounding noise.
@@ -43,24 +44,20 @@ pub(super) enum Inert<'a> {
     Exactly(&'a BTreeSet<String>),
 }
 
-/// One parameter's gradient, and where it came from.
-pub(super) struct Gradient {
-    pub(super) value: AnyTensor,
-    /// The micro-batches that gave it something other than zero.
-    pub(super) hits: usize,
-    /// Whether each rank's batches gave it anything.
-    pub(super) ranks: Vec<bool>,
-}
-
 impl<'a, S: Subject> Reference<'a, S> {
+    /// The first pass is left out if it is `known`.
     pub(super) fn compute(
         context: Context<'a, S>,
         model: S::Model,
         batches: Vec<Vec<Draw<S::Batch>>>,
         inert: Inert<'_>,
         loss_scale: Option<f64>,
+        known: Option<Arc<Pass>>,
     ) -> Result<Self, TrainError> {
-        let pass = Pass::run(&context, &model, &batches, loss_scale, 1.0)?;
+        let pass = match known {
+            Some(pass) => pass,
+            None => Arc::new(Pass::run(&context, &model, &batches, loss_scale, 1.0)?),
+        };
         let norms: HashMap<_, _> =
             pass.gradients.iter().map(|(name, own)| (name.clone(), stats::norm(&own.value))).collect();
         let squares = norms.values().filter(|norm| norm.is_finite()).map(|norm| norm * norm);
@@ -149,6 +146,10 @@ impl<'a, S: Subject> Reference<'a, S> {
         self.rounding.get(name).copied().unwrap_or(0.0)
     }
 
+    pub(super) fn pass(&self) -> Arc<Pass> {
+        self.pass.clone()
+    }
+
     pub(super) fn loss(&self) -> f64 {
         self.pass.loss
     }
@@ -196,64 +197,4 @@ pub(super) fn look<S: Subject>(
 ) -> Result<HashMap<String, Gradient>, TrainError> {
     let model = params::replica(model, &context.plain_device());
     Ok(Pass::run(context, &model, &[vec![draw]], None, 1.0)?.gradients)
-}
-
-#[derive(Default)]
-struct Pass {
-    loss: f64,
-    loss_size: f64,
-    gradients: HashMap<String, Gradient>,
-}
-
-impl Pass {
-    fn run<S: Subject>(
-        context: &Context<'_, S>,
-        model: &S::Model,
-        batches: &[Vec<Draw<S::Batch>>],
-        loss_scale: Option<f64>,
-        factor: f64,
-    ) -> Result<Self, TrainError> {
-        let (objective, device) = (context.subject, &context.plain_device());
-        let total: f64 = batches.iter().flatten().map(|(batch, _)| objective.weight(batch)).sum();
-        let scale = factor * loss_scale.unwrap_or(1.0);
-        let (mut pass, mut leaves) = (Self::default(), params::values(model));
-        leaves.retain(|(_, value)| value.is_trainable());
-        for (rank, own) in batches.iter().enumerate() {
-            for (batch, rng) in own {
-                context.beat();
-                let share = objective.weight(batch) / total;
-                let loss = evaluate(objective, model, batch, rng.clone(), device)?;
-                let value = loss.clone().into_scalar::<f64>();
-                pass.loss += share * value;
-                pass.loss_size += share * value.abs();
-                if !loss.is_tracked() {
-                    continue;
-                }
-                let mut found = (widened(loss) * (scale * share)).backward();
-                for (name, leaf) in &leaves {
-                    let Some(mut gradient) = leaf.take_gradient(&mut found) else { continue };
-                    if loss_scale.is_some() {
-                        gradient = gradient.cast(DType::F32);
-                    }
-                    if scale != 1.0 {
-                        gradient = gradient * scale.recip();
-                    }
-                    pass.add(name, gradient, rank, batches.len());
-                }
-            }
-        }
-        Ok(pass)
-    }
-
-    fn add(&mut self, name: &str, term: AnyTensor, rank: usize, ranks: usize) {
-        let hit = usize::from(stats::norm(&term) > 0.0);
-        let mut gradient = match self.gradients.remove(name) {
-            Some(earlier) => {
-                Gradient { value: earlier.value + term, hits: earlier.hits + hit, ranks: earlier.ranks }
-            }
-            None => Gradient { value: term, hits: hit, ranks: vec![false; ranks] },
-        };
-        gradient.ranks[rank] = true;
-        self.gradients.insert(name.to_owned(), gradient);
-    }
 }

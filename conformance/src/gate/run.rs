@@ -14,6 +14,7 @@ use gradzoo_verdicts::{Judge, Verdict};
 
 use super::Stop;
 use super::context::{Context, Plan, set_aside};
+use super::known::StepKey;
 use super::ranks::{self, RankView};
 use super::recomputation::Counter;
 use super::reference::{Inert, Reference};
@@ -72,7 +73,7 @@ impl<'a, S: Subject> Run<'a, S> {
             open.map(|(name, weight)| (self.before(&name, weight, is_first), name)).collect();
 
         let views = self.replicas.step(plan)?;
-        let mut reference = self.reference(model, number, plan, views[0].loss_scale, judge)?;
+        let mut reference = self.reference(model, number, plan, &views, judge)?;
         self.context.trace.with(|traces| {
             traces.losses.extend([views[0].loss, reference.loss()]);
             if self.context.cell.precision == Precision::F16 {
@@ -205,7 +206,7 @@ impl<'a, S: Subject> Run<'a, S> {
         mut model: S::Model,
         step: u64,
         plan: &Plan,
-        loss_scale: f64,
+        views: &[RankView],
         judge: &mut Judge,
     ) -> Result<Reference<'a, S>, TrainError> {
         let context = self.context;
@@ -221,8 +222,13 @@ impl<'a, S: Subject> Run<'a, S> {
         }
         let known: BTreeSet<_> = judge.known_noise().into_iter().map(str::to_owned).collect();
         let inert = self.inert.map_or(Inert::AtLeast(&known), Inert::Exactly);
-        let reference =
-            Reference::compute(context, model, batches, inert, context.is_mixed().then_some(loss_scale))?;
+        let loss_scale = context.is_mixed().then_some(views[0].loss_scale);
+        let key = StepKey::of(&context, &model, (step, plan), views);
+        let pass = key.as_ref().and_then(|key| context.trace.with(|traces| traces.passes.get(key)));
+        let reference = Reference::compute(context, model, batches, inert, loss_scale, pass)?;
+        if let Some(key) = key {
+            context.trace.with(|traces| traces.passes.keep(key, reference.pass()));
+        }
         for name in unreachable.into_iter().filter(|name| reference.gradient(name).is_some()) {
             judge.learn(name, |facts| facts.was_reached = true);
         }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use gradzoo_verdicts::Judge;
 
 use super::Stop;
+use super::known::KnownPasses;
 use crate::{Cell, Checkpointing};
 
 /// What a check has found, as something to show to any cell's judge.
@@ -21,6 +22,7 @@ pub(super) struct Results {
     evidence: HashMap<String, Evidence>,
     /// The norm of each gradient's rounding noise.
     pub(super) noise: HashMap<String, f64>,
+    pub(super) passes: KnownPasses,
 }
 
 impl Results {
@@ -61,6 +63,10 @@ impl Shared {
         Self(Some(Arc::default()))
     }
 
+    pub(super) fn is_keeping(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub(super) fn results_for(&self, cell: &Cell) -> Results {
         let Some(kept) = &self.0 else {
             return Results::default();
@@ -74,6 +80,7 @@ impl Shared {
             let kept = kept.entry(model_of(cell)).or_default();
             kept.evidence.extend(results.evidence);
             kept.noise.extend(results.noise);
+            kept.passes.extend(results.passes);
         }
     }
 }

@@ -147,7 +147,8 @@ fn inert_in_f32<S: Subject>(context: Context<'_, S>, primed: &S::Model) -> Resul
     let (wide, model) = context.widened(primed);
     let model = params::replica(&model, &wide.plain_device());
     let draws = wide.draws(0, 0, &Plan { first: 2, ..Plan::SINGLE }, &wide.plain_device());
-    let reference = Reference::compute(wide, model, vec![draws], Inert::AtLeast(&BTreeSet::new()), None)?;
+    let reference =
+        Reference::compute(wide, model, vec![draws], Inert::AtLeast(&BTreeSet::new()), None, None)?;
     let names = expected.map(|param| param.name.clone());
     Ok(names.filter(|name| reference.signal(name) == Signal::Noise).collect())
 }

@@ -15,6 +15,7 @@ mod own_step;
 mod parts;
 mod ranks;
 mod reports;
+mod sharing;
 mod sound;
 mod toy;
 mod updates;
