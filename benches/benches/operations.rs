@@ -68,12 +68,13 @@ fn peak(bencher: Bencher) {
     bencher.counter(ItemsCount::new(run())).bench(run);
 }
 
-/// The operations of the direct method are counted. Winograd's does 4/9 of them, and so can pass `peak`.
+/// The operations of the direct method are counted. Winograd's does 4/9 or 1/4 of them, and so can pass `peak`.
 #[divan::bench(args = SIDES, consts = [8, 32, 64])]
 fn conv_3x3<const SIDE: usize>(bencher: Bencher, side: &str) {
     let (channels, options) = ((320 * 64 / SIDE).min(1280), ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
-    let (conv2d, weight) =
-        (if side == "burn" { module::conv2d } else { nn::conv2d }, frozen([channels, channels, 3, 3]));
+    let ours = |x, weight, bias, options| nn::conv2d_with(x, weight, bias, options, nn::Locality::Loose);
+    let conv2d = if side == "burn" { module::conv2d } else { ours };
+    let weight = frozen([channels, channels, 3, 3]);
     time(bencher, 36 * (channels * SIDE).pow(2), [1, channels, SIDE, SIDE], |x| {
         conv2d(x, weight.clone(), None, options.clone())
     });

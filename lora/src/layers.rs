@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::tensor::Tensor;
 use burn::tensor::ops::ConvOptions;
-use gradzoo_ops::nn;
+use gradzoo_ops::nn::{self, Locality};
 
 use crate::adapter::Adapter;
 use crate::dropout::Dropout;
@@ -42,8 +42,19 @@ pub fn conv2d(
     bias: Option<Tensor<1>>,
     options: ConvOptions<2>,
 ) -> Tensor<4> {
+    conv2d_with(input, weight, bias, options, Locality::Exact)
+}
+
+/// [`conv2d`] with this `locality` in the layer's own product.
+pub fn conv2d_with(
+    input: Tensor<4>,
+    weight: &Param<Tensor<4>>,
+    bias: Option<Tensor<1>>,
+    options: ConvOptions<2>,
+    locality: Locality,
+) -> Tensor<4> {
     let Some(adapter) = Adapter::on(weight).filter(|_| options.groups == 1) else {
-        return nn::conv2d(input, weight.val(), bias, options);
+        return nn::conv2d_with(input, weight.val(), bias, options, locality);
     };
     let base = weight.base();
     let product = |input| {
@@ -53,9 +64,9 @@ pub fn conv2d(
     let gains = adapter.gains(base.clone().into()).map(|gains| gains.swap_dims(0, 1));
     if gains.is_none() && adapter.scale.dropout.is_none() {
         let added = product(input.clone());
-        return nn::conv2d(input, base, bias, options) + added;
+        return nn::conv2d_with(input, base, bias, options, locality) + added;
     }
-    let plain = |input| nn::conv2d(input, base.clone(), None, options.clone());
+    let plain = |input| nn::conv2d_with(input, base.clone(), None, options.clone(), locality);
     let output = combine(input, adapter.scale.dropout, gains, plain, product);
     match bias {
         Some(bias) => output + bias.reshape([1, -1, 1, 1]),

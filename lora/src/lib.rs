@@ -37,5 +37,5 @@ pub use detach::{merge, remove};
 pub use dropout::with_dropout;
 pub use error::LoraError;
 pub use files::{Dialect, check_dialect, save};
-pub use layers::{conv2d, linear};
+pub use layers::{conv2d, conv2d_with, linear};
 pub use sizes::relative_sizes;

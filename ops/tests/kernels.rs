@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Device, Tensor, module};
-use gradzoo_ops::nn::{self, FusedAdamW, plain};
+use gradzoo_ops::nn::{self, FusedAdamW, Locality, plain};
 use gradzoo_ops::{AnyTensor, Rng, stats};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -155,25 +155,23 @@ proptest! {
     }
 }
 
-proptest! {
-    #![proptest_config(Config { cases: 10, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() })]
-
-    /// The sizes at which Winograd's squares are 4×4. Panels and strips end inside images, and hold several.
-    #[test]
-    fn widest_conv2d_3x3(
-        (inputs, outputs) in (128..150usize, 128..150usize),
-        (images, height, width) in prop_oneof![
-            (1..2usize, 22..30usize, 22..30usize),
-            (2..3usize, 33..37usize, 29..33usize),
-            (33..70usize, 1..6usize, 1..6usize),
-            (3..4usize, 1..4usize, 90..200usize),
-        ],
-    ) {
-        let shapes: [&[usize]; 3] = [&[images, inputs, height, width], &[outputs, inputs, 3, 3], &[outputs]];
-        let options = || ConvOptions::new([1, 1], [1, 1], [1, 1], 1);
-        let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into();
-        assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, 1);
-    }
+/// The sizes at which Winograd's squares are 4×4.
+#[rstest]
+#[case::one_panel([1, 128, 23, 26], 149, [(1, 1); 2])]
+#[case::strips_that_end_inside_an_image([2, 131, 35, 31], 128, [(1, 1); 2])]
+#[case::images_smaller_than_a_square([67, 150, 3, 2], 133, [(1, 1); 2])]
+#[case::rows_longer_than_a_panel([3, 129, 1, 263], 140, [(1, 1); 2])]
+#[case::uneven_padding([2, 200, 19, 18], 130, [(2, 0), (0, 1)])]
+#[case::no_padding([2, 128, 19, 21], 197, [(0, 0); 2])]
+fn loose_conv2d_3x3(#[case] x: [usize; 4], #[case] outputs: usize, #[case] padding: [(usize, usize); 2]) {
+    let options = || ConvOptions { padding, ..ConvOptions::new([1, 1], [0, 0], [1, 1], 1) };
+    let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| {
+        move |all: &[AnyTensor]| {
+            conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into()
+        }
+    };
+    let loose = with(|x, weight, bias, options| nn::conv2d_with(x, weight, bias, options, Locality::Loose));
+    assert_agree(&loose, &with(module::conv2d), &[&x, &[outputs, x[1], 3, 3], &[outputs]], 1);
 }
 
 #[test]
@@ -187,38 +185,40 @@ fn views_are_read_as_their_values() {
     assert_agree(&with(nn::linear), &with(plain::linear), &[&[5, 4, 3], &[7, 5]], 3);
 }
 
-/// Where a NaN in this `place` of the second of three images of 13×13 reaches, as the image, the row and the column.
-fn reach_of_a_pixel(
-    channels: usize,
-    padding: [(usize, usize); 2],
-    [y, x]: [usize; 2],
-) -> BTreeSet<[usize; 3]> {
-    let device = Device::flex();
+type Convolution = fn(Tensor<4>, Tensor<4>, Option<Tensor<1>>, ConvOptions<2>) -> Tensor<4>;
+
+/// What a pixel of the second of three images reaches in the output, and what its gradient reaches in the input.
+/// Each is the image, the row and the column.
+fn reach_of_a_pixel(conv2d: Convolution, channels: usize, [y, x]: [usize; 2]) -> [BTreeSet<[usize; 3]>; 2] {
+    let device = Device::flex().autodiff();
     let weight = Rng::new(0).normal(&[channels, channels, 3, 3], 1.0, &device).into_ranked::<4>();
     let place = [1..2, 3..4, y..y + 1, x..x + 1];
-    let images = Tensor::<4>::zeros([3, channels, 13, 13], &device).slice_fill(place, f32::NAN);
-    let options = ConvOptions { padding, ..ConvOptions::new([1, 1], [0, 0], [1, 1], 1) };
-    let out = nn::conv2d(images, weight, None, options).into_data();
-    let reached = out.iter::<f32>().enumerate().filter(|(_, value)| *value != 0.0);
-    reached.map(|(index, _)| [index / (channels * 169), index / 13 % 13, index % 13]).collect()
+    let marked = Tensor::<4>::zeros([3, channels, 13, 13], &device).slice_fill(place, f32::NAN);
+    let images = marked.clone().detach().require_grad();
+    let output = conv2d(images.clone(), weight, None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
+    let gradient = images.grad(&(output.clone() * marked).sum().backward()).unwrap();
+    [output.into_data(), gradient.into_data()].map(|values| {
+        let reached = values.iter::<f32>().enumerate().filter(|(_, value)| *value != 0.0);
+        reached.map(|(index, _)| [index / (channels * 169), index / 13 % 13, index % 13]).collect()
+    })
 }
 
 #[rstest]
-#[case::wide(32, [(1, 1); 2])]
-#[case::widest_and_causal(128, [(2, 0), (1, 1)])]
-fn a_pixel_depends_on_its_own_patch_alone(#[case] channels: usize, #[case] padding: [(usize, usize); 2]) {
+fn a_pixel_of_a_wide_convolution_depends_on_its_own_patch_alone(#[values(32, 128)] channels: usize) {
     for [y, x] in [[4, 6], [5, 6], [4, 7], [5, 7]] {
-        let patch = (0..9).map(|tap| [1, y + padding[0].0 - tap / 3, x + padding[1].0 - tap % 3]);
-        assert_eq!(reach_of_a_pixel(channels, padding, [y, x]), patch.collect());
+        let patch = BTreeSet::from_iter((0..9).map(|tap| [1, y + 1 - tap / 3, x + 1 - tap % 3]));
+        assert_eq!(reach_of_a_pixel(nn::conv2d, channels, [y, x]), [patch.clone(), patch]);
     }
 }
 
 #[test]
-fn in_squares_of_four_a_pixel_reaches_no_other_square_and_no_other_image() {
-    let square = (0..16).map(|pixel| [1, 4 + pixel / 4, 4 + pixel % 4]);
-    assert_eq!(reach_of_a_pixel(128, [(1, 1); 2], [5, 6]), square.collect());
+fn in_a_loose_one_it_reaches_its_square_and_no_other_image() {
+    let loose: Convolution =
+        |x, weight, bias, options| nn::conv2d_with(x, weight, bias, options, Locality::Loose);
+    let square = BTreeSet::from_iter((0..16).map(|pixel| [1, 4 + pixel / 4, 4 + pixel % 4]));
+    assert_eq!(reach_of_a_pixel(loose, 128, [5, 6]), [square.clone(), square]);
     for corner in [[0, 0], [12, 12]] {
-        assert!(reach_of_a_pixel(128, [(1, 1); 2], corner).iter().all(|[image, ..]| *image == 1));
+        assert!(reach_of_a_pixel(loose, 128, corner).iter().flatten().all(|[image, ..]| *image == 1));
     }
 }
 
@@ -236,8 +236,8 @@ fn a_single_key_gives_the_queries_and_the_keys_exactly_no_gradient() {
 #[rstest]
 fn the_number_of_threads_changes_no_bit(#[values(90, 130)] inputs: usize) {
     let layers = |all: &[AnyTensor]| {
-        let x =
-            nn::conv2d(ranked(&all[0]), ranked(&all[1]), None, ConvOptions::new([1, 1], [1, 1], [1, 1], 1));
+        let options = ConvOptions::new([1, 1], [1, 1], [1, 1], 1);
+        let x = nn::conv2d_with(ranked(&all[0]), ranked(&all[1]), None, options, Locality::Loose);
         let x = nn::transpose(
             nn::group_norm(x, [ranked(&all[2]), ranked(&all[2])], [1, 4], 1e-5, true).flatten(2, 3),
         );

@@ -4,6 +4,7 @@ use burn::module::{Module, Param};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Device, Int, Tensor, module};
 use gradzoo_ops::cast;
+use gradzoo_ops::nn::Locality;
 
 use super::Init;
 
@@ -71,13 +72,18 @@ impl Conv {
 
     /// `[B, in, H, W]` to `[B, out, H / stride, W / stride]`, rounded up.
     pub(crate) fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+        self.convolve(x, Locality::Exact)
+    }
+
+    /// The same, and faster, where a group norm before or after it mixes all pixels.
+    pub(crate) fn forward_beside_norm(&self, x: Tensor<4>) -> Tensor<4> {
+        self.convolve(x, Locality::Loose)
+    }
+
+    fn convolve(&self, x: Tensor<4>, locality: Locality) -> Tensor<4> {
         let options = ConvOptions::new([self.stride; 2], [self.padding; 2], [1; 2], 1);
-        gradzoo_lora::conv2d(
-            cast(x, self.weight.base().dtype()),
-            &self.weight,
-            Some(self.bias.val()),
-            options,
-        )
+        let x = cast(x, self.weight.base().dtype());
+        gradzoo_lora::conv2d_with(x, &self.weight, Some(self.bias.val()), options, locality)
     }
 }
 

@@ -38,9 +38,9 @@ impl Resnet {
 
     /// `[B, inputs, H, W]` and the time embedding `[B, T]` to `[B, outputs, H, W]`. The norms span `frames` rows.
     fn forward(&self, (x, time, frames): (Tensor<4>, Tensor<2>, usize)) -> Tensor<4> {
-        let hidden = self.conv1.forward(self.norm1.then_silu(x.clone(), frames));
+        let hidden = self.conv1.forward_beside_norm(self.norm1.then_silu(x.clone(), frames));
         let hidden = hidden + self.time_emb_proj.forward(silu(time)).unsqueeze_dims(&[2, 3]);
-        let hidden = self.conv2.forward(self.norm2.then_silu(hidden, frames));
+        let hidden = self.conv2.forward_beside_norm(self.norm2.then_silu(hidden, frames));
         match &self.conv_shortcut {
             Some(shortcut) => shortcut.forward(x) + hidden,
             None => x + hidden,

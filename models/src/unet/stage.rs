@@ -142,7 +142,7 @@ pub(super) fn up<S: Stage, C: Cargo<S>>(
     }
     if let (Some(sampler), Some(next)) = (stage.sampler(), flow.skips.last()) {
         let [.., height, width] = next.dims();
-        flow.x = sampler.conv.forward(enlarge(flow.x, height, width));
+        flow.x = sampler.conv.forward_beside_norm(enlarge(flow.x, height, width));
     }
     flow
 }

@@ -106,7 +106,7 @@ impl Stage {
         }
         for sampler in &self.upsamplers {
             let [.., height, width] = x.dims();
-            x = sampler.conv.forward(enlarge(x, 2 * height, 2 * width));
+            x = sampler.conv.forward_beside_norm(enlarge(x, 2 * height, 2 * width));
         }
         x
     }
@@ -115,8 +115,8 @@ impl Stage {
 impl Resnet {
     /// `[B, inputs, H, W]` to `[B, outputs, H, W]`.
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
-        let hidden = self.conv1.forward(self.norm1.then_silu(x.clone(), 1));
-        let hidden = self.conv2.forward(self.norm2.then_silu(hidden, 1));
+        let hidden = self.conv1.forward_beside_norm(self.norm1.then_silu(x.clone(), 1));
+        let hidden = self.conv2.forward_beside_norm(self.norm2.then_silu(hidden, 1));
         match &self.conv_shortcut {
             Some(shortcut) => shortcut.forward(x) + hidden,
             None => x + hidden,

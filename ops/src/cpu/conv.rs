@@ -11,6 +11,18 @@ use super::stored::Stored;
 use super::winograd::Winograd;
 use super::{spread, sums};
 
+/// Whether a convolution may trade exact zeros for speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Locality {
+    /// A pixel depends on its own patch alone, and gives no other pixel any gradient.
+    Exact,
+    /// In a wide layer on the CPU, about a millionth of a pixel reaches others nearby, and likewise of its gradient.
+    ///
+    /// Only for a layer beside a group norm or the like, through which each pixel depends on all others anyway.
+    /// Elsewhere the gate could take that trace for a gradient, or for a leak.
+    Loose,
+}
+
 /// Without groups or dilation, and with padding below the kernel's size. All pairs are height and width.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Conv {
@@ -21,6 +33,7 @@ pub(crate) struct Conv {
     pub(crate) stride: [usize; 2],
     /// Before and after.
     pub(crate) padding: [(usize, usize); 2],
+    pub(crate) locality: Locality,
 }
 
 impl Conv {
@@ -135,8 +148,19 @@ impl Conv {
             padding = padding.map(|before| 2 - before);
         }
         let [(inputs, input_size), (outputs, output_size)] = ends;
-        Some(Winograd { weight, is_turned, images, inputs, outputs, input_size, output_size, padding })
-            .filter(Winograd::pays)
+        let may_blur = self.locality == Locality::Loose;
+        Some(Winograd {
+            weight,
+            is_turned,
+            may_blur,
+            images,
+            inputs,
+            outputs,
+            input_size,
+            output_size,
+            padding,
+        })
+        .filter(Winograd::pays)
     }
 
     fn padded_size(&self) -> [usize; 2] {

@@ -5,7 +5,7 @@ use burn::tensor::{Tensor, module};
 
 use super::plain::{self, LowRank};
 use crate::AnyTensor;
-use crate::cpu::conv::Conv;
+use crate::cpu::conv::{Conv, Locality};
 use crate::cpu::elements;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::product::{self, add_product, column_sums, product};
@@ -83,10 +83,28 @@ pub fn conv2d(
     bias: Option<Tensor<1>>,
     options: ConvOptions<2>,
 ) -> Tensor<4> {
+    conv2d_with(x, weight, bias, options, Locality::Exact)
+}
+
+/// [`conv2d`], which with a loose `locality` takes little more than half the time in a wide 3×3 layer.
+pub fn conv2d_with(
+    x: Tensor<4>,
+    weight: Tensor<4>,
+    bias: Option<Tensor<1>>,
+    options: ConvOptions<2>,
+    locality: Locality,
+) -> Tensor<4> {
     let ([batch, channels, height, width], [outputs, own, tall, wide]) = (x.dims(), weight.dims());
     let ConvOptions { stride, padding, dilation, groups } = options.clone();
-    let conv =
-        Conv { inputs: channels, outputs, size: [height, width], kernel: [tall, wide], stride, padding };
+    let conv = Conv {
+        inputs: channels,
+        outputs,
+        size: [height, width],
+        kernel: [tall, wide],
+        stride,
+        padding,
+        locality,
+    };
     let is_usual = |axis: usize| {
         let ((before, after), kernel) = (padding[axis], conv.kernel[axis]);
         before.max(after) < kernel && before + conv.size[axis] + after >= kernel && dilation[axis] == 1

@@ -11,10 +11,11 @@ mod norm;
 pub mod plain;
 mod small_adamw;
 
+pub use crate::cpu::conv::Locality;
 pub use adamw::FusedAdamW;
 pub use attention::attention;
 pub use attention::attention_in_bands;
-pub use layers::{conv2d, geglu, gelu, linear, transpose};
+pub use layers::{conv2d, conv2d_with, geglu, gelu, linear, transpose};
 pub use norm::{group_norm, layer_norm};
 pub use plain::LowRank;
 pub use small_adamw::{SmallAdamW, SmallMoments};

@@ -1,7 +1,8 @@
 //! A 3×3 convolution by Winograd's methods: for each pixel 4 products with F(2×2, 3×3), and 2.25 with F(4×4, 3×3), not 9.
 //!
 //! The patch under each *square* of output pixels, and each kernel, become 16 or 36 *terms*. Each term is one matrix
-//! product over the channels, with a column for each square of each image.
+//! product over the channels, with a column for each square of each image. So the number of images has a say in the
+//! method, and with it in an image's last bits.
 
 mod methods;
 mod squares;
@@ -23,6 +24,9 @@ const BAND: usize = 48;
 const DEPTH: usize = 96;
 /// With fewer squares, transforming the kernels takes longer than the products that it saves.
 const FEWEST_SQUARES: usize = 32;
+/// With fewer channels, the same holds for the patches and the sums.
+const FEWEST_CHANNELS: usize = 32;
+const FEWEST_CHANNELS_FOR_FOUR: usize = 128;
 
 /// A convolution with a stride of 1. All pairs are height and width.
 pub(super) struct Winograd<'a> {
@@ -30,6 +34,8 @@ pub(super) struct Winograd<'a> {
     pub(super) weight: Stored<'a>,
     /// Whether each kernel is turned by half a circle, as for the input's gradient.
     pub(super) is_turned: bool,
+    /// Whether squares of 4×4 will do, in which rounding lets a pixel see past its own patch.
+    pub(super) may_blur: bool,
     pub(super) images: usize,
     pub(super) inputs: usize,
     pub(super) outputs: usize,
@@ -50,14 +56,13 @@ struct Scratch {
 impl Winograd<'_> {
     /// Whether there are enough squares and channels to pay for the transforms.
     pub(super) fn pays(&self) -> bool {
-        self.squares(2) >= FEWEST_SQUARES && self.inputs.min(self.outputs) >= 32
+        self.squares(2) >= FEWEST_SQUARES && self.inputs.min(self.outputs) >= FEWEST_CHANNELS
     }
 
     /// Adds the convolution of the images `x` to `out`.
     pub(super) fn add_to(&self, out: &mut [f32], x: &[f32]) {
-        // Other padding may be meant to hide what comes later, which the small squares do exactly.
-        let is_centred = self.padding == [1, 1] && self.input_size == self.output_size;
-        if is_centred && self.squares(4) >= FEWEST_SQUARES && self.inputs.min(self.outputs) >= 128 {
+        let is_wide = self.inputs.min(self.outputs) >= FEWEST_CHANNELS_FOR_FOUR;
+        if self.may_blur && is_wide && self.squares(4) >= FEWEST_SQUARES {
             self.add_by::<4, 6, FourPixels>(out, x);
         } else {
             self.add_by::<2, 4, TwoPixels>(out, x);
@@ -98,8 +103,8 @@ impl Winograd<'_> {
             });
             let tiles = Tile::new(out, self.outputs * area).grid([self.images, band * area]);
             spread(cost, tiles, |scratch, ([_, start], mut out)| {
-                let band = start / area..(start + out.shape[1]) / area;
-                self.multiply::<M, N, T>(band, depth, patches.get(), &panels, scratch);
+                let outputs = start / area..(start + out.shape[1]) / area;
+                self.multiply::<M, N, T>(outputs, depth, patches.get(), &panels, scratch);
                 let sums = scratch.sums.get().as_chunks().0;
                 for (sums, squares) in sums.chunks(sums.len() / panels.len()).zip(&panels) {
                     vectorised(
@@ -130,8 +135,10 @@ impl Winograd<'_> {
             };
             let [height, width] = [block[0].len(), block[1].len()];
             // The extra line keeps the terms out of each other's place in the cache.
-            let (step, own) = (width.next_multiple_of(LANES), height * width.next_multiple_of(LANES) + LANES);
-            let kernels = &mut kernels.resized((terms * own).div_ceil(PANEL), PANEL)[..terms * own];
+            let step = width.next_multiple_of(LANES);
+            let term_step = height * step + LANES;
+            let kernels =
+                &mut kernels.resized((terms * term_step).div_ceil(PANEL), PANEL)[..terms * term_step];
             vectorised(
                 #[inline(always)]
                 || {
@@ -143,15 +150,15 @@ impl Winograd<'_> {
                             taps,
                             self.is_turned,
                             &mut kernels[index * step..],
-                            own,
+                            term_step,
                         );
                     }
                 },
             );
             for (panel, squares) in panels.iter().enumerate() {
                 for term in 0..terms {
-                    let left =
-                        Matrix::new(&kernels[own * term..][..height * step], step).part(0..height, 0..width);
+                    let left = Matrix::new(&kernels[term_step * term..][..height * step], step)
+                        .part(0..height, 0..width);
                     let left = if self.is_turned { left.transposed() } else { left };
                     let right = &patches
                         [((panel * self.inputs + levels.start) * terms + term * levels.len()) * PANEL..];
