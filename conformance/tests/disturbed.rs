@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use gradzoo_conformance::{Block, Checker, Gate, Lora, Recipe, Status, Transport, Verdict};
@@ -60,6 +61,26 @@ fn the_readmes_example_passes_20_times() {
                 report.cells().iter().all(|cell| cell.status() == Status::Pass),
                 "seed {seed}:\n{report}"
             );
+        }
+    });
+}
+
+#[test]
+fn dropout_behind_a_layer_of_zeros_passes() {
+    type Net = (Model, Linear);
+    let build = |device: &Device| {
+        let head = LinearConfig::new(16, 16).with_initializer(Initializer::Zeros);
+        (Block::new(TransformerEncoderConfig::new(16, 32, 2, 1).init(device)), head.init(device))
+    };
+    let loss = |(body, head): &Net, (input, target): &Pair| {
+        (head.forward(body.call(input.clone(), encode)) - target.clone()).square().mean()
+    };
+    beside_a_drawing_thread(|| {
+        for seed in 0..5 {
+            let gate =
+                Gate::new("head", build, |data| (data.normal([4, 5, 16]), data.normal([4, 5, 16])), loss);
+            let gate = gate.recipe(Recipe::expecting(["*"])).checker(Checker::new().seed(seed));
+            gate.run().unwrap().assert_passed();
         }
     });
 }

@@ -11,10 +11,11 @@ use burn::tensor::{Distribution, Tensor};
 use gradzoo_ops::{params, seeded, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::BlockRuns;
-use gradzoo_verdicts::{CellReport, Judge, Status};
+use gradzoo_verdicts::{CellReport, Judge, Role, Status};
 
 use super::context::{Context, Trace, Traces, constant};
 use super::shared::Results;
+use super::weights::fill_zeros;
 use super::{Stop, starts};
 use crate::Subject;
 
@@ -118,6 +119,9 @@ fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) -> Result<b
     }
     let (context, model) = context.widened(model);
     let (rng, device) = (context.checker.rng("randomness"), context.plain_device());
+    // A layer of zeros would hide the dropout before it.
+    let model =
+        fill_zeros(model, &rng, |name| context.scope.get(name).is_some_and(|own| own.role != Role::Buffer));
     let loss_with_seed = |seed| {
         let model = constant(&model);
         let loss = seeded(seed, &device, || {

@@ -191,7 +191,8 @@ impl Checker {
     }
 
     /// Lets this checker and its clones run the checks of the model once for each family, adapter setting and
-    /// precision, and share the reference, as a [`Gate`](crate::Gate) does. They must check one subject for each family, with one setting.
+    /// precision, and share the reference, as a [`Gate`](crate::Gate) does. They must check one subject for each
+    /// family, with one setting.
     pub fn sharing(self) -> Self {
         Self { shared: Shared::keeping(), ..self }
     }

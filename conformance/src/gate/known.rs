@@ -1,9 +1,9 @@
 //! The reference's passes, kept for the cells that differ only in their checkpointing.
 //!
-//! A step gets a kept pass only if it starts from the same bits, has the same data, and ends in the same loss. Its
-//! gradients are compared with that pass as with a new one.
+//! A step gets a kept pass only if it repeats, bit for bit, a step that agreed with that pass: the same weights and
+//! data, the same loss and the same gradients. So whatever is found in a step's gradients is found by a new pass.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use gradzoo_ops::{devices, params, stats};
@@ -17,16 +17,19 @@ use crate::Subject;
 /// How many elements of gradients are kept for one model: 64 MB of them.
 const MOST_ELEMENTS: usize = 1 << 24;
 
-/// All that a step's reference follows from.
+/// What a step starts from, and what it ends in.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct StepKey {
     /// The fingerprint of each tensor, and whether it trains.
     weights: Vec<(u128, bool)>,
+    has_random_layers: bool,
     seed: u64,
     number: u64,
     plan: Plan,
-    /// The bits of each rank's loss and loss scale. The loss vouches for what a model holds beside its parameters.
+    /// The bits of each rank's loss and loss scale.
     losses: Vec<[u64; 2]>,
+    /// Of the first rank's averaged gradients. With the loss, they vouch for what a model holds beside its parameters.
+    gradients: BTreeMap<String, u128>,
 }
 
 impl StepKey {
@@ -46,10 +49,12 @@ impl StepKey {
         let values = params::values(model).into_iter();
         Some(Self {
             weights: values.map(|(_, value)| (stats::fingerprint(&value), value.is_trainable())).collect(),
+            has_random_layers: context.has_random_layers,
             seed: context.seed,
             number,
             plan: plan.clone(),
             losses: views.iter().map(|view| [view.loss, view.loss_scale].map(f64::to_bits)).collect(),
+            gradients: views[0].averaged_fingerprints.clone().into_iter().collect(),
         })
     }
 }

@@ -2,13 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use burn::prelude::*;
 use burn::tensor::GradientCheckpointingStrategy;
-use gradzoo_conformance::{Checker, Checkpointing, Verdict};
+use gradzoo_conformance::{Checker, Checkpointing, Status, Verdict};
 use gradzoo_ops::devices;
 use rstest::rstest;
 
-use crate::toy::{BELOW_HEAD, Net, Toy, assert_findings};
+use crate::toy::{BELOW_HEAD, Toy, assert_findings};
 
 #[test]
 fn a_later_cell_leaves_out_the_passes_of_the_reference() {
@@ -30,7 +29,7 @@ fn a_later_cell_leaves_out_the_passes_of_the_reference() {
     assert_eq!(passes(2), if is_shared { of_ranks } else { of_ranks + of_reference });
 }
 
-/// The loss keeps its bits, so the step gets the kept pass.
+/// The loss keeps its bits.
 #[rstest]
 fn a_gradient_that_goes_wrong_in_a_later_cell_is_caught(#[values(1, 2)] ranks: usize) {
     let toy = Toy::computing(|net, x| {
@@ -48,14 +47,37 @@ fn a_gradient_that_goes_wrong_in_a_later_cell_is_caught(#[values(1, 2)] ranks: u
     );
 }
 
-#[test]
-fn a_model_that_differs_in_something_other_than_its_parameters_gets_its_own_reference() {
-    static IS_LATER: AtomicBool = AtomicBool::new(false);
-    fn forward(net: &Net, x: Tensor<2>) -> Tensor<2> {
-        net.forward(x) * if IS_LATER.load(Relaxed) { 1.5 } else { 1.0 }
-    }
-    let (toy, checker) = (Toy::computing(forward), Checker::new().sharing());
+#[rstest]
+#[case::the_loss(false)]
+#[case::only_the_gradients(true)]
+fn a_model_with_the_same_weights_gets_its_own_reference_if_it_differs_in(#[case] keeps_the_loss: bool) {
+    static IS_LATER: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+    let toy = if keeps_the_loss {
+        Toy::computing(|net, x| {
+            let output = net.forward(x);
+            if IS_LATER[0].load(Relaxed) { output.clone() * 2.0 - output.detach() } else { output }
+        })
+    } else {
+        Toy::computing(|net, x| net.forward(x) * if IS_LATER[1].load(Relaxed) { 1.5 } else { 1.0 })
+    };
+    let checker = Checker::new().without_finite_differences().sharing();
     assert_findings(&toy.check_with(checker.clone(), Checkpointing::Off, 1), &[]);
-    IS_LATER.store(true, Relaxed);
+    IS_LATER[usize::from(!keeps_the_loss)].store(true, Relaxed);
     assert_findings(&toy.check_with(checker, Checkpointing::Ops, 1), &[]);
+}
+
+#[test]
+fn a_cell_that_fails_leaves_no_pass_behind() {
+    static PASSES: AtomicUsize = AtomicUsize::new(0);
+    let toy = Toy::computing(|net, x| {
+        PASSES.fetch_add(1, Relaxed);
+        net.head.forward(net.features(x).detach())
+    });
+    let passes = |checker: &Checker, ranks| {
+        assert_eq!(toy.check_with(checker.clone(), Checkpointing::Off, ranks).status(), Status::Fail);
+        PASSES.swap(0, Relaxed)
+    };
+    let checker = Checker::new().sharing();
+    passes(&checker, 1);
+    assert_eq!(passes(&checker, 2), passes(&checker, 2));
 }
