@@ -96,6 +96,7 @@ def main(root: Path) -> None:
         ratios.append(own_time / other_time)
         worst = (own - other).abs().max().item()
         print(f"{own_time:.1f} s against {other_time:.1f} s; the worst pixel differs by {worst:.1e}", flush=True)
+        assert worst < 0.5 / 255, "the two pictures differ"
     print(f"against {layout}: {statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})")
 
 
