@@ -115,44 +115,53 @@ impl Right for StoredMatrix<'_> {
 }
 
 #[inline(always)]
+fn widened(value: u16) -> f32 {
+    f32::from_bits(u32::from(value) << 16)
+}
+
+/// To the nearest, and from a tie to the even one. A NaN stays one.
+#[inline(always)]
+fn narrowed(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = if value.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
+    (rounded >> 16) as u16
+}
+
+#[inline(always)]
 fn widen_into(values: &[u16], wide: &mut [f32]) {
     for (wide, &value) in wide.iter_mut().zip(values) {
-        *wide = f32::from_bits(u32::from(value) << 16);
+        *wide = widened(value);
     }
 }
 
 pub(crate) fn widen(values: &[u16]) -> Vec<f32> {
-    let mut wide = vec![0.0; values.len()];
-    spread(8 * values.len(), values.chunks(STRETCH).zip(wide.chunks_mut(STRETCH)), |(), (values, wide)| {
-        vectorised(
-            #[inline(always)]
-            || widen_into(values, wide),
-        );
-    });
-    wide
+    converted(values, widened)
 }
 
-/// To the nearest, and from a tie to the even one. A NaN stays one.
 pub(crate) fn narrow(values: &[f32]) -> Vec<u16> {
-    let mut narrow = vec![0; values.len()];
-    spread(
-        8 * values.len(),
-        values.chunks(STRETCH).zip(narrow.chunks_mut(STRETCH)),
-        |(), (values, narrow)| {
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (narrow, value) in narrow.iter_mut().zip(values) {
-                        let bits = value.to_bits();
-                        let rounded =
-                            if value.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
-                        *narrow = (rounded >> 16) as u16;
-                    }
-                },
-            );
-        },
-    );
-    narrow
+    converted(values, narrowed)
+}
+
+#[allow(
+    unsafe_code,
+    reason = "clearing the result first, on one thread, takes longer than converting on all"
+)]
+fn converted<A: Copy + Sync, B: Send>(values: &[A], convert: impl Fn(A) -> B + Sync) -> Vec<B> {
+    let mut all = Vec::with_capacity(values.len());
+    let tasks = values.chunks(STRETCH).zip(all.spare_capacity_mut().chunks_mut(STRETCH));
+    spread(8 * values.len(), tasks, |(), (values, out)| {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (out, &value) in out.iter_mut().zip(values) {
+                    out.write(convert(value));
+                }
+            },
+        );
+    });
+    // SAFETY: the tasks have written one element for each of the values.
+    unsafe { all.set_len(values.len()) };
+    all
 }
 
 #[cfg(test)]
