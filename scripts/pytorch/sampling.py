@@ -46,14 +46,17 @@ def random_pipeline() -> diffusers.StableDiffusionPipeline:
 def ours(root: Path, steps: int) -> tuple[float, torch.Tensor]:
     command = [
         "target/debug/gradzoo", "sample", "--model", root / "model", "--prompt", PROMPT, "--steps", steps,
-        "--guidance_scale", GUIDANCE, "--latents", root / "latents.safetensors", "--output", root / "picture.safetensors",
+        "--guidance_scale", GUIDANCE, "--latents", root / "latents.safetensors",
+        "--output", root / "picture.safetensors",
     ]  # fmt: skip
     start = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start, load_file(root / "picture.safetensors")["pixels"][0]
 
 
-def theirs(pipeline: diffusers.StableDiffusionPipeline, latents: torch.Tensor, steps: int) -> tuple[float, torch.Tensor]:
+def theirs(
+    pipeline: diffusers.StableDiffusionPipeline, latents: torch.Tensor, steps: int
+) -> tuple[float, torch.Tensor]:
     start = time.perf_counter()
     drawn = pipeline(PROMPT, latents=latents, num_inference_steps=steps, guidance_scale=GUIDANCE, output_type="np")
     return time.perf_counter() - start, torch.from_numpy(drawn.images[0])
