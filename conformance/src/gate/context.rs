@@ -69,7 +69,7 @@ impl Trace {
 }
 
 /// The data of one step.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Plan {
     /// The micro-batches of the first rank.
     pub(super) first: usize,

@@ -6,13 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use gradzoo_ops::{devices, params, stats};
-use gradzoo_verdicts::Role;
-
-use super::context::{Context, Plan};
 use super::pass::Pass;
-use super::ranks::RankView;
-use crate::Subject;
 
 /// How many elements of gradients are kept for one model: 64 MB of them.
 const MOST_ELEMENTS: usize = 1 << 24;
@@ -21,42 +15,17 @@ const MOST_ELEMENTS: usize = 1 << 24;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct StepKey {
     /// The fingerprint of each tensor, and whether it trains.
-    weights: Vec<(u128, bool)>,
-    has_random_layers: bool,
-    seed: u64,
-    number: u64,
-    plan: Plan,
+    pub(super) weights: Vec<(u128, bool)>,
+    pub(super) has_random_layers: bool,
+    pub(super) seed: u64,
+    pub(super) number: u64,
+    /// Of the first rank, and of each other one.
+    pub(super) micro_batches: [usize; 2],
+    pub(super) condition: Option<String>,
     /// The bits of each rank's loss and loss scale.
-    losses: Vec<[u64; 2]>,
+    pub(super) losses: Vec<[u64; 2]>,
     /// Of the first rank's averaged gradients. With the loss, they vouch for what a model holds beside its parameters.
-    gradients: BTreeMap<String, u128>,
-}
-
-impl StepKey {
-    /// Nothing if the step's pass cannot be shared. The ranks have taken that step from `model`, and saw these `views`.
-    pub(super) fn of<S: Subject>(
-        context: &Context<'_, S>,
-        model: &S::Model,
-        (number, plan): (u64, &Plan),
-        views: &[RankView],
-    ) -> Option<Self> {
-        // A GPU never repeats its bits. A pass changes running statistics, so it is not the same to leave it out.
-        let repeats = devices::is_cpu(context.checker.device())
-            && context.scope.params().iter().all(|param| param.role != Role::Buffer);
-        if !repeats || !context.checker.shared.is_keeping() || context.is_large() {
-            return None;
-        }
-        let values = params::values(model).into_iter();
-        Some(Self {
-            weights: values.map(|(_, value)| (stats::fingerprint(&value), value.is_trainable())).collect(),
-            has_random_layers: context.has_random_layers,
-            seed: context.seed,
-            number,
-            plan: plan.clone(),
-            losses: views.iter().map(|view| [view.loss, view.loss_scale].map(f64::to_bits)).collect(),
-            gradients: views[0].averaged_fingerprints.clone().into_iter().collect(),
-        })
-    }
+    pub(super) gradients: BTreeMap<String, u128>,
 }
 
 /// Those of one model.

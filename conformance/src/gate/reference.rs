@@ -6,8 +6,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use gradzoo_ops::{params, stats};
-use gradzoo_training::TrainError;
+use burn::tensor::DType;
+use gradzoo_ops::{params, stats, widened};
+use gradzoo_training::{TrainError, evaluate};
 use gradzoo_verdicts::observation::Signal;
 
 use super::context::{Context, Draw};
@@ -56,7 +57,7 @@ impl<'a, S: Subject> Reference<'a, S> {
     ) -> Result<Self, TrainError> {
         let pass = match known {
             Some(pass) => pass,
-            None => Arc::new(Pass::run(&context, &model, &batches, loss_scale, 1.0)?),
+            None => Arc::new(run_pass(&context, &model, &batches, loss_scale, 1.0)?),
         };
         let norms: HashMap<_, _> =
             pass.gradients.iter().map(|(name, own)| (name.clone(), stats::norm(&own.value))).collect();
@@ -122,7 +123,7 @@ impl<'a, S: Subject> Reference<'a, S> {
             return Ok(false);
         };
         self.factors_used += 1;
-        let again = Pass::run(&self.context, &self.model, &self.batches, self.loss_scale, factor)?;
+        let again = run_pass(&self.context, &self.model, &self.batches, self.loss_scale, factor)?;
         if !self.context.is_same_loss(again.loss, self.pass.loss) {
             self.context.trace.with(|traces| traces.has_varied = true);
             return Ok(false);
@@ -196,5 +197,45 @@ pub(super) fn look<S: Subject>(
     draw: Draw<S::Batch>,
 ) -> Result<HashMap<String, Gradient>, TrainError> {
     let model = params::replica(model, &context.plain_device());
-    Ok(Pass::run(context, &model, &[vec![draw]], None, 1.0)?.gradients)
+    Ok(run_pass(context, &model, &[vec![draw]], None, 1.0)?.gradients)
+}
+
+/// Runs each micro-batch in turn. The backward passes are of the loss times this `factor`, which is divided out again.
+fn run_pass<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+    batches: &[Vec<Draw<S::Batch>>],
+    loss_scale: Option<f64>,
+    factor: f64,
+) -> Result<Pass, TrainError> {
+    let (objective, device) = (context.subject, &context.plain_device());
+    let total: f64 = batches.iter().flatten().map(|(batch, _)| objective.weight(batch)).sum();
+    let scale = factor * loss_scale.unwrap_or(1.0);
+    let (mut pass, mut leaves) = (Pass::default(), params::values(model));
+    leaves.retain(|(_, value)| value.is_trainable());
+    for (rank, own) in batches.iter().enumerate() {
+        for (batch, rng) in own {
+            context.beat();
+            let share = objective.weight(batch) / total;
+            let loss = evaluate(objective, model, batch, rng.clone(), device)?;
+            let value = loss.clone().into_scalar::<f64>();
+            pass.loss += share * value;
+            pass.loss_size += share * value.abs();
+            if !loss.is_tracked() {
+                continue;
+            }
+            let mut found = (widened(loss) * (scale * share)).backward();
+            for (name, leaf) in &leaves {
+                let Some(mut gradient) = leaf.take_gradient(&mut found) else { continue };
+                if loss_scale.is_some() {
+                    gradient = gradient.cast(DType::F32);
+                }
+                if scale != 1.0 {
+                    gradient = gradient * scale.recip();
+                }
+                pass.add(name, gradient, rank, batches.len());
+            }
+        }
+    }
+    Ok(pass)
 }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use gradzoo_checkpointing::disable;
-use gradzoo_ops::{AnyTensor, Precision, params, stats};
+use gradzoo_ops::{AnyTensor, Precision, devices, params, stats};
 use gradzoo_training::{TrainError, Trainer};
 use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::observation::{
     Agreement, Comparison, Effect, LocalGradient, Observation, ReferenceLoss, Signal, Stage, StepObservation,
     Update,
 };
-use gradzoo_verdicts::{Judge, Verdict};
+use gradzoo_verdicts::{Judge, Role, Verdict};
 
 use super::Stop;
 use super::context::{Context, Plan, set_aside};
@@ -201,6 +201,28 @@ impl<'a, S: Subject> Run<'a, S> {
         params::replica(&model, &self.context.plain_device())
     }
 
+    /// Nothing if the step's pass cannot be shared. The ranks have taken that step from `model`, and saw these `views`.
+    fn key(&self, model: &S::Model, number: u64, plan: &Plan, views: &[RankView]) -> Option<StepKey> {
+        let context = self.context;
+        // A GPU never repeats its bits. A pass changes running statistics, so it is not the same to leave it out.
+        let repeats = devices::is_cpu(context.checker.device())
+            && context.scope.params().iter().all(|param| param.role != Role::Buffer);
+        if !repeats || !context.checker.shared.is_keeping() || context.is_large() {
+            return None;
+        }
+        let values = params::values(model).into_iter();
+        Some(StepKey {
+            weights: values.map(|(_, value)| (stats::fingerprint(&value), value.is_trainable())).collect(),
+            has_random_layers: context.has_random_layers,
+            seed: context.seed,
+            number,
+            micro_batches: [plan.first, plan.others],
+            condition: plan.condition.clone(),
+            losses: views.iter().map(|view| [view.loss, view.loss_scale].map(f64::to_bits)).collect(),
+            gradients: views[0].averaged_fingerprints.clone().into_iter().collect(),
+        })
+    }
+
     fn reference(
         &self,
         mut model: S::Model,
@@ -223,7 +245,7 @@ impl<'a, S: Subject> Run<'a, S> {
         let known: BTreeSet<_> = judge.known_noise().into_iter().map(str::to_owned).collect();
         let inert = self.inert.map_or(Inert::AtLeast(&known), Inert::Exactly);
         let loss_scale = context.is_mixed().then_some(views[0].loss_scale);
-        let key = StepKey::of(&context, &model, (step, plan), views);
+        let key = self.key(&model, step, plan, views);
         let pass = key.as_ref().and_then(|key| context.trace.with(|traces| traces.passes.get(key)));
         let reference = Reference::compute(context, model, batches, inert, loss_scale, pass)?;
         if let Some(key) = key {

@@ -69,13 +69,13 @@ impl Conv {
             return self.strided_input_gradient(gradient, weight);
         }
         let (own, images) = (self.output_size(), gradient.chunks(self.outputs * area(self.output_size())));
-        let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
-        let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
         let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
         if let Some(winograd) = self.winograd(weight, images.len(), true) {
             winograd.add_to(&mut out, gradient);
             return out;
         }
+        let frame = [0, 1].map(|axis| self.size[axis] + self.kernel[axis] - 1);
+        let start = [0, 1].map(|axis| self.kernel[axis] - 1 - self.padding[axis].0);
         let mut taps = offsets(self.outputs, frame, self.kernel, [1, 1]);
         taps.chunks_mut(area(self.kernel)).for_each(<[usize]>::reverse);
         let (corners, weight) = (offsets(1, frame, self.size, [1, 1]), ByInput { weight, conv: self });

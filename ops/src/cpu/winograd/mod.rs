@@ -82,11 +82,13 @@ impl Winograd<'_> {
         let strip = all.div_ceil(all.div_ceil(8 * PANEL / M)).next_multiple_of(PANEL);
         let bands = self.outputs.div_ceil(BAND).next_multiple_of(rayon::current_num_threads());
         let band = self.outputs.div_ceil(bands).next_multiple_of(6);
-        let [input_area, area] = [self.input_size, self.output_size].map(|[height, width]| height * width);
+        let sizes = [self.input_size, self.output_size];
+        let [input_area, area] = sizes.map(|[height, width]| height * width);
         let mut patches = Panels::default();
         for numbers in stretches(all, strip) {
-            let panel =
-                |own: Range<usize>| Squares::new(self, M, numbers.start + own.start..numbers.start + own.end);
+            let panel = |own: Range<usize>| {
+                Squares::new(numbers.start + own.start..numbers.start + own.end, M, sizes, self.padding)
+            };
             let panels = Vec::from_iter(stretches(numbers.len(), PANEL).map(panel));
             // For each panel and each block of input channels, `[N, N, channels, PANEL]`.
             let rows = patches.resized(N * N * self.inputs, numbers.len()).as_chunks_mut().0;

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use super::Winograd;
-
 /// Elements that follow each other both in a plane of an image and in a line that runs along a panel's squares.
 pub(super) struct Piece {
     pub(super) image: usize,
@@ -33,8 +31,13 @@ struct Run {
 
 impl Squares {
     /// Those with these `numbers`. They have this `side`, and are counted row by row through all images.
-    pub(super) fn new(conv: &Winograd<'_>, side: usize, numbers: Range<usize>) -> Self {
-        let [down, across] = conv.output_size.map(|size| size.div_ceil(side));
+    pub(super) fn new(
+        numbers: Range<usize>,
+        side: usize,
+        [input_size, output_size]: [[usize; 2]; 2],
+        padding: [usize; 2],
+    ) -> Self {
+        let [down, across] = output_size.map(|size| size.div_ceil(side));
         let (mut runs, mut number) = (Vec::new(), numbers.start);
         while number < numbers.end {
             let (row, column) = (number / across, number % across);
@@ -46,11 +49,11 @@ impl Squares {
             });
             number = end;
         }
-        let [top, left] = conv.padding.map(|before| -(before as isize));
+        let [top, left] = padding.map(|before| -(before as isize));
         Self {
             count: numbers.len(),
-            patches: [left, left + 2].map(|left| pieces(&runs, side + 2, [top, left], conv.input_size)),
-            pixels: pieces(&runs, side, [0, 0], conv.output_size),
+            patches: [left, left + 2].map(|left| pieces(&runs, side + 2, [top, left], input_size)),
+            pixels: pieces(&runs, side, [0, 0], output_size),
         }
     }
 }
