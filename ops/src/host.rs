@@ -15,7 +15,8 @@ use burn::backend::{
 use burn::tensor::{Bytes, DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
 
 use crate::AnyTensor;
-use crate::cpu::stored::{self, Stored};
+use crate::cpu::pairs::Arithmetic;
+use crate::cpu::stored::{self, Kept, Stored};
 use crate::vjp::record;
 
 /// The values of a tensor on the CPU, in its own type and layout.
@@ -26,7 +27,7 @@ pub(crate) struct Host(FlexTensor);
 pub(crate) struct Floats(FlexTensor);
 
 /// The same as f32 or as bf16, in row-major order.
-pub(crate) struct Weights(Host);
+pub(crate) struct Values(Host);
 
 impl Host {
     /// None on a GPU, in f64, and without elements.
@@ -39,19 +40,23 @@ impl Host {
         (is_narrow && tensor.layout().num_elements() > 0).then_some(Self(tensor))
     }
 
-    pub(crate) fn new(values: Vec<f32>, shape: impl Into<Shape>, dtype: DType) -> Self {
-        let shape = shape.into();
-        if dtype == DType::BF16 {
-            let bytes = Bytes::from_elems(stored::narrow(&values));
-            return Self(FlexTensor::from_data(TensorData::from_bytes(bytes, shape, dtype)));
-        }
-        let wide = FlexTensor::from_data(TensorData::new(values, shape));
-        Self(if dtype == DType::F32 { wide } else { Flex::float_cast(wide, dtype.into()) })
+    pub(crate) fn new(values: impl Into<Kept>, shape: impl Into<Shape>, dtype: DType) -> Self {
+        let (bytes, own) = match values.into() {
+            Kept::F32(values) if dtype == DType::BF16 => (Bytes::from_elems(stored::narrow(&values)), dtype),
+            Kept::F32(values) => (Bytes::from_elems(values), DType::F32),
+            Kept::Bf16(values) => (Bytes::from_elems(values), DType::BF16),
+        };
+        let tensor = FlexTensor::from_data(TensorData::from_bytes(bytes, shape.into(), own));
+        Self(if own == dtype { tensor } else { Flex::float_cast(tensor, dtype.into()) })
     }
 
     /// For a kernel that widens bf16 as it goes.
-    pub(crate) fn weights(&self) -> Weights {
-        Weights(if self.bf16().is_some() { self.clone() } else { Self(self.floats().0) })
+    pub(crate) fn values(&self) -> Values {
+        Values(match self.dtype() {
+            DType::BF16 if self.bytes().is_some() => self.clone(),
+            DType::BF16 => Self(self.0.to_contiguous()),
+            _ => Self(self.floats().0),
+        })
     }
 
     /// Its values if they are bf16, and lie in row-major order.
@@ -92,7 +97,17 @@ impl Host {
     }
 }
 
-impl Weights {
+pub(crate) fn any<const D: usize>(tensor: &Tensor<D>) -> Option<AnyTensor> {
+    Some(tensor.clone().into())
+}
+
+/// How these `factors` are multiplied. Pairs take no digit from a factor that has more than bf16's.
+pub(crate) fn arithmetic_of(factors: &[&Host]) -> Arithmetic {
+    let are_bf16 = factors.iter().all(|factor| factor.dtype() == DType::BF16);
+    Arithmetic::for_bf16().as_ref().ok().copied().filter(|_| are_bf16).unwrap_or(Arithmetic::F32)
+}
+
+impl Values {
     pub(crate) fn stored(&self) -> Stored<'_> {
         let wide = || Stored::F32(bytemuck::cast_slice(self.0.bytes().expect("they lie in row-major order")));
         self.0.bf16().map_or_else(wide, Stored::Bf16)
@@ -155,6 +170,20 @@ impl<const N: usize> Inputs<N> {
         output: Host,
         backward: impl FnOnce(&[f32]) -> [Option<Vec<f32>>; N] + Send + 'static,
     ) -> Tensor<D> {
+        let pass = |gradient: Host| backward(&gradient.into_floats()).map(|found| found.map(Kept::F32));
+        self.attach_pass(output, Box::new(pass))
+    }
+
+    /// The same for a kernel that widens and rounds bf16 as it goes.
+    pub(crate) fn attach_as_stored<const D: usize>(
+        self,
+        output: Host,
+        backward: impl FnOnce(Stored<'_>) -> [Option<Kept>; N] + Send + 'static,
+    ) -> Tensor<D> {
+        self.attach_pass(output, Box::new(|gradient| backward(gradient.values().stored())))
+    }
+
+    fn attach_pass<const D: usize>(self, output: Host, backward: Pass<N>) -> Tensor<D> {
         let contexts = || self.tensors.iter().flatten().map(|tensor| tensor.0.autodiff);
         let checkpointing = contexts().find(|context| {
             *context == DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced)
@@ -169,10 +198,7 @@ impl<const N: usize> Inputs<N> {
         });
         let idle = Autodiff::<Flex>::from_inner(output.0.clone());
         let output = if self.wanted.contains(&true) {
-            let step = Step {
-                backward: Box::new(backward),
-                forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))),
-            };
+            let step = Step { backward, forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))) };
             record::<Flex, _, N>(step, tracked.map(|own| own.unwrap_or(&idle).node()), (), output.0)
         } else {
             idle
@@ -183,7 +209,7 @@ impl<const N: usize> Inputs<N> {
     }
 }
 
-type Pass<const N: usize> = Box<dyn FnOnce(&[f32]) -> [Option<Vec<f32>>; N] + Send>;
+type Pass<const N: usize> = Box<dyn FnOnce(Host) -> [Option<Kept>; N] + Send>;
 
 struct Step<const N: usize> {
     backward: Pass<N>,
@@ -201,7 +227,7 @@ impl<const N: usize> Backward<Flex, N> for Step<N> {
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let found = (self.backward)(&Host(grads.consume::<Flex>(&ops.node)).into_floats());
+        let found = (self.backward)(Host(grads.consume::<Flex>(&ops.node)));
         for ((parent, form), gradient) in ops.parents.into_iter().zip(self.forms).zip(found) {
             if let Some((parent, (shape, dtype))) = parent.zip(form) {
                 grads.register::<Flex>(parent.id, Host::new(gradient.expect("it is wanted"), shape, dtype).0);

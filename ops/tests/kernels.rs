@@ -1,6 +1,7 @@
 //! Each kernel against its twin of Burn's operations in f64, forward and backward, on odd shapes.
 
 use std::collections::BTreeSet;
+use std::process::Command;
 
 use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
@@ -262,4 +263,51 @@ fn the_number_of_threads_changes_no_bit(#[values(90, 130)] inputs: usize) {
         Vec::from_iter(results.iter().flatten().map(stats::fingerprint))
     };
     assert_eq!([on(2), on(7)], [on(1), on(1)]);
+}
+
+/// The choice is made once in a process, so this runs the other tests again in one of their own.
+#[rstest]
+fn all_of_this_holds_for_either_arithmetic_of_bf16(#[values("pairs", "widened")] arithmetic: &str) {
+    let is_the_usual = multiplies_in_pairs() == (arithmetic == "pairs");
+    let filter: &[&str] = if is_the_usual {
+        &["--exact", "the_arithmetic_is_the_one_asked_for"]
+    } else {
+        &["--skip", "all_of_this", "--skip", "3x3", "--skip", "norm", "--skip", "adamw"]
+    };
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.env("GRADZOO_BF16", arithmetic).args(filter).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && said.contains("the_arithmetic_is_the_one_asked_for ... ok"), "{said}");
+}
+
+/// Pairs add their second product first, and of these the one that is added last survives.
+fn multiplies_in_pairs() -> bool {
+    let row = |values: [f32; 4]| Tensor::<2>::from_floats([values], &Device::flex()).cast(DType::BF16);
+    nn::linear(row([1e10, 0.0, 1.0, -1e10]), row([1.0; 4]), None, None).into_scalar::<f32>() == 1.0
+}
+
+#[test]
+fn the_arithmetic_is_the_one_asked_for() {
+    let expected = match std::env::var("GRADZOO_BF16").as_deref() {
+        Ok("pairs") => true,
+        Ok("widened") => false,
+        _ => std::fs::read_to_string("/proc/cpuinfo").map_or_else(
+            |_| multiplies_in_pairs(),
+            |about| about.contains("AuthenticAMD") && about.contains("avx512_bf16"),
+        ),
+    };
+    assert_eq!(multiplies_in_pairs(), expected);
+}
+
+/// Rounding the queries after their scale would move scores of this size by whole units.
+#[test]
+fn large_scores_in_bf16_are_not_rounded() {
+    let mut rng = Rng::new(0);
+    let mut draw =
+        |deviation| ranked::<3>(&rng.normal(&[1, 200, 40], deviation, &Device::flex()).cast(DType::BF16));
+    let (queries, keys, values) = (draw(30.0), draw(30.0), draw(1.0));
+    let wide = |own: &Tensor<3>| own.clone().cast(DType::F64);
+    let expected = plain::attention(wide(&queries), wide(&keys), wide(&values), 1, false);
+    let found = nn::attention(queries, keys, values, 1, false).cast(DType::F64);
+    assert!(stats::relative_error(&found.into(), &expected.into()) < 4e-3);
 }

@@ -6,10 +6,12 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::matrix::{Matrix, PANEL, Panels};
-use super::product::{Left, Right, add_product};
+use super::pairs::Arithmetic;
+use super::product::{Factors, Left, Right};
 use super::stored::Stored;
+use super::stored_matrix::StoredMatrix;
 use super::winograd::Winograd;
-use super::{spread, sums};
+use super::{filled, spread, sums, zeros};
 
 /// Whether a convolution may trade exact zeros for speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +36,8 @@ pub(crate) struct Conv {
     /// Before and after.
     pub(crate) padding: [(usize, usize); 2],
     pub(crate) locality: Locality,
+    /// Winograd's terms are always in f32, where they are quicker than pairs and lose fewer digits.
+    pub(crate) arithmetic: Arithmetic,
 }
 
 impl Conv {
@@ -43,22 +47,17 @@ impl Conv {
 
     pub(crate) fn forward(&self, x: &[f32], weight: Stored<'_>, bias: Option<&[f32]>) -> Vec<f32> {
         let (pixels, images) = (area(self.output_size()), x.chunks(self.inputs * area(self.size)));
-        let mut out = Vec::with_capacity(images.len() * self.outputs * pixels);
-        for plane in 0..images.len() * self.outputs {
-            out.resize(out.len() + pixels, bias.map_or(0.0, |bias| bias[plane % self.outputs]));
-        }
+        let start = |plane: usize| bias.map_or(0.0, |bias| bias[plane % self.outputs]);
+        let mut out = filled(images.len() * self.outputs * pixels, pixels, start);
         if let Some(winograd) = self.winograd(weight, images.len(), false) {
             winograd.add_to(&mut out, x);
             return out;
         }
-        let (weight, (taps, corners)) = (weight.matrix(self.inputs * area(self.kernel)), self.offsets());
+        let (weight, (taps, corners)) =
+            (StoredMatrix::new(weight, self.inputs * area(self.kernel)), self.offsets());
         for (x, out) in images.zip(out.chunks_mut(self.outputs * pixels)) {
-            add_product(
-                out,
-                pixels,
-                &weight,
-                &Gather { data: &self.padded(x), rows: &taps, columns: &corners },
-            );
+            let patches = Gather { data: &self.padded(x), rows: &taps, columns: &corners };
+            self.factors(&weight, &patches).add_to(out, pixels);
         }
         out
     }
@@ -69,7 +68,7 @@ impl Conv {
             return self.strided_input_gradient(gradient, weight);
         }
         let (own, images) = (self.output_size(), gradient.chunks(self.outputs * area(self.output_size())));
-        let mut out = vec![0.0; images.len() * self.inputs * area(self.size)];
+        let mut out = zeros(images.len() * self.inputs * area(self.size));
         if let Some(winograd) = self.winograd(weight, images.len(), true) {
             winograd.add_to(&mut out, gradient);
             return out;
@@ -82,7 +81,8 @@ impl Conv {
 
         for (gradient, out) in images.zip(out.chunks_mut(self.inputs * area(self.size))) {
             let data = &framed(gradient, own, frame, start);
-            add_product(out, area(self.size), &weight, &Gather { data, rows: &taps, columns: &corners });
+            self.factors(&weight, &Gather { data, rows: &taps, columns: &corners })
+                .add_to(out, area(self.size));
         }
         out
     }
@@ -94,14 +94,10 @@ impl Conv {
         let mut out =
             Vec::with_capacity(gradient.len() / (self.outputs * pixels) * self.inputs * height * width);
         for gradient in gradient.chunks(self.outputs * pixels) {
-            let (mut patches, mut padded) =
-                (vec![0.0; pixels * taps.len()], vec![0.0; self.inputs * area(frame)]);
-            add_product(
-                &mut patches,
-                taps.len(),
-                &Matrix::new(gradient, pixels).transposed(),
-                &weight.matrix(taps.len()),
-            );
+            let (gradient, weight) =
+                (Matrix::new(gradient, pixels).transposed(), StoredMatrix::new(weight, taps.len()));
+            let patches = self.factors(&gradient, &weight).product([pixels, taps.len()]);
+            let mut padded = zeros(self.inputs * area(frame));
             for (patch, corner) in patches.chunks(taps.len()).zip(&corners) {
                 patch.iter().zip(&taps).for_each(|(value, tap)| padded[corner + tap] += value);
             }
@@ -118,12 +114,12 @@ impl Conv {
 
     pub(crate) fn weight_gradient(&self, gradient: &[f32], x: &[f32]) -> Vec<f32> {
         let (pixels, (taps, corners)) = (area(self.output_size()), self.offsets());
-        let mut out = vec![0.0; self.outputs * taps.len()];
+        let mut out = zeros(self.outputs * taps.len());
         for (x, gradient) in
             x.chunks(self.inputs * area(self.size)).zip(gradient.chunks(self.outputs * pixels))
         {
             let patches = Gather { data: &self.padded(x), rows: &corners, columns: &taps };
-            add_product(&mut out, taps.len(), &Matrix::new(gradient, pixels), &patches);
+            self.factors(&Matrix::new(gradient, pixels), &patches).add_to(&mut out, taps.len());
         }
         out
     }
@@ -134,6 +130,10 @@ impl Conv {
             out[index % self.outputs] += sums(plane, plane, |value, _| [value])[0] as f32;
         }
         out
+    }
+
+    fn factors<'a>(&self, left: &'a dyn Left, right: &'a dyn Right) -> Factors<'a> {
+        Factors { left, right, arithmetic: self.arithmetic }
     }
 
     /// For the output, or if it `is_turned` for the input's gradient.
@@ -200,7 +200,7 @@ fn framed(planes: &[f32], size: [usize; 2], frame: [usize; 2], start: [usize; 2]
     if size == frame {
         return planes.into();
     }
-    let mut out = vec![0.0; planes.len() / area(size) * area(frame)];
+    let mut out = zeros(planes.len() / area(size) * area(frame));
     let pairs = planes.chunks(area(size)).zip(out.chunks_mut(area(frame)));
     spread(4 * planes.len(), pairs, |(), (plane, out)| {
         for (y, row) in plane.chunks(size[1]).enumerate() {
@@ -256,9 +256,9 @@ impl Left for ByInput<'_> {
         area(self.conv.kernel)
     }
 
-    fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, scratch: &'a mut Vec<f32>) -> Matrix<'a> {
-        let (taps, width, mut wide) = (self.grain(), depth.len(), Vec::new());
-        scratch.resize(rows.len() * width, 0.0);
+    fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, scratch: &'a mut Panels) -> Matrix<'a> {
+        let (taps, width, mut wide) = (self.grain(), depth.len(), Panels::default());
+        let scratch = scratch.flat(rows.len() * width);
         for (index, output) in (depth.start / taps..depth.end / taps).enumerate() {
             let start = (output * self.conv.inputs + rows.start) * taps;
             let own = self.weight.get(start..start + rows.len() * taps, &mut wide);

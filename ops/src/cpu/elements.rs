@@ -2,7 +2,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use super::{spread, vectorised};
+use super::stored::{Kept, Stored};
+use super::{spread, vectorised, zeros};
 
 /// The elements of one task.
 const STRETCH: usize = 1 << 14;
@@ -63,7 +64,7 @@ pub(crate) fn gelus_gradient(x: &[f32], gradient: &[f32]) -> Vec<f32> {
 }
 
 fn of_pairs(a: &[f32], b: &[f32], function: impl Fn(f32, f32) -> f32 + Sync) -> Vec<f32> {
-    let mut out = vec![0.0; a.len()];
+    let mut out = zeros(a.len());
     let tasks = a.chunks(STRETCH).zip(b.chunks(STRETCH)).zip(out.chunks_mut(STRETCH));
     spread(16 * a.len(), tasks, |(), ((a, b), out)| {
         vectorised(
@@ -79,12 +80,12 @@ fn of_pairs(a: &[f32], b: &[f32], function: impl Fn(f32, f32) -> f32 + Sync) -> 
 }
 
 /// Rows of `2 * width` to their first half times the GELU of their second.
-pub(crate) fn geglu(x: &[f32], width: usize) -> Vec<f32> {
-    let (mut out, length) = (vec![0.0; x.len() / 2], STRETCH.next_multiple_of(width));
-    spread(8 * x.len(), x.chunks(2 * length).zip(out.chunks_mut(length)), |(), (x, out)| {
+pub(crate) fn geglu(x: Stored<'_>, width: usize) -> Kept {
+    Kept::computed([x.len() / 2, STRETCH.next_multiple_of(width)], x.is_bf16(), |places, [wide, _], out| {
         vectorised(
             #[inline(always)]
             || {
+                let x = x.get(2 * places.start..2 * places.end, wide);
                 for (x, out) in x.chunks(2 * width).zip(out.chunks_mut(width)) {
                     for ((out, &value), &gate) in out.iter_mut().zip(x).zip(&x[width..]) {
                         *out = value * gelu(gate).0;
@@ -92,32 +93,36 @@ pub(crate) fn geglu(x: &[f32], width: usize) -> Vec<f32> {
                 }
             },
         );
-    });
-    out
+    })
 }
 
-pub(crate) fn geglu_gradient(x: &[f32], gradient: &[f32], width: usize) -> Vec<f32> {
-    let (mut out, length) = (vec![0.0; x.len()], STRETCH.next_multiple_of(width));
-    let tasks = x.chunks(2 * length).zip(gradient.chunks(length)).zip(out.chunks_mut(2 * length));
-    spread(8 * x.len(), tasks, |(), ((x, gradient), out)| {
-        vectorised(
-            #[inline(always)]
-            || {
-                for ((x, gradient), out) in
-                    x.chunks(2 * width).zip(gradient.chunks(width)).zip(out.chunks_mut(2 * width))
-                {
-                    let (of_values, of_gates) = out.split_at_mut(width);
-                    for ((of_value, of_gate), ((&value, &gate), &gradient)) in
-                        of_values.iter_mut().zip(of_gates).zip(x.iter().zip(&x[width..]).zip(gradient))
+pub(crate) fn geglu_gradient(x: Stored<'_>, gradient: Stored<'_>, width: usize) -> Kept {
+    Kept::computed(
+        [x.len(), STRETCH.next_multiple_of(2 * width)],
+        x.is_bf16(),
+        |places, [wide, also_wide], out| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    let gradient = gradient.get(places.start / 2..places.end / 2, also_wide);
+                    for ((x, gradient), out) in x
+                        .get(places, wide)
+                        .chunks(2 * width)
+                        .zip(gradient.chunks(width))
+                        .zip(out.chunks_mut(2 * width))
                     {
-                        let (gated, slope) = gelu(gate);
-                        (*of_value, *of_gate) = (gradient * gated, gradient * value * slope);
+                        let (of_values, of_gates) = out.split_at_mut(width);
+                        for ((of_value, of_gate), ((&value, &gate), &gradient)) in
+                            of_values.iter_mut().zip(of_gates).zip(x.iter().zip(&x[width..]).zip(gradient))
+                        {
+                            let (gated, slope) = gelu(gate);
+                            (*of_value, *of_gate) = (gradient * gated, gradient * value * slope);
+                        }
                     }
-                }
-            },
-        );
-    });
-    out
+                },
+            );
+        },
+    )
 }
 
 /// The numbers of one step of AdamW.
@@ -147,7 +152,7 @@ impl AdamStep {
         gradient: &[f32],
         [first, second]: [&mut [f32]; 2],
     ) -> Vec<f32> {
-        let mut out = vec![0.0; weight.len()];
+        let mut out = zeros(weight.len());
         let moments = first.chunks_mut(STRETCH).zip(second.chunks_mut(STRETCH));
         let tasks =
             weight.chunks(STRETCH).zip(gradient.chunks(STRETCH)).zip(moments).zip(out.chunks_mut(STRETCH));

@@ -84,6 +84,17 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    /// Itself if it has whole rows, and otherwise a copy in the `scratch` whose columns lie next to each other.
+    pub(crate) fn compact(self, scratch: &'a mut Panels) -> Self {
+        if self.has_whole_rows() {
+            return self;
+        }
+        let [rows, columns] = self.shape;
+        let memory = scratch.flat(rows * columns);
+        self.transposed().copy_to(memory, rows);
+        Self::new(memory, rows).transposed()
+    }
+
     /// Lays it out in panels.
     pub(crate) fn pack(self, panels: &mut Panels) {
         let [depth, columns] = self.shape;
@@ -102,7 +113,7 @@ pub(crate) struct Panels {
 }
 
 /// The most elements that a thread keeps of one [`Panels`].
-const MOST_SPARE: usize = 1 << 18;
+const MOST_SPARE: usize = 1 << 19;
 
 thread_local! {
     /// The memory of this thread's earlier panels. Clearing new memory takes longer than a small product.
@@ -134,6 +145,11 @@ impl Panels {
         &mut self.memory[self.used.clone()]
     }
 
+    /// Room for this many values in any layout.
+    pub(crate) fn flat(&mut self, count: usize) -> &mut [f32] {
+        &mut self.resized(1, count)[..count]
+    }
+
     pub(crate) fn get(&self) -> &[f32] {
         &self.memory[self.used.clone()]
     }
@@ -144,19 +160,19 @@ impl Panels {
 }
 
 /// A rectangle of a matrix, to which nothing else has access.
-pub(crate) struct Tile<'a> {
-    start: *mut f32,
+pub(crate) struct Tile<'a, T = f32> {
+    start: *mut T,
     pub(crate) shape: [usize; 2],
     step: usize,
-    owner: PhantomData<&'a mut [f32]>,
+    owner: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it stands for `&mut [f32]` of its rows.
-unsafe impl Send for Tile<'_> {}
+// SAFETY: it stands for `&mut [T]` of its rows.
+unsafe impl<T: Send> Send for Tile<'_, T> {}
 
-impl<'a> Tile<'a> {
+impl<'a, T> Tile<'a, T> {
     /// Rows of this many `columns`, one after the other.
-    pub(crate) fn new(data: &'a mut [f32], columns: usize) -> Self {
+    pub(crate) fn new(data: &'a mut [T], columns: usize) -> Self {
         Self {
             start: data.as_mut_ptr(),
             shape: [data.len() / columns, columns],
@@ -166,7 +182,7 @@ impl<'a> Tile<'a> {
     }
 
     /// Cuts it into tiles of at most this shape, row by row, each with the place of its first element.
-    pub(crate) fn grid(self, [height, width]: [usize; 2]) -> impl Iterator<Item = ([usize; 2], Tile<'a>)> {
+    pub(crate) fn grid(self, [height, width]: [usize; 2]) -> impl Iterator<Item = ([usize; 2], Self)> {
         let Self { start, shape: [rows, columns], step, owner } = self;
         let places = (0..rows)
             .step_by(height)
@@ -182,31 +198,33 @@ impl<'a> Tile<'a> {
         Self { shape: [self.shape[0], columns.min(self.shape[1])], ..self }
     }
 
-    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Tile<'_> {
+    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Tile<'_, T> {
         assert!(rows.end <= self.shape[0] && columns.end <= self.shape[1]);
         let start = self.start.wrapping_add(rows.start * self.step + columns.start);
         Tile { start, shape: [rows.len(), columns.len()], step: self.step, owner: PhantomData }
     }
 
     #[inline(always)]
-    pub(crate) fn row(&mut self, row: usize) -> &mut [f32] {
+    pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.shape[0]);
         // SAFETY: the row lies in the slice that the tile was cut from, and in no other tile.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.step), self.shape[1]) }
     }
+}
 
+impl Tile<'_> {
     /// Becomes `left` times the matrix in `panels`, or if it `adds`, grows by that.
     pub(crate) fn multiply(self, left: Matrix<'_>, panels: &[f32], adds: bool) {
-        pulp::Arch::new().dispatch(Product::<false> { out: self, left, panels, adds });
+        pulp::Arch::new().dispatch(Product::<false>::new(self, left, panels, adds));
     }
 
     /// The same for one panel, while the next one in memory is brought into the second-level cache.
     pub(crate) fn multiply_in_sequence(self, left: Matrix<'_>, panels: &[f32], adds: bool) {
-        pulp::Arch::new().dispatch(Product::<true> { out: self, left, panels, adds });
+        pulp::Arch::new().dispatch(Product::<true>::new(self, left, panels, adds));
     }
 }
 
-struct Product<'a, const FETCHES_NEXT: bool> {
+pub(super) struct Product<'a, const FETCHES_NEXT: bool> {
     out: Tile<'a>,
     left: Matrix<'a>,
     panels: &'a [f32],
@@ -217,7 +235,27 @@ impl<const FETCHES_NEXT: bool> WithSimd for Product<'_, FETCHES_NEXT> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
+        self.run(
+            simd,
+            #[inline(always)]
+            |left, right, sums| simd.mul_add_e_f32s(left, right, sums),
+        );
+    }
+}
+
+impl<'a, const FETCHES_NEXT: bool> Product<'a, FETCHES_NEXT> {
+    pub(super) fn new(out: Tile<'a>, left: Matrix<'a>, panels: &'a [f32], adds: bool) -> Self {
+        Self { out, left, panels, adds }
+    }
+
+    /// `mul_add` takes a vector of either factor and one of sums, and gives the new sums.
+    #[inline(always)]
+    pub(super) fn run<S: Simd>(
+        mut self,
+        simd: S,
+        mul_add: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy,
+    ) {
         let ([rows, columns], [own_rows, depth], [down, along]) =
             (self.out.shape, self.left.shape, self.left.steps);
         assert!(
@@ -247,21 +285,25 @@ impl<const FETCHES_NEXT: bool> WithSimd for Product<'_, FETCHES_NEXT> {
                     }
                 }
                 match (columns - column).div_ceil(S::F32_LANES).min(most) {
-                    1 => self.block::<S, 1>(simd, row, column),
-                    2 => self.block::<S, 2>(simd, row, column),
-                    3 => self.block::<S, 3>(simd, row, column),
-                    _ => self.block::<S, 4>(simd, row, column),
+                    1 => self.block::<S, 1>(simd, mul_add, row, column),
+                    2 => self.block::<S, 2>(simd, mul_add, row, column),
+                    3 => self.block::<S, 3>(simd, mul_add, row, column),
+                    _ => self.block::<S, 4>(simd, mul_add, row, column),
                 }
             }
         }
     }
-}
 
-impl<const FETCHES_NEXT: bool> Product<'_, FETCHES_NEXT> {
     /// Six rows of `N` vectors. Past the last row it computes that one again, and stores nothing.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "the indices name registers")]
-    fn block<S: Simd, const N: usize>(&mut self, simd: S, row: usize, column: usize) {
+    fn block<S: Simd, const N: usize>(
+        &mut self,
+        simd: S,
+        mul_add: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s,
+        row: usize,
+        column: usize,
+    ) {
         let ([rows, depth], [down, along], lanes) = (self.left.shape, self.left.steps, S::F32_LANES);
         let mut left = [self.left.data.as_ptr(); ROWS];
         for index in 0..ROWS {
@@ -279,7 +321,7 @@ impl<const FETCHES_NEXT: bool> Product<'_, FETCHES_NEXT> {
             self.panels.as_ptr().wrapping_add(depth * PANEL + (row / ROWS * LINE).min(self.out.shape[1] - 1));
         let mut sums = [[simd.splat_f32s(0.0); N]; ROWS];
         for level in 0..depth {
-            // SAFETY: `with_simd` has checked both factors, and the vectors of a block lie in one panel.
+            // SAFETY: `run` has checked both factors, and the vectors of a block lie in one panel.
             let vectors = unsafe { right.add(level * PANEL).cast::<[S::f32s; N]>().read_unaligned() };
             // A narrow block reads only a part of each row, and the processor does not foresee that soon enough.
             if N * lanes < PANEL {
@@ -292,7 +334,7 @@ impl<const FETCHES_NEXT: bool> Product<'_, FETCHES_NEXT> {
                 // SAFETY: as above.
                 let factor = simd.splat_f32s(unsafe { *left[index].add(level * along) });
                 for vector in 0..N {
-                    sums[index][vector] = simd.mul_add_e_f32s(factor, vectors[vector], sums[index][vector]);
+                    sums[index][vector] = mul_add(factor, vectors[vector], sums[index][vector]);
                 }
             }
         }

@@ -1,17 +1,21 @@
-//! The CPU's kernels, on slices of f32. They know nothing of Burn.
+//! The CPU's kernels, on slices of f32 or bf16. They know nothing of Burn.
 //!
 //! The instruction set is chosen at run time. Work is split so that the number of threads never changes a bit.
 
+pub(crate) mod affine;
 pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod elements;
 pub(crate) mod matrix;
 pub(crate) mod norm;
+pub(crate) mod pairs;
 pub(crate) mod product;
 pub(crate) mod small_floats;
 pub(crate) mod stored;
+pub(crate) mod stored_matrix;
 mod winograd;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -33,6 +37,33 @@ fn spread<T: Send, S: Default>(cost: usize, tasks: impl Iterator<Item = T>, work
     } else {
         Vec::from_iter(tasks).into_par_iter().for_each_init(S::default, &work);
     }
+}
+
+/// As many values as `write` gets room for. Clearing that room first would take as long as many a kernel.
+///
+/// # Safety
+/// `write` must write all of them.
+#[allow(unsafe_code, reason = "the caller answers for the values")]
+unsafe fn written<T>(count: usize, write: impl FnOnce(&mut [MaybeUninit<T>])) -> Vec<T> {
+    let mut all = Vec::with_capacity(count);
+    write(&mut all.spare_capacity_mut()[..count]);
+    // SAFETY: as the caller has promised.
+    unsafe { all.set_len(count) };
+    all
+}
+
+/// Stretches of this `length`, each filled with the `value` of its number. All threads write them.
+#[allow(unsafe_code, reason = "the values are written only once")]
+fn filled(count: usize, length: usize, value: impl Fn(usize) -> f32 + Sync) -> Vec<f32> {
+    let fill = |(): &mut (), (index, out): (usize, &mut [MaybeUninit<f32>])| {
+        out.fill(MaybeUninit::new(value(index)))
+    };
+    // SAFETY: the stretches cover all of it.
+    unsafe { written(count, |out| spread(8 * count, out.chunks_mut(length).enumerate(), fill)) }
+}
+
+fn zeros(count: usize) -> Vec<f32> {
+    filled(count, 1 << 15, |_| 0.0)
 }
 
 /// Cuts `0..all` into ranges of at most this `length`.

@@ -1,7 +1,9 @@
 //! Group norm, perhaps with SiLU after it, and layer norm. Their backward passes need only the input.
 
 use super::elements::silu;
-use super::{spread, sums, vectorised};
+use super::matrix::Matrix;
+use super::product::column_sums;
+use super::{spread, sums, vectorised, zeros};
 
 /// The elements of one task, about.
 const STRETCH: usize = 1 << 14;
@@ -38,7 +40,7 @@ impl GroupNorm {
             [mean, (variance + self.epsilon).sqrt().recip()].map(|value| value as f32)
         };
         let (moments, mut out) =
-            (Vec::from_iter((0..parts.len() / self.frames).map(moments)), vec![0.0; x.len()]);
+            (Vec::from_iter((0..parts.len() / self.frames).map(moments)), zeros(x.len()));
         spread(
             16 * x.len(),
             x.chunks(length).zip(out.chunks_mut(length)).enumerate(),
@@ -72,7 +74,7 @@ impl GroupNorm {
     ) -> [Vec<f32>; 3] {
         let (planes, pixels) = (self.channels / self.groups, self.pixels);
         let (length, mut out, mut totals) =
-            (planes * pixels, vec![0.0; x.len()], vec![[0.0; 2]; x.len() / pixels]);
+            (planes * pixels, zeros(x.len()), vec![[0.0; 2]; x.len() / pixels]);
         let tasks = x
             .chunks(length)
             .zip(gradient.chunks(length))
@@ -178,7 +180,7 @@ fn mean_and_inverse(row: &[f32], epsilon: f64) -> (f32, f32) {
 }
 
 pub(crate) fn layer_norm(x: &[f32], weight: &[f32], bias: &[f32], epsilon: f64) -> Vec<f32> {
-    let (mut out, width) = (vec![0.0; x.len()], weight.len());
+    let (mut out, width) = (zeros(x.len()), weight.len());
     let length = STRETCH.next_multiple_of(width);
     spread(8 * x.len(), x.chunks(length).zip(out.chunks_mut(length)), |(), (x, out)| {
         vectorised(
@@ -204,7 +206,7 @@ pub(crate) fn layer_norm_backward(
     epsilon: f64,
 ) -> [Vec<f32>; 3] {
     let (width, length) = (weight.len(), STRETCH.next_multiple_of(weight.len()));
-    let (mut out, mut parts) = (vec![0.0; x.len()], vec![0.0; 2 * width * x.len().div_ceil(length)]);
+    let (mut out, mut parts) = (zeros(x.len()), vec![0.0; 2 * width * x.len().div_ceil(length)]);
     let tasks = x
         .chunks(length)
         .zip(gradient.chunks(length))
@@ -239,7 +241,7 @@ pub(crate) fn layer_norm_backward(
             },
         );
     });
-    let mut of_weight = super::product::column_sums(&parts, 2 * width);
+    let mut of_weight = column_sums(&Matrix::new(&parts, 2 * width), [x.len().div_ceil(length), 2 * width]);
     let of_bias = of_weight.split_off(width);
     [out, of_weight, of_bias]
 }

@@ -1,10 +1,10 @@
-//! bf16 on a processor that computes in f32. Weights are widened a block at a time, so there is never a whole copy.
+//! Values in f32 or bf16, and the conversions between the two.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::matrix::{Matrix, Panels, prefetch_all};
-use super::product::{Left, Right};
-use super::{spread, vectorised};
+use super::matrix::{Panels, prefetch_all};
+use super::{spread, vectorised, written};
 
 /// The elements of one task.
 const STRETCH: usize = 1 << 15;
@@ -18,18 +18,29 @@ pub(crate) enum Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
+    pub(super) fn len(self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+        }
+    }
+
+    pub(crate) fn is_bf16(self) -> bool {
+        matches!(self, Self::Bf16(_))
+    }
+
     /// Some of them as f32, in the `scratch` if they have to be widened.
     #[inline(always)]
-    pub(super) fn get<'s>(self, range: Range<usize>, scratch: &'s mut Vec<f32>) -> &'s [f32]
+    pub(super) fn get<'s>(self, range: Range<usize>, scratch: &'s mut Panels) -> &'s [f32]
     where
         'a: 's,
     {
         match self {
             Self::F32(values) => &values[range],
             Self::Bf16(values) => {
-                scratch.resize(range.len(), 0.0);
-                widen_into(&values[range], scratch);
-                scratch
+                let wide = scratch.flat(range.len());
+                widen_into(&values[range], wide);
+                wide
             }
         }
     }
@@ -42,76 +53,55 @@ impl<'a> Stored<'a> {
             Self::Bf16(values) => prefetch_all(values.get(range).unwrap_or(&[])),
         }
     }
+}
 
-    /// As rows of this many `columns`.
-    pub(crate) fn matrix(self, columns: usize) -> StoredMatrix<'a> {
-        StoredMatrix { values: self, columns, is_transposed: false }
+/// A kernel's result.
+pub(crate) enum Kept {
+    F32(Vec<f32>),
+    Bf16(Vec<u16>),
+}
+
+impl From<Vec<f32>> for Kept {
+    fn from(values: Vec<f32>) -> Self {
+        Self::F32(values)
     }
 }
 
-/// A factor of a product.
-#[derive(Clone, Copy)]
-pub(crate) struct StoredMatrix<'a> {
-    values: Stored<'a>,
-    /// Of the rows as they are stored.
-    columns: usize,
-    is_transposed: bool,
-}
-
-impl<'a> StoredMatrix<'a> {
-    pub(crate) fn transposed(self) -> Self {
-        Self { is_transposed: !self.is_transposed, ..self }
-    }
-
-    /// A part of it as f32. `room` gives memory for that many values, and is asked only if they have to be widened.
-    fn part(
-        self,
-        rows: Range<usize>,
-        columns: Range<usize>,
-        room: impl FnOnce(usize) -> &'a mut [f32],
-    ) -> Matrix<'a> {
-        let (rows, columns) = if self.is_transposed { (columns, rows) } else { (rows, columns) };
-        let part = match self.values {
-            Stored::F32(values) => Matrix::new(values, self.columns).part(rows, columns),
-            Stored::Bf16(values) => {
-                let wide = room(rows.len() * columns.len());
-                vectorised(
-                    #[inline(always)]
-                    || {
-                        for (row, wide) in rows.zip(wide.chunks_mut(columns.len())) {
-                            let start = row * self.columns + columns.start;
-                            self.values
-                                .prefetch(start + 4 * self.columns..start + 4 * self.columns + wide.len());
-                            widen_into(&values[start..], wide);
-                        }
-                    },
-                );
-                Matrix::new(wide, columns.len())
-            }
-        };
-        if self.is_transposed { part.transposed() } else { part }
+impl Kept {
+    /// So many values, of which `work` computes a stretch of this `length` at a time. It gets their places, and
+    /// scratch for two inputs.
+    pub(super) fn computed(
+        [count, length]: [usize; 2],
+        is_bf16: bool,
+        work: impl Fn(Range<usize>, &mut [Panels; 2], &mut [f32]) + Sync,
+    ) -> Self {
+        if is_bf16 {
+            Self::Bf16(computed([count, length], &work, narrowed))
+        } else {
+            Self::F32(computed([count, length], &work, |value| value))
+        }
     }
 }
 
-impl Left for StoredMatrix<'_> {
-    fn depth(&self) -> usize {
-        assert!(!self.is_transposed, "a weight on the left is read along its rows");
-        self.columns
-    }
-
-    fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, scratch: &'a mut Vec<f32>) -> Matrix<'a> {
-        self.part(rows, depth, |count| {
-            scratch.resize(count, 0.0);
-            scratch
-        })
-    }
-}
-
-impl Right for StoredMatrix<'_> {
-    fn lay_out(&self, depth: Range<usize>, columns: Range<usize>, panels: &mut Panels) {
-        let mut scratch = Panels::default();
-        self.part(depth, columns, |count| &mut scratch.resized(1, count)[..count]).pack(panels);
-    }
+#[allow(unsafe_code, reason = "the result is not cleared before it is written")]
+fn computed<T: Send>(
+    [count, length]: [usize; 2],
+    work: &(dyn Fn(Range<usize>, &mut [Panels; 2], &mut [f32]) + Sync),
+    convert: impl Fn(f32) -> T + Sync,
+) -> Vec<T> {
+    let write = |all: &mut [MaybeUninit<T>]| {
+        spread(
+            16 * count,
+            all.chunks_mut(length).enumerate(),
+            |(own, scratch): &mut (Panels, _), (index, out)| {
+                let values = own.flat(out.len());
+                work(index * length..index * length + out.len(), scratch, values);
+                convert_into(values, out, &convert);
+            },
+        );
+    };
+    // SAFETY: each stretch gets as many values as it has room for.
+    unsafe { written(count, write) }
 }
 
 #[inline(always)]
@@ -121,14 +111,14 @@ fn widened(value: u16) -> f32 {
 
 /// To the nearest, and from a tie to the even one. A NaN stays one.
 #[inline(always)]
-fn narrowed(value: f32) -> u16 {
+pub(super) fn narrowed(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = if value.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
     (rounded >> 16) as u16
 }
 
 #[inline(always)]
-fn widen_into(values: &[u16], wide: &mut [f32]) {
+pub(super) fn widen_into(values: &[u16], wide: &mut [f32]) {
     for (wide, &value) in wide.iter_mut().zip(values) {
         *wide = widened(value);
     }
@@ -142,26 +132,25 @@ pub(crate) fn narrow(values: &[f32]) -> Vec<u16> {
     converted(values, narrowed)
 }
 
-#[allow(
-    unsafe_code,
-    reason = "clearing the result first, on one thread, takes longer than converting on all"
-)]
+#[allow(unsafe_code, reason = "the result is not cleared before it is written")]
 fn converted<A: Copy + Sync, B: Send>(values: &[A], convert: impl Fn(A) -> B + Sync) -> Vec<B> {
-    let mut all = Vec::with_capacity(values.len());
-    let tasks = values.chunks(STRETCH).zip(all.spare_capacity_mut().chunks_mut(STRETCH));
-    spread(8 * values.len(), tasks, |(), (values, out)| {
-        vectorised(
-            #[inline(always)]
-            || {
-                for (out, &value) in out.iter_mut().zip(values) {
-                    out.write(convert(value));
-                }
-            },
-        );
-    });
-    // SAFETY: the tasks have written one element for each of the values.
-    unsafe { all.set_len(values.len()) };
-    all
+    let write = |all: &mut [MaybeUninit<B>]| {
+        let tasks = values.chunks(STRETCH).zip(all.chunks_mut(STRETCH));
+        spread(8 * values.len(), tasks, |(), (values, out)| convert_into(values, out, &convert));
+    };
+    // SAFETY: the tasks write one element for each of the values.
+    unsafe { written(values.len(), write) }
+}
+
+fn convert_into<A: Copy, B>(values: &[A], out: &mut [MaybeUninit<B>], convert: impl Fn(A) -> B) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for (out, &value) in out.iter_mut().zip(values) {
+                out.write(convert(value));
+            }
+        },
+    );
 }
 
 #[cfg(test)]

@@ -14,6 +14,8 @@ use burn::backend::{DispatchDevice, StreamId};
 pub use burn::tensor::Device;
 use refusal::refuse;
 
+use crate::cpu::pairs::{self, Arithmetic};
+
 /// The environment variable that names the default devices.
 const VARIABLE: &str = "GRADZOO_DEVICE";
 
@@ -30,7 +32,10 @@ pub struct DeviceError {
 pub fn open(name: &str) -> Result<Device, DeviceError> {
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
     let device = match (kind, number.parse::<usize>()) {
-        ("cpu" | "flex", Ok(0)) => Ok(Device::flex()),
+        ("cpu" | "flex", Ok(0)) => match Arithmetic::for_bf16() {
+            Ok(_) => Ok(Device::flex()),
+            Err(other) => refuse(format!("{} to be pairs or widened", pairs::VARIABLE), format!("{other:?}")),
+        },
         #[cfg(feature = "cuda")]
         ("cuda", Ok(number)) => cuda::open(number),
         #[cfg(feature = "vulkan")]
@@ -59,7 +64,7 @@ pub fn open_all(names: &str) -> Result<Vec<Device>, DeviceError> {
 pub fn from_env() -> Result<Vec<Device>, DeviceError> {
     match std::env::var_os(VARIABLE).filter(|names| !names.is_empty()) {
         Some(names) => open_all(&names.to_string_lossy()),
-        None => Ok(vec![Device::flex()]),
+        None => open_all("cpu"),
     }
 }
 

@@ -2,10 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use super::layers::any;
 use super::plain;
 use crate::cpu::attention::Attention;
-use crate::host::{Host, Inputs};
+use crate::host::{Host, Inputs, any, arithmetic_of};
 use crate::{AnyTensor, cast, custom_vjp, supports_custom_vjp, widened};
 
 /// The most scores that a GPU holds at once: 128 MB of them.
@@ -34,7 +33,9 @@ pub fn attention(
             attention_in_bands(queries, keys, values, heads, band)
         };
     };
-    let attention = Attention { queries: length, keys: count, heads, width: width / heads, is_causal };
+    let arithmetic = arithmetic_of(&[&queries, &keys, &values]);
+    let attention =
+        Attention { queries: length, keys: count, heads, width: width / heads, is_causal, arithmetic };
     let (out, totals) = attention.forward([&queries.floats(), &keys.floats(), &values.floats()]);
     let (out, all) = (Host::new(out, shape, values.dtype()), inputs.wanted[1] || inputs.wanted[2]);
     inputs.attach(out.clone(), move |gradient| {

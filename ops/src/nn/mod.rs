@@ -7,6 +7,7 @@
 mod adamw;
 mod attention;
 mod layers;
+mod linear;
 mod norm;
 pub mod plain;
 mod small_adamw;
@@ -15,7 +16,8 @@ pub use crate::cpu::conv::Locality;
 pub use adamw::FusedAdamW;
 pub use attention::attention;
 pub use attention::attention_in_bands;
-pub use layers::{conv2d, conv2d_with, geglu, gelu, linear, transpose};
+pub use layers::{conv2d, conv2d_with, geglu, gelu, transpose};
+pub use linear::linear;
 pub use norm::{group_norm, layer_norm};
 pub use plain::LowRank;
 pub use small_adamw::{SmallAdamW, SmallMoments};

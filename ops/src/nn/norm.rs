@@ -2,10 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use super::layers::any;
 use super::plain;
 use crate::cpu::norm::{self, GroupNorm};
-use crate::host::{Host, Inputs};
+use crate::host::{Host, Inputs, any};
 
 /// `[B * frames, C, H, W]` to the same, perhaps with a `silu` after it. A run of `frames` rows shares its statistics.
 pub fn group_norm(

@@ -50,7 +50,7 @@ struct Scratch {
     kernels: Panels,
     sums: Panels,
     /// One row of the weight, if that has to be widened.
-    wide: Vec<f32>,
+    wide: Panels,
 }
 
 impl Winograd<'_> {
