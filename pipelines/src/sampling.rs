@@ -116,18 +116,29 @@ impl Pipeline {
         };
 
         let predict = |input: Tensor<5>, timestep: f32, context: &Context| {
-            let output = unet.forward_video(input, &[timestep], context.clone())?;
-            Ok::<_, PipelineError>(widened(output).detach())
+            let timesteps = vec![timestep; input.dims()[0]];
+            Ok::<_, PipelineError>(widened(unet.forward_video(input, &timesteps, context.clone())?).detach())
+        };
+        let both = unwanted.clone().followed_by(wanted.clone());
+        let guided = |input: Tensor<5>, timestep: f32| {
+            // One batch reads the weights once. A clip is a batch already, and would take twice the memory.
+            let [plain, output] = if input.dims()[2] == 1 {
+                let outputs = predict(input.repeat_dim(0, 2), timestep, &both)?;
+                [0, 1].map(|row| outputs.clone().narrow(0, row, 1))
+            } else {
+                [predict(input.clone(), timestep, &unwanted)?, predict(input, timestep, &wanted)?]
+            };
+            Ok(plain.clone() + (output - plain) * sampling.guidance)
         };
         let mut done = 0;
         let (mut rng, shape) = (Rng::new(sampling.seed).fork("sampler"), noise.dims());
         let draw = || rng.normal(&shape, 1.0, &self.device).into_ranked();
         let latents = sampler.run_with(noise, draw, |input, timestep| {
-            let mut output = predict(input.clone(), timestep, &wanted)?;
-            if sampling.guidance > 1.0 {
-                let plain = predict(input, timestep, &unwanted)?;
-                output = plain.clone() + (output - plain) * sampling.guidance;
-            }
+            let output = if sampling.guidance > 1.0 {
+                guided(input, timestep)
+            } else {
+                predict(input, timestep, &wanted)
+            }?;
             done += 1;
             // The calls that a sampler makes beyond its steps come first.
             progress((done + sampling.steps).saturating_sub(sampler.calls()).max(1));
@@ -224,8 +235,8 @@ impl Pipeline {
             (frames, size) = (own_frames, Some(own_size));
         }
         within("num_frames", frames, 1..=if is_video { 256 } else { 1 })?;
-        // Without a graph, only about a tenth of the activations are alive at once.
-        let size = self.size("resolution", size, frames as f64 / 10.0)?;
+        // Without a graph, only about a tenth of the activations are alive at once. Guidance takes a picture twice.
+        let size = self.size("resolution", size, frames.max(2) as f64 / 10.0)?;
         let shape = [1, channels, frames, size.height / reduction, size.width / reduction];
         let draw = || Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device).into_ranked();
         Ok(given.unwrap_or_else(draw))

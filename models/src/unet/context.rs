@@ -31,6 +31,15 @@ impl Context {
         Self { added: Some(Pooled { text_embeds, time_ids }), ..self }
     }
 
+    /// One batch of its samples and then those of `other`, which is a prompt for the same model.
+    pub fn followed_by(self, other: Self) -> Self {
+        let added = self.added.zip(other.added).map(|(first, second)| Pooled {
+            text_embeds: Tensor::cat(vec![first.text_embeds, second.text_embeds], 0),
+            time_ids: [first.time_ids, second.time_ids].concat(),
+        });
+        Self { states: Tensor::cat(vec![self.states, other.states], 0), added }
+    }
+
     /// The states, `[B, L, D]`.
     pub fn states(&self) -> &Tensor<3> {
         &self.states
