@@ -108,7 +108,7 @@ impl StepBenchmark {
     fn trainer<F: Family>(
         &self,
         family: &F,
-        model: F::Model,
+        mut model: F::Model,
         device: &Device,
     ) -> Result<Trainer<F::Model>, TrainError> {
         let setting = match self.lora.as_str() {
@@ -117,13 +117,16 @@ impl StepBenchmark {
             other => return Err(TrainError::setting("lora", "off or unet", other)),
         };
         let lora = |targets: &Targets| {
-            Lora::new(4, 4.0).within(targets.component).targets(targets.layers.iter().copied())
+            Lora::new(4, 4.0).in_f32().within(targets.component).targets(targets.layers.iter().copied())
         };
         let trainable = Trainable::of_cell(family, &model, setting, lora)
             .map_err(|reason| TrainError::setting("lora", "a setting that the family has", reason))?;
         let mut techniques = trainable.recipe(&model, family.exemptions(&model))?.preparation();
         if self.checkpointing == "block" {
             techniques = techniques.checkpoint(["*"]);
+        }
+        if setting == Adapters::Unet {
+            model = params::cast(model, self.precision.dtype());
         }
         let config = StepConfig::new().learning_rate(1e-4).precision(self.precision);
         Trainer::new(&stored_in(techniques.apply(model, &Rng::new(0))?, self.precision), device, config)

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use burn::module::{Module, Param, Reparameterizer};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use gradzoo_ops::{AnyTensor, Pattern, Rng, params};
 
 use crate::LoraError;
@@ -23,6 +23,7 @@ pub struct Lora {
     is_lenient: bool,
     is_gaussian: bool,
     adds_magnitudes: bool,
+    is_in_f32: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -105,6 +106,7 @@ impl Lora {
             is_lenient: false,
             is_gaussian: false,
             adds_magnitudes: false,
+            is_in_f32: false,
         }
     }
 
@@ -122,6 +124,11 @@ impl Lora {
     /// Makes them DoRA. An adapter without a magnitude gets the one with which it changes nothing yet.
     pub fn dora(self) -> Self {
         Self { adds_magnitudes: true, ..self }
+    }
+
+    /// Makes them f32, and not the type of their weights. That is how a trainer in mixed precision keeps them.
+    pub fn in_f32(self) -> Self {
+        Self { is_in_f32: true, ..self }
     }
 
     /// Whether any of them will have DoRA's magnitude.
@@ -203,7 +210,8 @@ impl Lora {
             if self.adds_magnitudes && factors.magnitude.is_none() {
                 factors = factors.with_magnitude(&layer, weight);
             }
-            waiting.insert(layer.weight.clone(), (layer, factors));
+            let dtype = if self.is_in_f32 { DType::F32 } else { weight.dtype() };
+            waiting.insert(layer.weight.clone(), (layer, factors, dtype));
         }
         let model = model
             .apply_reparameterization(Attacher::<2>(&mut waiting))
@@ -251,7 +259,7 @@ impl Lora {
 type Counts = Vec<(String, usize)>;
 
 /// A reparameterizer attaches one type of adapter, and that type has a rank.
-struct Attacher<'a, const RANK: usize>(&'a mut HashMap<String, (Layer, Factors)>);
+struct Attacher<'a, const RANK: usize>(&'a mut HashMap<String, (Layer, Factors, DType)>);
 
 impl<const RANK: usize> Reparameterizer for Attacher<'_, RANK> {
     type Reparam = Adapter<RANK>;
@@ -261,8 +269,8 @@ impl<const RANK: usize> Reparameterizer for Attacher<'_, RANK> {
         path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Adapter<RANK>>) {
-        let adapter = (D == RANK).then(|| self.0.remove(path)).flatten().map(|(layer, factors)| {
-            let (device, dtype) = (param.lazy_device(), param.base().dtype());
+        let adapter = (D == RANK).then(|| self.0.remove(path)).flatten().map(|(layer, factors, dtype)| {
+            let device = param.lazy_device();
             Adapter::new(factors, layer.transposed, |factor| factor.cast(dtype).constant_on(&device))
         });
         (param, adapter)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use burn::module::Module;
+use gradzoo_ops::Precision;
 use gradzoo_ops::files::{FileError, JsonFile};
 
 use crate::single_file::SingleFile;
@@ -22,6 +23,7 @@ pub struct ModelFolder {
     replaced: Vec<String>,
     /// The weights of another VAE, which has the config of the model's own.
     vae_file: Option<SingleFile>,
+    precision: Option<Precision>,
 }
 
 impl ModelFolder {
@@ -36,6 +38,7 @@ impl ModelFolder {
             single_file: None,
             replaced: Vec::new(),
             vae_file: None,
+            precision: None,
         };
         if !std::fs::metadata(root).map_err(|source| FileError::read(root, source))?.is_dir() {
             let ending = root.extension().unwrap_or_default().to_ascii_lowercase();
@@ -82,6 +85,11 @@ impl ModelFolder {
         Self { variant: Some(variant.to_owned()), ..self }
     }
 
+    /// Rounds each weight of the UNet and the text encoders to this type as it is read. The VAE's stay as they are.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
+    }
+
     /// Takes the weights from a single-file checkpoint, and only the configs from this folder.
     pub fn with_single_file(self, file: &Path) -> Result<Self, FileError> {
         Ok(Self { single_file: Some(SingleFile::open(file)?), ..self })
@@ -107,9 +115,10 @@ impl ModelFolder {
         module: M,
     ) -> Result<M, FileError> {
         let is_replaced = self.replaced.iter().any(|name| name == component);
+        let precision = self.precision.filter(|_| component != "vae");
         let vae_file = self.vae_file.as_ref().filter(|_| component == "vae");
         if let Some(file) = vae_file.or(self.single_file.as_ref().filter(|_| !is_replaced)) {
-            return file.fill(component, format, module);
+            return file.fill(component, format, module, precision);
         }
         let variant = self.variant.as_deref().filter(|_| !is_replaced);
         if let Some(variant) = variant
@@ -118,7 +127,7 @@ impl ModelFolder {
             let expected = format!("a component with weights of the variant `{variant}`");
             return Err(FileError::malformed(&self.root, expected, "none"));
         }
-        format.fill(module, format.open(&self.required(component)?, variant)?)
+        format.fill(module, format.open(&self.required(component)?, variant)?.read_as(precision))
     }
 
     fn has_variant(&self, variant: &str) -> bool {

@@ -7,7 +7,7 @@ use burn::module::Module;
 use gradzoo_common::OriginalNames;
 use gradzoo_common::single_file::{ENCODERS, UNET, VAE, from_open_clip, original_in_vae};
 use gradzoo_ops::files::{FileError, TensorFile};
-use gradzoo_ops::params;
+use gradzoo_ops::{Precision, params};
 
 use crate::weights::Format;
 
@@ -123,6 +123,7 @@ impl SingleFile {
         component: &str,
         format: &Format,
         module: M,
+        precision: Option<Precision>,
     ) -> Result<M, FileError> {
         let layout = params::layout(&module);
         let names = || layout.iter().map(|param| param.name.as_str());
@@ -146,6 +147,7 @@ impl SingleFile {
             }
             _ => self.encoder(component, &Vec::from_iter(names()))?,
         };
+        file = file.read_as(precision);
         // The original has 1×1 convolutions for some linear layers.
         layout
             .iter()

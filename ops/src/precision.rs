@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Tensor, TensorData};
 
 /// A float type. It parses from and displays as `f32`, `f16` or `bf16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,15 @@ impl Precision {
             Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::Bf16 => DType::BF16,
+        }
+    }
+
+    /// Floats in this type, with the bits that they would get by way of f32.
+    pub fn round(self, data: TensorData) -> TensorData {
+        if data.dtype() == self.dtype() {
+            data
+        } else {
+            data.convert_dtype(DType::F32).convert_dtype(self.dtype())
         }
     }
 }

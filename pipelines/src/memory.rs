@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::tensor::Device;
 use gradzoo_models::VaeConfig;
 use gradzoo_ops::files::FileError;
-use gradzoo_ops::{devices, params};
+use gradzoo_ops::{Precision, devices, params};
 
 use crate::error::{refuse, within};
 use crate::{PipelineError, Size};
@@ -42,16 +42,21 @@ pub(crate) fn check_size(
     Ok(size)
 }
 
-pub(crate) fn check_weights(root: &Path, parameters: f64, device: &Device) -> Result<(), FileError> {
-    let free = devices::memory(device);
-    if parameters <= MOST_PARAMETERS && 4.0 * parameters <= free {
+pub(crate) fn check_weights(
+    root: &Path,
+    parameters: f64,
+    precision: Precision,
+    device: &Device,
+) -> Result<(), FileError> {
+    let (bytes, free) = (precision.dtype().size() as f64 * parameters, devices::memory(device));
+    if parameters <= MOST_PARAMETERS && bytes <= free {
         return Ok(());
     }
     let expected = format!(
         "configs of at most {MOST_PARAMETERS} parameters, which fit in {:.1} GB of free memory",
         free / 1e9
     );
-    Err(FileError::malformed(root, expected, format!("{parameters}, or {:.1} GB", 4e-9 * parameters)))
+    Err(FileError::malformed(root, expected, format!("{parameters}, or {:.1} GB", bytes / 1e9)))
 }
 
 pub(crate) fn parameters(module: &impl Module) -> f64 {

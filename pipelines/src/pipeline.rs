@@ -57,10 +57,23 @@ impl Pipeline {
         device: &Device,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
+        Self::load_rounded(source, device, None, tell)
+    }
+
+    /// With a `precision`, the UNet and the text encoders never exist in another.
+    pub(crate) fn load_rounded(
+        source: &ModelSource,
+        device: &Device,
+        precision: Option<Precision>,
+        tell: &dyn Fn(Event<'_>),
+    ) -> Result<Self, PipelineError> {
         if source.is_hallo() {
             return Err(FileError::malformed(&source.model, "a model that takes a prompt", "Hallo").into());
         }
-        let (folder, root) = source.open(tell)?;
+        let (mut folder, root) = source.open(tell)?;
+        if let Some(precision) = precision {
+            folder = folder.with_precision(precision);
+        }
         let AnyFamily::Diffusion(family) = AnyFamily::of_folder(&folder)?[0] else {
             return Err(FileError::malformed(&root, "a model that takes a prompt", "Hallo").into());
         };
@@ -105,7 +118,12 @@ impl Pipeline {
         }
         let (rng, plain) = (Rng::new(0), device.clone().without_autodiff());
         let (mut model, mut vae) = (config.init(&rng, device), vae_config.init(&rng, &plain));
-        check_weights(&root, parameters(&model) + parameters(&vae), device)?;
+        check_weights(
+            &root,
+            parameters(&model) + parameters(&vae),
+            precision.unwrap_or(Precision::F32),
+            device,
+        )?;
 
         let tokenizers = source.tokenizers(&folder, &config, tell)?;
         let positions = config.text_encoders().iter().map(|encoder| encoder.positions()).min().unwrap_or(0);
@@ -120,6 +138,8 @@ impl Pipeline {
         }
         if !source.random_weights {
             (vae, model) = (Vae::load(&folder, &plain)?, config.load(&folder, device)?);
+        } else if let Some(precision) = precision {
+            model = params::cast(model, precision.dtype());
         }
         let prompter = Prompter { family, tokenizers, positions };
         Ok(Self { notes, ..Self::of(model, vae, prompter, device, has_zero_negative) })

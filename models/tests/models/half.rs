@@ -2,7 +2,10 @@
 
 use burn::prelude::*;
 use burn::tensor::DType;
-use gradzoo_models::{HalloConditions, HalloConfig, StableDiffusionConfig, TemporalAttention, Tokens};
+use gradzoo_models::{
+    HalloConditions, HalloConfig, ModelFolder, Precision, StableDiffusion, StableDiffusionConfig,
+    TemporalAttention, Tokens, Vae,
+};
 use gradzoo_ops::{AnyTensor, Rng, params, stats};
 use rstest::rstest;
 
@@ -65,4 +68,19 @@ fn variances_beyond_f16_do_not_overflow() {
         in_dtype(&unet, dtype).forward(sample.clone(), &[500.0], context.clone()).unwrap().cast(DType::F32)
     });
     assert!(distance(&half, &full) < 0.02, "{}", distance(&half, &full));
+}
+
+#[rstest]
+fn a_folder_is_rounded_as_it_is_read(#[values(Precision::Bf16, Precision::F16)] precision: Precision) {
+    let folder = ModelFolder::open(&crate::fixture("pipelines/sdxl")).unwrap();
+    let rounding = folder.clone().with_precision(precision);
+    let [early, late] = [&rounding, &folder].map(|folder| StableDiffusion::load(folder, &device()).unwrap());
+    let bits = |model: &StableDiffusion| {
+        Vec::from_iter(
+            params::values(model).iter().map(|(_, value)| (value.dtype(), stats::fingerprint(value))),
+        )
+    };
+    assert_eq!(bits(&early), bits(&in_dtype(&late, precision.dtype())));
+    let vae = Vae::load(&rounding, &device()).unwrap();
+    assert!(params::values(&vae).iter().all(|(_, value)| value.dtype() == DType::F32));
 }

@@ -7,7 +7,7 @@ use burn::tensor::{Bytes, DType, Device, Shape, TensorData};
 use gradzoo_common::files::{Element, StoredFile, StoredTensor};
 
 use super::{FileError, Mismatch};
-use crate::AnyTensor;
+use crate::{AnyTensor, Precision};
 
 /// An open file of named tensors. Tensors are read when asked for, and 8-bit floats are widened to f32.
 #[derive(Clone)]
@@ -15,6 +15,8 @@ pub struct TensorFile {
     path: PathBuf,
     tensors: BTreeMap<String, Entry>,
     metadata: BTreeMap<String, String>,
+    /// The type that floats are given, unless it is the device's.
+    precision: Option<Precision>,
 }
 
 /// A stored tensor, or a stretch of one under another shape.
@@ -56,7 +58,7 @@ impl TensorFile {
             };
             tensors.insert(name, Entry { dtype, shape: stored.shape().to_vec().into(), stored, start: 0 });
         }
-        Ok(Self { path: file.path, tensors, metadata: file.metadata })
+        Ok(Self { path: file.path, tensors, metadata: file.metadata, precision: None })
     }
 
     /// An entry of the metadata in a safetensors header, or a text at the top of a PyTorch file.
@@ -93,6 +95,11 @@ impl TensorFile {
         {
             entry.shape = shape.to_vec().into();
         }
+    }
+
+    /// Has [`floats`](Self::floats) give tensors of this type, or with none those of the device's.
+    pub fn read_as(self, precision: Option<Precision>) -> Self {
+        Self { precision, ..self }
     }
 
     /// Where the file is.
@@ -161,9 +168,13 @@ impl TensorFile {
         }
     }
 
-    /// Reads a tensor of floats as a constant in the device's float type.
+    /// Reads a tensor of floats as a constant, by default in the device's float type.
     pub fn floats(&self, name: &str, device: &Device) -> Result<AnyTensor, FileError> {
-        Ok(AnyTensor::from_data(self.typed(name, "floats", |dtype| dtype.is_float())?, device))
+        let data = self.typed(name, "floats", |dtype| dtype.is_float())?;
+        Ok(match self.precision {
+            Some(precision) => AnyTensor::from_data_as_stored(precision.round(data), device),
+            None => AnyTensor::from_data(data, device),
+        })
     }
 
     /// Reads a tensor of indices, such as token ids or timesteps, in row-major order.

@@ -11,7 +11,7 @@ mod reads;
 use std::convert::identity;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 pub use copy::{buffer_names, independent_copy, replica, training_copy};
 pub use flags::{FlagInfo, freeze_statistics, set_flags, statistics_flags, without_random_layers};
@@ -55,6 +55,13 @@ pub fn values<M: Module>(module: &M) -> Vec<(String, AnyTensor)> {
 /// Clones of a module share their running statistics, so a replaced statistic changes in all of them.
 pub fn map<M: Module>(module: M, mut replace: impl FnMut(&str, &AnyTensor) -> Option<AnyTensor>) -> M {
     edit(module, Edit::Replace(&mut replace))
+}
+
+/// Gives every value this float type. Lazy ones are drawn one at a time, so they never all exist in another.
+pub fn cast<M: Module>(module: M, dtype: DType) -> M {
+    map(module, |_, value| {
+        (value.dtype() != dtype).then(|| value.without_autodiff().cast(dtype).in_place_of(value))
+    })
 }
 
 /// Overwrites each parameter for which `value` returns one, without initialising what it replaces.

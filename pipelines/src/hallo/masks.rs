@@ -47,7 +47,7 @@ impl Rectangle {
             start..start + 2.0 * half
         });
         GrayImage::from_fn(picture.width as u32, picture.height as u32, |x, y| {
-            Luma([if across.contains(&x.into()) && down.contains(&y.into()) { 255 } else { 0 }])
+            Luma([if across.contains(&f64::from(x)) && down.contains(&f64::from(y)) { 255 } else { 0 }])
         })
     }
 }

@@ -68,7 +68,12 @@ impl HalloPipeline {
         let (fixed, plain) = (Rng::new(0), device.clone().without_autodiff());
         let (mut model, mut vae) = (config.init(&fixed, device), vae_config.init(&fixed, &plain));
         let mut wav2vec = wav2vec_config.map(|config| config.init(&fixed, &plain));
-        check_weights(&source.model, parameters(&model) + parameters(&vae) + parameters(&wav2vec), device)?;
+        check_weights(
+            &source.model,
+            parameters(&model) + parameters(&vae) + parameters(&wav2vec),
+            Precision::F32,
+            device,
+        )?;
         if !source.random_weights {
             vae = Vae::load(&folder, &plain)?;
             wav2vec = wav2vec_folder.map(|folder| Wav2Vec2::load(&folder, &plain)).transpose()?;

@@ -15,7 +15,7 @@ use super::outset::Outset;
 use super::run::Run;
 use super::schedule::Schedule;
 use super::selection::{Prepared, RunKind};
-use super::settings::{Derived, Settings};
+use super::settings::{Derived, Settings, Stored};
 use super::task::Task;
 use super::validation::{Gallery, Validation};
 use crate::data::{Catalogue, Dataset, Scope};
@@ -52,6 +52,17 @@ impl FineTune {
         Catalogue::of(&self.data, &scope, tell)
     }
 
+    /// The type that the weights are read in, if nothing needs them unrounded.
+    fn rounding(&self, outset: &Outset) -> Result<Option<Precision>, PipelineError> {
+        let stored = outset.checkpoint.as_deref().map(Stored::open).transpose()?;
+        let needs_f32 = self.precision == Precision::F32
+            || !outset.device.supports_dtype(self.precision.dtype())
+            || self.saves_pipeline
+            || !self.selection.is_plain_lora(self.data.is_clip)
+            || stored.is_some_and(|stored| stored.hashes_unrounded_weights());
+        Ok((!needs_f32).then_some(self.precision))
+    }
+
     /// A run that `is_early` has been [migrated](super::migration).
     pub(super) fn run_prompted(
         &self,
@@ -60,7 +71,7 @@ impl FineTune {
         is_early: bool,
         tell: &(dyn Fn(Event<'_>) + Sync),
     ) -> Result<Ending, PipelineError> {
-        let base = Pipeline::load_telling(&self.model, &outset.device, tell)?;
+        let base = Pipeline::load_rounded(&self.model, &outset.device, self.rounding(&outset)?, tell)?;
         base.notes().iter().for_each(|note| tell(Event::Note(note)));
         let painter = self.prior.as_ref().map(|prior| (prior, base.for_inference()));
         let prepared = self.selection.apply(base, self.data.is_clip, self.recompute, &Rng::new(self.seed))?;

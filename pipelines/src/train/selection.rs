@@ -161,6 +161,12 @@ impl Selection {
         !(self.asks_for_adapters() || asks_for_other)
     }
 
+    /// Whether all that trains is new, and owes nothing to the values of the weights.
+    pub(super) fn is_plain_lora(&self, is_clip: bool) -> bool {
+        let reads_weights = self.dora || self.adapters.is_some() || self.token.is_some();
+        !(is_clip || reads_weights || self.full) && self.patterns.is_empty()
+    }
+
     fn has_new_adapters(&self, is_clip: bool) -> bool {
         self.asks_for_adapters() || (self.is_default() && !is_clip)
     }
@@ -232,7 +238,8 @@ impl Selection {
     /// On the user's own `layers`, or without any on the `usual` ones.
     fn new_adapters(&self, usual: &Targets, layers: &[String]) -> Lora {
         let rank = self.rank.unwrap_or(USUAL_RANK);
-        let lora = Lora::new(rank, self.alpha.unwrap_or(rank as f64)).gaussian().within(usual.component);
+        let lora =
+            Lora::new(rank, self.alpha.unwrap_or(rank as f64)).gaussian().in_f32().within(usual.component);
         if layers.is_empty() { lora.targets(usual.layers.iter().copied()) } else { lora.targets(layers) }
     }
 }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use burn::module::Module;
 use gradzoo_models::Vae;
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
-use gradzoo_ops::{AnyTensor, params};
+use gradzoo_ops::{AnyTensor, Precision, params};
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
@@ -16,7 +16,7 @@ use super::optimizing::Optimizing;
 use crate::{Decay, FineTune, Interpolation, Size};
 
 const FILE: &str = "run.json";
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 const EARLY: &str = "began before version 3";
 const FROZEN: &str = "frozen weights";
 /// A stored run may lack this one.
@@ -34,6 +34,8 @@ pub(super) struct Settings {
     options: Texts,
     /// By component and key, such as `unet: act_fn`.
     configs: Texts,
+    /// The hash of the frozen weights as versions 2 and 3 have it: as they were loaded, and not as they are trained with.
+    unrounded: String,
     /// The hash of the frozen weights as version 1 has it.
     first_values: String,
 }
@@ -66,16 +68,20 @@ pub(super) struct Stored {
 impl Stored {
     pub(super) fn open(checkpoint: &Path) -> Result<Self, FileError> {
         let file = JsonFile::open(&checkpoint.join(FILE))?;
-        let version = file.require("version", "1 to 3")?;
+        let version = file.require("version", "1 to 4")?;
         if !(1..=VERSION).contains(&version) {
-            return Err(file.refuse("version", "1 to 3"));
+            return Err(file.refuse("version", "1 to 4"));
         }
         Ok(Self { settings: part(&file, "settings")?, file, version })
     }
 
     /// Whether its run began with version 1 or 2.
     pub(super) fn is_early(&self) -> bool {
-        self.version < VERSION || self.settings.keys().contains_key(EARLY)
+        self.version < 3 || self.settings.keys().contains_key(EARLY)
+    }
+
+    pub(super) fn hashes_unrounded_weights(&self) -> bool {
+        self.version < 4
     }
 
     pub(super) fn setting<T: FromStr>(&self, key: &str) -> Option<T> {
@@ -89,13 +95,19 @@ fn part(run: &JsonFile, key: &str) -> Result<JsonFile, FileError> {
 
 impl Settings {
     pub(super) fn of(tune: &FineTune, model: &impl Module, vae: &Vae, derived: Derived<'_>) -> Self {
-        let (mut frozen, mut first_values, mut trained) = (Xxh3::new(), Xxh3::new(), Xxh3::new());
-        for (name, value) in params::values(model).into_iter().chain(params::values(vae)) {
-            if value.is_trainable() {
-                trained.update(format!("{name}{:?}", value.shape()).as_bytes());
-            } else {
+        let [mut frozen, mut unrounded, mut first_values, mut trained] = [(); 4].map(|()| Xxh3::new());
+        for (values, precision) in
+            [(params::values(model), tune.precision), (params::values(vae), Precision::F32)]
+        {
+            for (name, value) in values {
+                if value.is_trainable() {
+                    trained.update(format!("{name}{:?}", value.shape()).as_bytes());
+                    continue;
+                }
                 // Of the bytes on the host, since the device may change.
-                frozen.update(value.to_data().as_bytes());
+                let data = value.to_data();
+                unrounded.update(data.as_bytes());
+                frozen.update(precision.round(data).as_bytes());
                 first_values.update(&hash_of_first_values(&value).to_le_bytes());
             }
         }
@@ -138,6 +150,7 @@ impl Settings {
                 .map(|(key, value)| (key.to_owned(), value))
                 .collect(),
             configs,
+            unrounded: format!("{:x}", unrounded.digest()),
             first_values: format!("{:x}", first_values.digest()),
         }
     }
@@ -156,8 +169,11 @@ impl Settings {
         if !settings.keys().contains_key(PASS) {
             options.remove(PASS);
         }
-        if version < VERSION {
+        if version < 3 {
             options.remove(EARLY);
+        }
+        if version < 4 {
+            options.insert(FROZEN.to_owned(), self.unrounded.clone());
         }
         if version == 1 {
             options.insert(FROZEN.to_owned(), self.first_values.clone());

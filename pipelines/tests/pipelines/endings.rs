@@ -243,9 +243,9 @@ fn edit_json(path: &std::path::Path, key: &str, value: Option<Value>) {
 }
 
 /// A run of four steps on a copy of the model, ready to be resumed.
-fn on_a_copy(scratch: &Scratch) -> FineTune {
+fn on_a_copy(scratch: &Scratch, precision: Precision) -> FineTune {
     let mut tune = scratch.tune("sd", "out");
-    tune.model.model = scratch.copy(&fixture("sd"), "model");
+    (tune.model.model, tune.precision) = (scratch.copy(&fixture("sd"), "model"), precision);
     finish(&tune);
     (tune.resume, tune.steps) = (Resume::Latest, Some(5));
     tune
@@ -259,24 +259,44 @@ fn on_a_copy(scratch: &Scratch) -> FineTune {
 #[case("text_encoder/config.json", "layer_norm_eps", Some(json!(0.1)))]
 fn resuming_compares_the_configs(#[case] file: &str, #[case] key: &str, #[case] value: Option<Value>) {
     let scratch = Scratch::new();
-    let tune = on_a_copy(&scratch);
+    let tune = on_a_copy(&scratch, Precision::F32);
     edit_json(&tune.model.model.join(file), "_diffusers_version", Some(json!("9")));
     finish(&tune);
     edit_json(&tune.model.model.join(file), key, value);
     assert_refused(tune.run(&|_| {}), &["run.json", key]);
 }
 
-#[test]
-fn resuming_compares_the_last_value_of_a_frozen_weight() {
+/// A run that also saves the pipeline reads the weights in f32, and rounds them later.
+#[rstest]
+fn weights_that_are_rounded_as_they_are_read_give_the_same_run(
+    #[values(Precision::Bf16, Precision::F16)] precision: Precision,
+    #[values("sd", "sdxl")] model: &str,
+) {
     let scratch = Scratch::new();
-    let tune = on_a_copy(&scratch);
+    let (mut late, mut early) = (scratch.tune(model, "late"), scratch.tune(model, "early"));
+    (late.precision, late.saves_pipeline, late.selection.text_encoders) = (precision, true, true);
+    (early.precision, early.steps, early.selection.text_encoders) = (precision, Some(3), true);
+    finish(&late);
+    finish(&early);
+    (early.resume, early.steps, early.saves_pipeline) = (Resume::Latest, Some(4), true);
+    finish(&early);
+    assert!(read(late.output.join(ADAPTERS)).unwrap() == read(early.output.join(ADAPTERS)).unwrap());
+}
+
+#[rstest]
+fn resuming_compares_the_last_value_of_a_frozen_weight(
+    #[values(Precision::F32, Precision::Bf16)] precision: Precision,
+) {
+    let scratch = Scratch::new();
+    let tune = on_a_copy(&scratch, precision);
     let mut bytes = read(tune.model.model.join(UNET)).unwrap();
     let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
     let header: Value = serde_json::from_slice(&bytes[8..start]).unwrap();
     let [first, end] =
         [0, 1].map(|side| header["conv_in.weight"]["data_offsets"][side].as_u64().unwrap() as usize);
     assert!(end - first > 2 * 256);
-    bytes[start + end - 2] ^= 1;
+    // The file is in f16, whose last bits bf16 lacks.
+    bytes[start + end - 2] ^= if precision == Precision::F32 { 1 } else { 1 << 4 };
     std::fs::write(tune.model.model.join(UNET), bytes).unwrap();
     assert_refused(tune.run(&|_| {}), &["`frozen weights`"]);
 }

@@ -1,7 +1,7 @@
 //! Models in their several forms, against what diffusers and transformers made of them.
 
 use gradzoo_ops::files::{JsonFile, TensorFile};
-use gradzoo_ops::{params, stats};
+use gradzoo_ops::{Precision, params, stats};
 use gradzoo_pipelines::{ClipTokenizer, Method, ModelSource, Pipeline, Resume, Sampling};
 use rstest::rstest;
 use serde_json::json;
@@ -94,12 +94,19 @@ fn a_config_that_asks_for_too_much_memory_is_refused_at_once() {
 }
 
 #[rstest]
+#[case("checkpoint-2", Precision::F32)]
+#[case("run-2/checkpoint-2", Precision::F32)]
+#[case("run-3/checkpoint-2", Precision::F32)]
+#[case("run-3-bf16/checkpoint-2", Precision::Bf16)]
+#[case("run-4/checkpoint-2", Precision::Bf16)]
 fn a_checkpoint_of_each_version_resumes_and_its_adapters_open(
-    #[values("checkpoint-2", "run-2/checkpoint-2", "run-3/checkpoint-2")] name: &str,
+    #[case] name: &str,
+    #[case] precision: Precision,
 ) {
     let scratch = Scratch::new();
     let (stored, mut tune) = (fixture(name), scratch.tune("sd", "out"));
     (tune.resume, tune.selection.unet_layers) = (Resume::From(stored.clone()), vec!["attn2.to_v".to_owned()]);
+    tune.precision = precision;
     assert_eq!(finish(&tune).iter().filter(|event| event.starts_with("Step")).count(), 2);
     for name in ["pytorch_lora_weights.safetensors", "lora_kohya.safetensors", "peft"] {
         assert_ne!(
