@@ -92,6 +92,12 @@ impl Sampling {
             "{prompt}\n{negative}Steps: {steps}, Sampler: {sampler},{spacing} CFG scale: {guidance}, Seed: {seed}, Size: {size}"
         )
     }
+
+    /// For how many samples the activations are alive at once. Without a graph that is about a tenth of them.
+    pub(crate) fn rows(&self, frames: usize) -> f64 {
+        let is_doubled = frames == 1 && self.guidance > 1.0;
+        if is_doubled { 0.2 } else { frames as f64 / 10.0 }
+    }
 }
 
 impl Pipeline {
@@ -235,8 +241,7 @@ impl Pipeline {
             (frames, size) = (own_frames, Some(own_size));
         }
         within("num_frames", frames, 1..=if is_video { 256 } else { 1 })?;
-        // Without a graph, only about a tenth of the activations are alive at once. Guidance takes a picture twice.
-        let size = self.size("resolution", size, frames.max(2) as f64 / 10.0)?;
+        let size = self.size("resolution", size, sampling.rows(frames))?;
         let shape = [1, channels, frames, size.height / reduction, size.width / reduction];
         let draw = || Rng::new(sampling.seed).fork("latents").normal(&shape, 1.0, &self.device).into_ranked();
         Ok(given.unwrap_or_else(draw))

@@ -58,6 +58,7 @@ impl FineTune {
         let needs_f32 = self.precision == Precision::F32
             || !outset.device.supports_dtype(self.precision.dtype())
             || self.saves_pipeline
+            || self.prior.is_some()
             || !self.selection.is_plain_lora(self.data.is_clip)
             || stored.is_some_and(|stored| stored.hashes_unrounded_weights());
         Ok((!needs_f32).then_some(self.precision))

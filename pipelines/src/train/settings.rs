@@ -220,7 +220,10 @@ fn later_options(tune: &FineTune, derived: &Derived<'_>) -> Vec<(&'static str, S
 }
 
 fn compare(saved: &JsonFile, own: &Texts) -> Result<(), FileError> {
-    for key in own.keys().chain(saved.keys().keys()) {
+    let mut keys = Vec::from_iter(own.keys().chain(saved.keys().keys()));
+    // Other settings have a part in that hash, and one of them is then the cause.
+    keys.sort_by_key(|key| *key == FROZEN);
+    for key in keys {
         let own = own.get(key).map(String::as_str);
         if saved.keys().get(key).map(|value| value.as_str()) != own.map(Some) {
             return Err(saved.refuse(key, format!("that of this command, {}", json!(own))));

@@ -89,7 +89,7 @@ impl Validation {
             pipeline.sampler(&sampling)?;
             // An edit has the size of its clip.
             if !pipeline.prompter.family.is_video() {
-                pipeline.size("validation_prompt", None, 0.1)?;
+                pipeline.size("validation_prompt", None, sampling.rows(1))?;
             }
             notes.extend(
                 pipeline.notes_on(&sampling)?.into_iter().map(|note| format!("in validation, {note}")),

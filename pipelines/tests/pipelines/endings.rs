@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gradzoo_conformance::{AdamW, Status};
 use gradzoo_ops::Precision;
-use gradzoo_pipelines::{Decay, Dialect, Ending, Event, FineTune, Resume, Size};
+use gradzoo_pipelines::{Decay, Dialect, Ending, Event, FineTune, Prior, Resume, Size};
 use rstest::rstest;
 use serde_json::{Value, json};
 
@@ -281,6 +281,29 @@ fn weights_that_are_rounded_as_they_are_read_give_the_same_run(
     (early.resume, early.steps, early.saves_pipeline) = (Resume::Latest, Some(4), true);
     finish(&early);
     assert!(read(late.output.join(ADAPTERS)).unwrap() == read(early.output.join(ADAPTERS)).unwrap());
+}
+
+#[test]
+fn class_pictures_are_drawn_in_f32_whatever_the_precision() {
+    let scratch = Scratch::new();
+    let pictures = [Precision::F32, Precision::Bf16].map(|precision| {
+        let (mut tune, folder) =
+            (scratch.tune("sd", &format!("out-{precision}")), scratch.path(&format!("class-{precision}")));
+        let mut prior = Prior::new(&folder, "a dog");
+        prior.count = 1;
+        (tune.precision, tune.prior) = (precision, Some(prior));
+        finish(&tune);
+        read(folder.join("class-00000.png")).unwrap()
+    });
+    assert!(pictures[0] == pictures[1]);
+}
+
+#[test]
+fn resuming_in_another_precision_blames_that_and_not_the_weights() {
+    let scratch = Scratch::new();
+    let mut tune = on_a_copy(&scratch, Precision::Bf16);
+    tune.precision = Precision::F32;
+    assert_refused(tune.run(&|_| {}), &["`mixed_precision`"]);
 }
 
 #[rstest]
