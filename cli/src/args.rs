@@ -9,6 +9,7 @@ use gradzoo_conformance::Precision;
 use gradzoo_zoo::Suite;
 
 use crate::link::Link;
+use crate::parity::Parity;
 use crate::pipelines::{Demo, Sample, Train, unsupported};
 
 /// Proves that every trainable parameter really trains under checkpointing, LoRA and DDP.
@@ -32,14 +33,14 @@ pub(crate) enum Command {
         /// Print the faults that `check --inject` takes instead
         #[arg(long)]
         faults: bool,
+        /// Print the devices instead, and what is found of CUDA
+        #[arg(long, conflicts_with = "faults")]
+        devices: bool,
     },
     /// Run the matrix, on tiny presets or on a model folder
     Check(Box<Check>),
     /// Compare outputs, traces and gradients with those that PyTorch gave
-    Parity {
-        /// A folder with case.json, inputs.safetensors and expected.safetensors
-        case_dir: PathBuf,
-    },
+    Parity(Parity),
     /// Find what did not train in the weight files of any trainer
     Audit(Audit),
     /// Time the training step of a denoiser with random weights, and print a line of JSON

@@ -3,6 +3,7 @@
 mod args;
 mod link;
 mod outputs;
+mod parity;
 mod pipelines;
 mod terminal;
 
@@ -11,7 +12,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use gradzoo_conformance::{Report, Status, Transport, audit, devices};
-use gradzoo_ops::allocator;
+use gradzoo_ops::{allocator, printable};
 use indicatif::ProgressStyle;
 
 use args::{Audit, Check, Cli, Command};
@@ -22,6 +23,8 @@ static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
+    #[cfg(any(feature = "cuda", feature = "vulkan"))]
+    terminal::show_the_log();
     // It outlives all output: once one process of an MPI job has exited with a failure, `mpirun` kills the rest.
     let mut transport = None;
     match Cli::read().map_err(Into::into).and_then(|cli| run(cli, &mut transport)) {
@@ -46,14 +49,11 @@ fn run(Cli { command, device }: Cli, transport: &mut Option<Transport>) -> Outco
     // These compute nothing on a device, but they refuse one that the other commands would refuse.
     let named_devices = || names.map(devices::open_all).transpose();
     match command {
-        Command::List { faults } => named_devices().map(|_| list(faults))?,
+        Command::List { devices: true, .. } => survey(),
+        Command::List { faults, .. } => named_devices().map(|_| list(faults))?,
         Command::Audit(options) => named_devices().map(|_| run_audit(&options))?,
         Command::Check(options) => check(&options, names, transport.insert(options.link.transport()?)),
-        Command::Parity { case_dir } => {
-            let parity = gradzoo_zoo::parity_on(&case_dir, &first_device()?)?;
-            print(&parity)?;
-            Ok(parity.passed())
-        }
+        Command::Parity(options) => options.run(&first_device()?),
         Command::Train(options) => pipelines::train(*options, all_devices()?, transport),
         Command::Sample(options) => pipelines::sample(*options, &first_device()?),
         Command::Demo(options) => pipelines::demo(&options, &first_device()?),
@@ -75,6 +75,11 @@ fn list(faults: bool) -> Outcome {
         gradzoo_zoo::cells().iter().map(|cell| format!("{cell}\n")).collect()
     };
     print(lines.concat())?;
+    Ok(true)
+}
+
+fn survey() -> Outcome {
+    devices::survey().iter().try_for_each(|line| print(format_args!("{}\n", printable(line))))?;
     Ok(true)
 }
 

@@ -19,6 +19,22 @@ pub(crate) fn say(line: impl Display) {
     std::io::stderr().write_all(text.as_bytes()).ok();
 }
 
+/// CubeCL reports a failed transfer or kernel only to the log. `RUST_LOG` chooses another level than warnings.
+#[cfg(any(feature = "cuda", feature = "vulkan"))]
+pub(crate) fn show_the_log() {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
+        .format(|_, record| {
+            say(format_args!(
+                "{} from {}: {}",
+                record.level().as_str().to_lowercase(),
+                record.target(),
+                record.args()
+            ));
+            Ok(())
+        })
+        .init();
+}
+
 /// It draws on stderr, and only if that is a terminal.
 pub(crate) fn spinner(message: &'static str) -> ProgressBar {
     let bar = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);

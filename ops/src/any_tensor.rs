@@ -6,6 +6,8 @@ use burn::module::ParamId;
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Gradients, Shape, Tensor, TensorData};
 
+use crate::devices;
+
 /// A float tensor of any rank, so that a module's parameters or a block's inputs fit in one list.
 ///
 /// Like a [`Tensor`], it is a cheap handle: clones share their storage and their place in the graph.
@@ -85,7 +87,7 @@ impl AnyTensor {
         let mut plain = self.view().without_autodiff();
         let target = device.clone().without_autodiff();
         if plain.device() != target {
-            plain = plain.to_device(&target);
+            plain = devices::moving(|| plain.to_device(&target));
         }
         match device.gradient_checkpointing_strategy() {
             Some(strategy) => plain.autodiff().with_gradient_checkpointing_strategy(strategy).into(),

@@ -1,5 +1,10 @@
 //! Device names, and what must hold on every device. `GRADZOO_DEVICE` chooses the one that is tried.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Barrier, mpsc};
+use std::thread;
+use std::time::Duration;
+
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use gradzoo_ops::{
     AnyTensor, Rng, devices,
@@ -100,4 +105,44 @@ fn the_gradient_through_a_transpose_is_that_of_the_cpu(
     assert!(
         found.iter().zip(&expected).all(|(found, expected)| stats::relative_error(found, expected) < 1e-2)
     );
+}
+
+#[test]
+fn moves_in_opposite_directions_never_overlap() {
+    let (under_way, start) = (AtomicUsize::new(0), Barrier::new(2));
+    let one_move = || {
+        let others = under_way.fetch_add(1, Ordering::SeqCst);
+        thread::sleep(Duration::from_millis(2));
+        under_way.fetch_sub(1, Ordering::SeqCst);
+        others
+    };
+    let rank = || {
+        let step = |_| {
+            start.wait();
+            devices::moving(|| devices::moving(one_move) + one_move())
+        };
+        (0..20).map(step).sum::<usize>()
+    };
+    let overlaps =
+        thread::scope(|scope| [scope.spawn(rank), scope.spawn(rank)].map(|rank| rank.join().unwrap()));
+    assert_eq!(overlaps, [0, 0]);
+}
+
+#[test]
+fn a_move_that_panics_gives_up_its_turn() {
+    assert!(thread::spawn(|| devices::moving(|| panic!("the card is gone"))).join().is_err());
+    assert_eq!(devices::moving(|| 1), 1);
+}
+
+#[test]
+fn a_tensor_waits_for_its_turn_only_if_it_changes_its_device() {
+    let (tensor, target) = (Rng::new(0).normal(&[3], 1.0, &Device::flex()), device());
+    let is_a_move = !devices::is_cpu(&target);
+    let (done, arrivals) = mpsc::channel();
+    devices::moving(|| {
+        thread::spawn(move || done.send(tensor.constant_on(&target).shape()));
+        let patience = Duration::from_secs(if is_a_move { 2 } else { 60 });
+        assert_eq!(arrivals.recv_timeout(patience).is_err(), is_a_move);
+    });
+    assert_eq!(arrivals.recv().is_ok(), is_a_move);
 }

@@ -6,57 +6,25 @@ use std::process::Command;
 use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Device, Tensor, module};
+use gradzoo_ops::nn::trial::{AttentionTrial, Operation, Trial, Way};
 use gradzoo_ops::nn::{self, FusedAdamW, Locality, plain};
-use gradzoo_ops::{AnyTensor, Rng, stats};
+use gradzoo_ops::{AnyTensor, Precision, Rng, devices, stats};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use rstest::rstest;
-
-type Operation<'a> = &'a dyn Fn(&[AnyTensor]) -> AnyTensor;
 
 fn ranked<const D: usize>(tensor: &AnyTensor) -> Tensor<D> {
     tensor.clone().into_ranked()
 }
 
-/// The output, then each input's gradient. The bits of `trained` say which inputs get one.
-fn run(
-    operation: Operation<'_>,
-    shapes: &[&[usize]],
-    trained: u8,
-    [stored, computed]: [DType; 2],
-) -> Vec<Option<AnyTensor>> {
-    let (device, mut rng) = (Device::flex(), Rng::new(shapes[0].iter().sum::<usize>() as u64));
-    let mut draw = |shape: &[usize]| rng.normal(shape, 1.0, &device).cast(stored).cast(computed);
-    let leaf = |(index, shape): (usize, &&[usize])| {
-        draw(shape).constant_on(&device.clone().autodiff()).into_leaf(trained >> index & 1 == 1)
-    };
-    let inputs = Vec::from_iter(shapes.iter().enumerate().map(leaf));
-    let output = operation(&inputs);
-    let loss = (output.clone().flatten() * draw(&output.shape()).flatten()).sum();
-    let mut gradients = loss.is_tracked().then(|| loss.backward());
-    let gradients = inputs.iter().map(|input| input.take_gradient(gradients.as_mut()?));
-    [Some(output)].into_iter().chain(gradients).collect()
+fn run(operation: Operation<'_>, shapes: &[&[usize]], trained: u8) -> Vec<Option<AnyTensor>> {
+    Trial { shapes, trained }.results(operation, [DType::F32; 2], &Device::flex())
 }
 
 fn assert_agree(kernel: Operation<'_>, twin: Operation<'_>, shapes: &[&[usize]], trained: u8) {
-    for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 2e-2)] {
-        let (found, expected) =
-            (run(kernel, shapes, trained, [dtype; 2]), run(twin, shapes, trained, [dtype, DType::F64]));
-        for (index, pair) in found.into_iter().zip(expected).enumerate() {
-            let (Some(found), Some(expected)) = &pair else {
-                assert_eq!(pair.0.is_some(), pair.1.is_some(), "result {index}");
-                continue;
-            };
-            assert_eq!((found.dtype(), found.shape()), (dtype, expected.shape()));
-            // The inputs are of size 1, so a result that is much smaller has cancelled.
-            let distance = stats::norm(
-                &(found.without_autodiff().cast(DType::F64) + expected.without_autodiff() * -1.0),
-            );
-            assert!(
-                distance <= tolerance * stats::norm(expected).max(5.0),
-                "result {index} in {dtype:?} is off by {distance:e}"
-            );
-        }
+    for precision in [Precision::F32, Precision::Bf16] {
+        let result = Trial { shapes, trained }.compare(kernel, twin, precision, &Device::flex());
+        assert_eq!(result.err(), None, "in {precision}");
     }
 }
 
@@ -109,15 +77,18 @@ proptest! {
         assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, 1);
     }
 
+    /// On the device that `GRADZOO_DEVICE` names.
     #[test]
-    fn attention(queries in size(300), keys in size(300), heads in 1..4usize, width in size(80), is_causal: bool, trained: u8) {
-        let shapes: [&[usize]; 3] = [&[2, queries, heads * width], &[2, keys, heads * width], &[2, keys, heads * width]];
-        let with = |attention: fn(_, _, _, _, _) -> Tensor<3>, is_causal: bool| move |all: &[AnyTensor]| {
-            attention(ranked(&all[0]), ranked(&all[1]), ranked(&all[2]), heads, is_causal).into()
-        };
-        assert_agree(&with(nn::attention, is_causal), &with(plain::attention, is_causal), &shapes, trained);
-        let in_bands = with(|queries, keys, values, heads, _| nn::attention_in_bands(queries, keys, values, heads, 37), false);
-        assert_agree(&in_bands, &with(plain::attention, false), &shapes, trained);
+    fn attention(tokens in [size(300), size(300)], heads in 1..4usize, width in size(80), is_causal: bool, band in 16..400usize, trained: u8) {
+        let device = devices::from_env().unwrap().remove(0);
+        for way in [if is_causal { Way::Causal } else { Way::Usual }, Way::InBands(band)] {
+            for precision in [Precision::F32, Precision::F16, Precision::Bf16] {
+                if device.supports_dtype(precision.dtype()) {
+                    let result = AttentionTrial { tokens, heads: [heads, width], way, trained }.compare(precision, &device);
+                    prop_assert_eq!(result.err(), None, "{:?} in {}", way, precision);
+                }
+            }
+        }
     }
 
     #[test]
@@ -175,6 +146,19 @@ fn loose_conv2d_3x3(#[case] x: [usize; 4], #[case] outputs: usize, #[case] paddi
     assert_agree(&loose, &with(module::conv2d), &[&x, &[outputs, x[1], 3, 3], &[outputs]], 1);
 }
 
+#[rstest]
+#[case::output(|x| x * 1.001, "the output is off by 1.0e-3")]
+#[case::not_a_number(|x| x * f32::NAN, "the output is off by")]
+#[case::gradient(|x: Tensor<1>| x.clone() * 2.0 - x.detach(), "the gradient of input 0 is off by 1.0e0")]
+#[case::no_gradient(|x: Tensor<1>| x.without_autodiff().autodiff(), "the gradient of input 0 is missing")]
+fn a_trial_names_what_departs(#[case] kernel: fn(Tensor<1>) -> Tensor<1>, #[case] words: &str) {
+    let (kernel, twin) =
+        (|all: &[AnyTensor]| kernel(ranked(&all[0])).into(), |all: &[AnyTensor]| all[0].clone());
+    let result =
+        Trial { shapes: &[&[100]], trained: 1 }.compare(&kernel, &twin, Precision::F32, &Device::flex());
+    assert!(result.as_ref().is_err_and(|departure| departure.starts_with(words)), "{result:?}");
+}
+
 #[test]
 fn views_are_read_as_their_values() {
     let view = |all: &[AnyTensor]| ranked::<3>(&all[0]).swap_dims(0, 2).narrow(1, 1, 3);
@@ -227,7 +211,7 @@ fn in_a_loose_one_it_reaches_its_square_and_no_other_image() {
 fn a_single_key_gives_the_queries_and_the_keys_exactly_no_gradient() {
     let attention =
         |all: &[AnyTensor]| nn::attention(ranked(&all[0]), ranked(&all[1]), ranked(&all[2]), 2, false).into();
-    let results = run(&attention, &[&[2, 5, 14], &[2, 1, 14], &[2, 1, 14]], 7, [DType::F32; 2]);
+    let results = run(&attention, &[&[2, 5, 14], &[2, 1, 14], &[2, 1, 14]], 7);
     assert_eq!(
         Vec::from_iter(results.iter().flatten().map(|result| stats::norm(result) == 0.0)),
         [false, true, true, false]
@@ -251,14 +235,7 @@ fn the_number_of_threads_changes_no_bit(#[values(90, 130)] inputs: usize) {
         nn::attention(x.clone(), x.clone(), x, 2, false).into()
     };
     let on = |threads| {
-        let work = || {
-            run(
-                &layers,
-                &[&[1, inputs, 40, 37], &[200, inputs, 3, 3], &[200], &[150, 200]],
-                15,
-                [DType::F32; 2],
-            )
-        };
+        let work = || run(&layers, &[&[1, inputs, 40, 37], &[200, inputs, 3, 3], &[200], &[150, 200]], 15);
         let results = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work);
         Vec::from_iter(results.iter().flatten().map(stats::fingerprint))
     };

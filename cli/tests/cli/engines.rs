@@ -77,3 +77,16 @@ fn a_rerun_command_keeps_the_numbers(#[case] options: String, #[case] suffix: &s
     let rerun = run.stdout.lines().find_map(|line| line.strip_prefix("  rerun: gradzoo ")).unwrap();
     assert_eq!(line(rerun).stdout, run.stdout);
 }
+
+#[test]
+fn the_cpu_is_the_first_of_the_devices() {
+    let run = line("list --devices");
+    assert_eq!((run.code, run.stdout.lines().next()), (0, Some("cpu")));
+}
+
+#[test]
+fn an_unknown_arithmetic_for_bf16_is_refused() {
+    let run =
+        run(Command::new(BINARY).env("GRADZOO_BF16", "yes").args(["bench", "--tiny", "--device", "cpu"]));
+    assert_refused(&run, &["GRADZOO_BF16", "pairs or widened", "yes"]);
+}

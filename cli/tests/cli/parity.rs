@@ -129,3 +129,17 @@ fn a_case_that_cannot_run_exits_2(
     scratch.replace(&format!("sd15/{file}"), old, new);
     assert_refused(&gradzoo(&["parity", &scratch.path("sd15")]), words);
 }
+
+#[test]
+fn one_case_of_several_fails_the_command() {
+    let scratch = Scratch::new();
+    change_values(&scratch, "sd15/expected.safetensors", "loss", |value| value * 1.01);
+    let run = gradzoo(&["parity", &scratch.path("sd15"), "hallo-audio"]);
+    assert_eq!((run.code, run.stdout.lines().last()), (1, Some("cases: 1 passed, 1 failed")));
+}
+
+#[test]
+fn attention_is_tried_in_each_float_type() {
+    let run = gradzoo(&["parity", "--attention", "--device", "cpu"]);
+    assert_eq!((run.code, run.stdout.lines().last()), (0, Some("cases: 21 passed, 0 failed")));
+}

@@ -1,38 +1,41 @@
-//! What CUDA needs at run time. Burn looks for each part on a thread of its own, and panics there if it is missing.
-
-#![allow(unsafe_code, reason = "`is_culib_present` only tries to load one of NVIDIA's libraries")]
+//! Opening a CUDA card. Burn looks for what it needs on a thread of its own, and panics there if that is missing.
 
 use burn::tensor::{Device, DeviceType};
 use burn_cubecl::CubeDevice;
-use burn_cubecl::cubecl::cuda::install::cuda_path;
 
-use super::gpu;
-use super::refusal::{Refusal, refuse};
+use super::refusal::Refusal;
+use super::{gpu, toolkit};
 
 pub(super) fn open(number: usize) -> Result<Device, Refusal> {
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
-        return refuse("an NVIDIA driver", "none: libcuda cannot be loaded");
-    }
-    let cards = Device::enumerate(DeviceType::Cuda).into_vec();
+    let (driver, cards) = (toolkit::driver()?, cards());
     if number < cards.len() {
-        if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-            return refuse("the CUDA toolkit's libnvrtc on the library path", "none");
-        }
-        if !cuda_path().is_some_and(|toolkit| toolkit.join("include/cuda_runtime.h").exists()) {
-            return refuse("the CUDA toolkit's headers in $CUDA_PATH/include", "no cuda_runtime.h");
-        }
+        toolkit::nvrtc(Some(driver))?;
+        toolkit::headers()?;
     }
     gpu::pick(cards, number, "CUDA")
+}
+
+pub(super) fn cards() -> Vec<Device> {
+    if toolkit::driver().is_err() {
+        return Vec::new();
+    }
+    // Only the transport of that name refuses a machine without it.
+    toolkit::nccl().ok();
+    gpu::enumerate(DeviceType::Cuda)
 }
 
 pub(super) fn is_cuda(device: &Device) -> bool {
     matches!(gpu::cube(device), Some(CubeDevice::Cuda(_)))
 }
 
-pub(super) fn check_nccl() -> Result<(), Refusal> {
-    if unsafe { cudarc::nccl::sys::is_culib_present() } {
-        Ok(())
-    } else {
-        refuse("libnccl on the library path", "none")
-    }
+/// Each part of CUDA, with its version or its place.
+pub(super) fn parts() -> [(&'static str, Result<String, Refusal>); 4] {
+    let driver = toolkit::driver();
+    let nvrtc = toolkit::nvrtc(driver.as_ref().ok().copied());
+    [
+        ("CUDA driver", driver.map(|version| version.to_string())),
+        ("NVRTC", nvrtc.map(|version| version.to_string())),
+        ("CUDA headers", toolkit::headers().map(|folder| folder.display().to_string())),
+        ("NCCL", toolkit::nccl().map(|version| version.to_string())),
+    ]
 }

@@ -1,19 +1,33 @@
 //! What CUDA and Vulkan devices share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 
 use burn::backend::DispatchDevice;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, DeviceType, Tensor};
 use burn_cubecl::CubeDevice;
+use burn_cubecl::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use burn_cubecl::cubecl::ir::{ElemType, FloatKind};
 
 use super::refusal::{Refusal, refuse};
 
-pub(super) fn cube(device: &Device) -> Option<CubeDevice> {
+pub(crate) fn cube(device: &Device) -> Option<CubeDevice> {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Cube(device) => Some(device.clone()),
         _ => None,
     }
+}
+
+/// The devices of a `kind`, which will keep their compiled kernels on disk.
+pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
+    static CONFIGURED: Once = Once::new();
+    CONFIGURED.call_once(|| {
+        let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
+        config.compilation.cache = true;
+        // A program that has configured CubeCL or used a GPU before keeps the settings that it has.
+        CubeClRuntimeConfig::try_set(config);
+    });
+    Device::enumerate(kind).into_vec()
 }
 
 /// The device with this `number` among those that were `found`, once it has added one and one.
@@ -57,7 +71,11 @@ pub(super) fn memory(device: &Device) -> Option<u64> {
     cube(device)?.client().properties().memory.max_memory()
 }
 
+pub(super) fn room_for_a_tensor(device: &Device, shares: u64) -> Option<u64> {
+    Some((memory(device)? / shares).min(cube(device)?.client().properties().memory.max_page_size))
+}
+
 #[cfg(feature = "vulkan")]
 pub(super) fn vulkan_devices() -> Vec<Device> {
-    Device::enumerate(burn::tensor::DeviceType::Vulkan).into_vec()
+    enumerate(DeviceType::Vulkan)
 }

@@ -7,11 +7,19 @@
 mod cuda;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod libraries;
+mod moves;
 mod refusal;
+#[cfg(feature = "cuda")]
+mod toolkit;
 
 use burn::backend::{DispatchDevice, StreamId};
 #[doc(no_inline)]
 pub use burn::tensor::Device;
+#[cfg(feature = "gpu")]
+pub(crate) use gpu::cube;
+pub use moves::moving;
 use refusal::refuse;
 
 use crate::cpu::pairs::{self, Arithmetic};
@@ -68,6 +76,24 @@ pub fn from_env() -> Result<Vec<Device>, DeviceError> {
     }
 }
 
+/// A line for each device that this build finds, and for each part of CUDA: its version, or what is wrong with it.
+pub fn survey() -> Vec<String> {
+    #[allow(unused_mut, reason = "the features add to them")]
+    let (mut names, mut parts) = (vec!["cpu".to_owned()], Vec::new());
+    #[cfg(feature = "cuda")]
+    {
+        names.extend((0..cuda::cards().len()).map(|number| format!("cuda:{number}")));
+        parts.extend(cuda::parts().map(|(part, state)| match state {
+            Ok(found) => format!("{part}: {found}"),
+            Err((expected, found)) => format!("{part}: expected {expected}, found {found}"),
+        }));
+    }
+    #[cfg(feature = "vulkan")]
+    names.extend((0..gpu::vulkan_devices().len()).map(|number| format!("vulkan:{number}")));
+    let line = |name: &String| open(name).map_or_else(|error| error.to_string(), |device| describe(&device));
+    names.iter().map(line).chain(parts).collect()
+}
+
 /// Whether it is the CPU, where the same operations on the same numbers always give the same bits.
 pub fn is_cpu(device: &Device) -> bool {
     matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Flex(_))
@@ -112,6 +138,16 @@ pub fn memory(device: &Device) -> f64 {
     system.available_memory().min(container) as f64
 }
 
+/// The bytes of one tensor that takes at most one of this many `shares` of a GPU's memory. If that is unknown, 0.
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub(crate) fn room_for_a_tensor(device: &Device, shares: u64) -> usize {
+    #[cfg(feature = "gpu")]
+    if let Some(bytes) = gpu::room_for_a_tensor(device, shares) {
+        return bytes as usize;
+    }
+    0
+}
+
 /// Whether these are CUDA devices, all different, and the NCCL library is there to connect them.
 pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
     let plain = Vec::from_iter(devices.iter().map(|device| device.clone().without_autodiff()));
@@ -121,7 +157,7 @@ pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
                 refuse("a card for each of NCCL's ranks", "two ranks on this one")
             }
             #[cfg(feature = "cuda")]
-            card if cuda::is_cuda(card) => cuda::check_nccl(),
+            card if cuda::is_cuda(card) => toolkit::nccl().map(drop),
             _ => refuse("a CUDA device, for NCCL", "another kind"),
         };
         checked.map_err(|(expected, found)| DeviceError { name: describe(device), expected, found })?;

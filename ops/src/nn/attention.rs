@@ -2,13 +2,16 @@
 
 use burn::tensor::Tensor;
 
+use super::bands::attention_in_bands;
 use super::plain;
 use crate::cpu::attention::Attention;
 use crate::host::{Host, Inputs, any, arithmetic_of};
-use crate::{AnyTensor, cast, custom_vjp, supports_custom_vjp, widened};
+use crate::{devices, supports_custom_vjp};
 
-/// The most scores that a GPU holds at once: 128 MB of them.
-const MOST_SCORES: usize = 1 << 25;
+/// The scores of a band on the smallest GPU and on the largest: 128 MB and 1 GB of them.
+const SCORES: [usize; 2] = [1 << 25, 1 << 28];
+/// From this many queries and keys on, the scores are several times the size of the inputs.
+const LONG: usize = 256;
 
 /// Multi-head attention of queries `[B, N, D]` to keys and values `[B, M, D]`, giving `[B, N, D]`.
 ///
@@ -26,12 +29,7 @@ pub fn attention(
     let Some((inputs, [Some(queries), Some(keys), Some(values)])) =
         Inputs::of([&queries, &keys, &values].map(any)).filter(|_| fits)
     else {
-        let band = (MOST_SCORES / (batch * heads * count).max(1)).max(16);
-        return if is_causal || length <= band || !supports_custom_vjp(&queries.device()) {
-            plain::attention(queries, keys, values, heads, is_causal)
-        } else {
-            attention_in_bands(queries, keys, values, heads, band)
-        };
+        return of_burns_operations([queries, keys, values], heads, is_causal);
     };
     let arithmetic = arithmetic_of(&[&queries, &keys, &values]);
     let attention =
@@ -50,51 +48,21 @@ pub fn attention(
     })
 }
 
-/// [`attention`] without a mask, for any device. It takes `band` queries at a time, and runs them again in the backward pass.
-pub fn attention_in_bands(
-    queries: Tensor<3>,
-    keys: Tensor<3>,
-    values: Tensor<3>,
-    heads: usize,
-    band: usize,
-) -> Tensor<3> {
-    let (length, parents) = (queries.dims()[1], [queries, keys, values].map(AnyTensor::from));
-    let inputs = parents.each_ref().map(|parent| parent.without_autodiff().into_ranked::<3>());
-    let bands = move |all: Tensor<3>| {
-        (0..length).step_by(band).map(move |start| all.clone().narrow(1, start, band.min(length - start)))
-    };
-    let outputs = bands(inputs[0].clone())
-        .map(|queries| plain::attention(queries, inputs[1].clone(), inputs[2].clone(), heads, false));
-    let device = parents
-        .iter()
-        .map(AnyTensor::device)
-        .find(|device| device.is_autodiff())
-        .unwrap_or_else(|| parents[0].device());
-    let output = AnyTensor::from(Tensor::cat(outputs.collect(), 1)).constant_on(&device);
+/// [`attention`] without a kernel of ours. Few scores are kept for the backward pass, and many computed again.
+fn of_burns_operations([queries, keys, values]: [Tensor<3>; 3], heads: usize, is_causal: bool) -> Tensor<3> {
+    let ([batch, length, _], count, device) = (queries.dims(), keys.dims()[1], queries.device());
+    if is_causal
+        || !is_long([batch, heads, length, count])
+        || keys.dims()[0] != batch
+        || !supports_custom_vjp(&device)
+    {
+        return plain::attention(queries, keys, values, heads, is_causal);
+    }
+    // About five tensors of that size are alive at once, so they take a twelfth of the memory.
+    let scores = (devices::room_for_a_tensor(&device, 64) / 4).clamp(SCORES[0], SCORES[1]);
+    attention_in_bands(queries, keys, values, heads, (scores / (heads * count)).max(16))
+}
 
-    let backward = move |mut gradients: Vec<Option<AnyTensor>>| {
-        let Some(gradient) = gradients.swap_remove(0) else {
-            return Vec::new();
-        };
-        let (mut of_queries, mut shared) = (Vec::new(), [None, None]);
-        for (queries, gradient) in bands(inputs[0].clone()).zip(bands(gradient.into_ranked())) {
-            let leaves =
-                [queries, inputs[1].clone(), inputs[2].clone()].map(|input| input.autodiff().require_grad());
-            let [queries, keys, values] = leaves.clone();
-            let mut found = (widened(plain::attention(queries, keys, values, heads, false))
-                * widened(gradient))
-            .sum()
-            .backward();
-            let [own, rest @ ..] = leaves.map(|leaf| leaf.grad_remove(&mut found));
-            of_queries.extend(own);
-            for (sum, term) in shared.iter_mut().zip(rest) {
-                *sum =
-                    sum.take().into_iter().chain(term.map(widened)).reduce(|sum: Tensor<3>, term| sum + term);
-            }
-        }
-        let [of_keys, of_values] = shared;
-        let all = [Some(Tensor::cat(of_queries, 1)), of_keys, of_values].into_iter().zip(&inputs);
-        all.map(|(gradient, input)| Some(cast(gradient?, input.dtype()).into())).collect()
-    };
-    custom_vjp(vec![output], &parents, backward).swap_remove(0).into_ranked()
+pub(super) fn is_long([batch, heads, queries, keys]: [usize; 4]) -> bool {
+    queries.min(keys) >= LONG || batch * heads * queries * keys > SCORES[0]
 }

@@ -1,21 +1,25 @@
 //! The operations that a training step spends its time in.
 //!
-//! On the CPU, in f32 or half precision, each is one kernel with a backward pass of its own, which computes in f32 and
+//! On the CPU, in f32 or half precision, each is one kernel with a backward pass of its own, which adds up in f32 and
 //! keeps only what the wanted gradients need. Anywhere else it is its twin in [`plain`]. Like Burn's operations, they
 //! panic on shapes that do not fit.
 
 mod adamw;
 mod attention;
+mod bands;
+#[cfg(feature = "gpu")]
+mod flash;
 mod layers;
 mod linear;
 mod norm;
 pub mod plain;
 mod small_adamw;
+pub mod trial;
 
 pub use crate::cpu::conv::Locality;
 pub use adamw::FusedAdamW;
 pub use attention::attention;
-pub use attention::attention_in_bands;
+pub use bands::attention_in_bands;
 pub use layers::{conv2d, conv2d_with, geglu, gelu, transpose};
 pub use linear::linear;
 pub use norm::{group_norm, layer_norm};

@@ -6,7 +6,7 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 
 use super::{map, set_trainable, values};
-use crate::AnyTensor;
+use crate::{AnyTensor, devices};
 
 /// A copy with its own running statistics, whose tensors are `convert` of the original's.
 ///
@@ -43,7 +43,7 @@ pub fn replica<M: Module>(module: &M, device: &Device) -> M {
         copy
     } else {
         // Integer parameters and constant tensors are still on the old device.
-        copy.fork(device)
+        devices::moving(|| copy.fork(device))
     }
 }
 

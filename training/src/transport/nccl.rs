@@ -37,10 +37,13 @@ impl Collective for NcclRank {
 
     fn sum(&mut self, tensors: Vec<AnyTensor>) -> Result<Vec<AnyTensor>, CollectiveError> {
         self.thread.meet("sum", &tensors)?;
-        buckets::through(tensors, |bucket| {
+        let sums = buckets::through(tensors, |bucket| {
             // NCCL waits for ever for a rank that does not come, so no rank enters it until all are at the door.
             self.thread.meet("sum of a bucket", &[])?;
             Ok(all_reduce(bucket, ReduceOperation::Sum, self.cards.clone()).resolve())
-        })
+        })?;
+        // A rank that went on could have another's card send it a tensor before that card has joined the sum.
+        self.thread.meet("end of a sum", &sums)?;
+        Ok(sums)
     }
 }
