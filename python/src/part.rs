@@ -52,8 +52,11 @@ impl Part {
         let params = tensors.iter().map(|(name, shape, ..)| Param::new(name, shape, roles[name.as_str()]));
         let mut judge = options.judge(params.collect(), true, BTreeSet::new())?;
         judge.leave_unchecked("the values of the gradients, and the steps between looks");
+        let mut steps = Steps::new(LiveJudge::new(judge, "part", options.patience), 0.0);
+        // Neither autocast nor TF32 shows in a weight or in its gradient.
+        steps.expect_coarse_arithmetic();
         Ok(Self {
-            steps: Steps::new(LiveJudge::new(judge, "part", options.patience), 0.0),
+            steps,
             members: tensors.into_iter().map(|(name, .., weight)| Member::new(name, weight)).collect(),
             rates: Vec::new(),
             overflowed: Vec::new(),

@@ -445,6 +445,23 @@ def test_an_exemption_lifts_its_finding_and_goes_stale():
         gradzoo.watch(exempt={"frozen": "0"})
 
 
+def attention_under_autocast():
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ["query", "key", "value"]})
+
+    def loss(model):
+        x = torch.randn(4, 6, 8)
+        with torch.autocast("cpu", torch.bfloat16):
+            y = F.scaled_dot_product_attention(*(layer(x) for layer in model.values()))
+        return F.mse_loss(y.float(), x.sin())
+
+    train(model, adam(model.parameters()), loss=loss)
+
+
+def test_what_is_declared_inert_is_judged_under_autocast():
+    assert failures(attention_under_autocast, exempt={"inert": "key.bias"}) == {}
+    assert failures(attention_under_autocast, exempt={"inert": "value.bias"}) == {"stale-exemption": ["value.bias"]}
+
+
 def test_no_training_is_no_pass():
     with gradzoo.watch() as run:
         loss_of(network())

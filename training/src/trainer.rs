@@ -141,6 +141,11 @@ impl<M: Module> Trainer<M> {
         self.scale.map_or(0, |scale| scale.skipped)
     }
 
+    /// That of its configuration.
+    pub fn precision(&self) -> Precision {
+        self.config.precision
+    }
+
     /// What the next step multiplies the loss by for its backward pass. It is 1 except in f16.
     pub fn loss_scale(&self) -> f64 {
         self.scale.map_or(1.0, |scale| scale.factor)

@@ -10,7 +10,7 @@ mod watching;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use gradzoo_ops::AnyTensor;
+use gradzoo_ops::{AnyTensor, Precision};
 use gradzoo_training::{Collective, Gradients, Objective, Step, StepObserver, TrainError, Trainer};
 #[cfg(feature = "learner")]
 pub use learner::{Monitored, NotTraining};
@@ -134,6 +134,11 @@ impl Monitor {
     ) -> Result<(Step, Option<Report>), TrainError> {
         // Before the forward pass, after which the trainer commits the running statistics.
         self.begin(trainer.model());
+        if let State::Watching(watching) = &mut self.state
+            && trainer.precision() != Precision::F32
+        {
+            watching.steps.expect_coarse_arithmetic();
+        }
         let is_looking = matches!(&self.state, State::Watching(watching) if watching.steps.live.is_looking());
         let model = is_looking.then(|| trainer.model().clone());
         let (step_size, mut both) = (trainer.step_size(), Observer { monitor: self, model, other: observer });

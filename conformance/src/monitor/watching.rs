@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use burn::module::Module;
-use gradzoo_ops::{AnyTensor, params, stats};
+use gradzoo_ops::{AnyTensor, devices, params, stats};
 use gradzoo_verdicts::measure::{Pass, Steps, Values};
 use gradzoo_verdicts::observation::{Observation, Signal};
 use gradzoo_verdicts::{CellReport, DeclarationError, Judge, LiveJudge};
@@ -11,6 +11,7 @@ use gradzoo_verdicts::{CellReport, DeclarationError, Judge, LiveJudge};
 use super::measured::{Measured, weights};
 use super::resting::Resting;
 use super::skips::Skips;
+use crate::movement::float_of;
 use crate::tensors::Leaves;
 use crate::{Recipe, roles};
 
@@ -42,10 +43,16 @@ impl Watching {
         if !settings.compares_ranks {
             judge.leave_unchecked("other ranks");
         }
+        let is_coarse = first.iter().any(|(_, weight)| float_of(weight.dtype()).is_half())
+            || model.devices().iter().any(devices::uses_tf32);
         let resting = Resting::of(model, first, judge.scope());
         let live =
             LiveJudge::new(judge, ID, settings.patience).resuming(settings.steps, settings.highest_rate);
-        Ok(Self { steps: Steps::new(live, settings.highest_rate), resting, skips: Skips::default() })
+        let mut steps = Steps::new(live, settings.highest_rate);
+        if is_coarse {
+            steps.expect_coarse_arithmetic();
+        }
+        Ok(Self { steps, resting, skips: Skips::default() })
     }
 
     /// Takes the gradients of one backward pass.

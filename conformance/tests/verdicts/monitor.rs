@@ -1,6 +1,7 @@
 //! The monitor, around a loop made of Burn's own parts.
 
 use burn::module::Lora as BurnLora;
+use burn::nn::attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig};
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::optim::{AdamWConfig, GradientsParams};
@@ -93,6 +94,47 @@ fn the_run_is_the_same_with_a_monitor() {
     assert_eq!(report.cells()[0].params_with(Verdict::Inert).len(), 2);
     assert!(report.to_string().contains("suspected of being inert: 2, first `0.layers.0.mha.key.bias`"));
     assert_eq!(training.watch(everything().inert(["key.bias"], "softmax")).0, 2);
+}
+
+#[test]
+fn what_is_declared_inert_may_wait_behind_a_zero() {
+    let build = |device: &Device| {
+        let (mut encoder, norm) = encoder(device);
+        let output = &mut encoder.layers[0].mha.output;
+        output.weight = zeroed(output.weight.clone());
+        (encoder, norm)
+    };
+    let (_, report) = Loop::new(build, encoder_loss).watch(everything().inert(["key.bias"], "softmax"));
+    report.assert_passed();
+    assert_eq!(report.cells()[0].params_with(Verdict::Inert).len(), 2);
+}
+
+#[rstest]
+#[case::sound("key.bias", &[])]
+#[case::stale("value.bias", &[(Verdict::StaleExemption, &["value.bias"][..])])]
+fn what_is_declared_inert_is_judged_in_half_precision(
+    #[case] pattern: &str,
+    #[case] findings: &[(Verdict, &[&str])],
+) {
+    let build = |device: &Device| params::cast(MultiHeadAttentionConfig::new(8, 2).init(device), DType::BF16);
+    let loss = |attention: &MultiHeadAttention, rng: &mut Rng, device: &Device| {
+        let [x, target] =
+            [(); 2].map(|()| rng.normal(&[3, 4, 8], 1.0, device).cast(DType::BF16).into_ranked());
+        (attention.forward(MhaInput::self_attn(x)).context - target).square().mean()
+    };
+    let training = Loop { rate: |_| 1e-2, ..Loop::new(build, loss) };
+    let (_, report) = training.watch(everything().inert([pattern], "softmax"));
+    assert_findings(&report.cells()[0], findings);
+}
+
+#[test]
+fn in_f32_even_a_small_gradient_shows_that_it_is_not_inert() {
+    let loss = |net: &Net, rng: &mut Rng, device: &Device| {
+        error(|x| net.middle(x), rng, device) * 1e3
+            + error(|x| net.head.forward(net.stem.forward(x)), rng, device)
+    };
+    let (_, report) = Loop::new(toy, loss).watch(everything().inert(["stem.bias"], "mistaken"));
+    assert_findings(&report.cells()[0], &[(Verdict::StaleExemption, &["stem.bias"])]);
 }
 
 #[test]

@@ -52,6 +52,19 @@ fn a_subset_changes_alone(#[values(Precision::F32, Precision::F16)] precision: P
     assert_ne!(sample(&load(&scratch.path("out"))), sample(&load(&scratch.path("base"))));
 }
 
+/// The key biases of its text encoders cancel, and half precision leaves much noise of that.
+#[rstest]
+fn a_whole_model_trains_in_half_precision(
+    #[values("sd", "sdxl")] model: &str,
+    #[values(Precision::Bf16, Precision::F16)] precision: Precision,
+) {
+    let scratch = Scratch::new();
+    let mut tune = scratch.tune(model, "out");
+    (tune.selection.full, tune.selection.text_encoders) = (true, true);
+    (tune.precision, tune.steps, tune.learning_rate) = (precision, Some(12), Some(1e-4));
+    assert!(finish(&tune).iter().any(|event| event.starts_with("Checked")));
+}
+
 #[test]
 fn a_tuned_refiner_is_saved_as_a_refiner() {
     let scratch = Scratch::new();

@@ -12,6 +12,9 @@ use crate::{CellReport, Factor, Judge, LiveJudge, Role, Verdict};
 
 /// A gradient below this share of the global norm may be rounding noise.
 const NOISE_SHARE: f64 = 1e-6;
+/// That share in coarse arithmetic, which is the spacing of bf16. Real gradients lie below it too, so it only confirms
+/// what is declared inert.
+const COARSE_NOISE_SHARE: f64 = 1.0 / 128.0;
 /// A global norm below this is itself noise: that of a loss near 1 is about 1e-8.
 const LEAST_GLOBAL_NORM: f64 = 3e-7;
 
@@ -24,6 +27,8 @@ pub struct Steps {
     peers: Peers,
     /// The highest learning rate before the run was resumed.
     earlier_rate: f64,
+    /// The share of the global norm up to which a tensor that is declared inert is believed to be so.
+    inert_share: f64,
 }
 
 /// One trainable parameter in one backward pass.
@@ -53,13 +58,19 @@ impl Steps {
         // A resumed run has not shown that an adapter's down matrix waits behind an up matrix that began at zero.
         let (is_resumed, mut watches) = (live.steps() > 0, HashMap::new());
         for param in live.judge().scope().expected() {
-            let has_waited = param.factor == Some(Factor::Down) && is_resumed;
-            watches.insert(
-                param.name.clone(),
-                if has_waited { Watch::behind_a_zero() } else { Watch::default() },
-            );
+            let watch = match param.factor {
+                _ if param.is_exempt(Verdict::Inert) => Watch::declared_inert(),
+                Some(Factor::Down) if is_resumed => Watch::behind_a_zero(),
+                _ => Watch::default(),
+            };
+            watches.insert(param.name.clone(), watch);
         }
-        Self { live, watches, peers: Peers::default(), earlier_rate }
+        Self { live, watches, peers: Peers::default(), earlier_rate, inert_share: NOISE_SHARE }
+    }
+
+    /// Says that the model may compute in half precision or in TF32, where a gradient that cancels leaves far more noise.
+    pub fn expect_coarse_arithmetic(&mut self) {
+        self.inert_share = COARSE_NOISE_SHARE;
     }
 
     /// Whether this parameter should train.
@@ -81,7 +92,9 @@ impl Steps {
         let (mut reached, mut missed) = (Vec::new(), Vec::new());
         for own in passes {
             let norm = own.norm().unwrap_or(0.0);
-            let is_faint = norm < NOISE_SHARE * global_norm || global_norm < LEAST_GLOBAL_NORM;
+            let is_inert = self.watches.get(own.name).is_some_and(Watch::is_declared_inert);
+            let share = if is_inert { self.inert_share } else { NOISE_SHARE };
+            let is_faint = norm < share * global_norm || global_norm < LEAST_GLOBAL_NORM;
             if !is_faint {
                 reached.push(own.name);
             }

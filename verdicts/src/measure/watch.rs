@@ -22,6 +22,7 @@ pub(super) struct Watch {
     pace: Option<Pace>,
     /// Whether a gradient has ever been exactly zero.
     was_zero: bool,
+    is_declared_inert: bool,
     /// Whether an earlier look has shown that it trains.
     has_trained: bool,
     noisy_passes: usize,
@@ -57,6 +58,14 @@ impl Watch {
         Self { was_zero: true, ..Self::default() }
     }
 
+    pub(super) fn declared_inert() -> Self {
+        Self { is_declared_inert: true, ..Self::default() }
+    }
+
+    pub(super) fn is_declared_inert(&self) -> bool {
+        self.is_declared_inert
+    }
+
     pub(super) fn begin_look(&mut self, has_trained: bool) {
         self.has_trained = has_trained;
         (self.step, self.last) = (Step::default(), None);
@@ -82,10 +91,11 @@ impl Watch {
         let is_known_noise = self.pace.is_none()
             && self.noisy_passes >= NOISY_PASSES
             && norm < ABOVE_NOISE * self.largest_noise;
+        // Behind a zero matrix that has only begun to move, a real gradient is as small as noise.
+        let may_be_waking = self.was_zero && !self.has_trained && !self.is_declared_inert;
         let signal = match norm {
             0.0 => Signal::Zero,
-            // Behind a zero matrix that has only begun to move, a real gradient is as small as noise.
-            _ if (is_faint && (self.has_trained || !self.was_zero)) || is_known_noise => Signal::Noise,
+            _ if (is_faint && !may_be_waking) || is_known_noise => Signal::Noise,
             _ => Signal::Real,
         };
         self.step.signal = self.step.signal.max(signal);
