@@ -60,7 +60,8 @@ def main() -> None:
         loss.item()
         times.append(time.perf_counter() - start)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"step_s": statistics.median(times[WARM_UP:]), "peak_rss_bytes": peak}))
+    pools = torch.cuda.memory_reserved(options.device) if options.device.startswith("cuda") else None
+    print(json.dumps({"step_s": statistics.median(times[WARM_UP:]), "peak_rss_bytes": peak, "device_bytes": pools}))
 
 
 if __name__ == "__main__":
