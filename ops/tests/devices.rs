@@ -146,3 +146,15 @@ fn a_tensor_waits_for_its_turn_only_if_it_changes_its_device() {
     });
     assert_eq!(arrivals.recv().is_ok(), is_a_move);
 }
+
+#[test]
+fn one_queue_does_not_overwrite_what_another_has_yet_to_read() {
+    let (device, other) = (device(), devices::Queue::unused());
+    let shared = Tensor::<1>::from_floats([1.0; 64], &device) + 1.0;
+    devices::separate(&device);
+    // These sums cannot be fused, so the product is launched, and lets go of its factor.
+    let read = other.run(|| (shared.clone() * 3.0).cumsum(0).cumsum(0));
+    assert_eq!((shared + 100.0).max().into_scalar::<f32>(), 102.0);
+    assert_eq!(other.run(|| read.min().into_scalar::<f32>()), 6.0);
+    assert!(devices::keeps_order(&device));
+}

@@ -41,4 +41,10 @@ pub enum CollectiveError {
     /// This rank, in another process, ended with this error.
     #[error("on rank {0}: {1}")]
     Failed(usize, String),
+    /// Two ranks share this GPU, and one could overwrite what the other has yet to read.
+    #[error(
+        "ranks that share {0}: expected one stream on it, found several; \
+         take the program's first device from `devices::open`, or set `streaming.max_streams = 1` in cubecl.toml"
+    )]
+    SeveralStreams(String),
 }

@@ -18,16 +18,22 @@ pub(crate) fn cube(device: &Device) -> Option<CubeDevice> {
     }
 }
 
-/// The devices of a `kind`, which will keep their compiled kernels on disk.
+/// The devices of a `kind`, each with one stream, and with its compiled kernels on disk.
 pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
     static CONFIGURED: Once = Once::new();
     CONFIGURED.call_once(|| {
         let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
         config.compilation.cache = true;
+        // `keeps_order` has the reason.
+        config.streaming.max_streams = 1;
         // A program that has configured CubeCL or used a GPU before keeps the settings that it has.
         CubeClRuntimeConfig::try_set(config);
     });
     Device::enumerate(kind).into_vec()
+}
+
+pub(super) fn has_one_stream() -> bool {
+    CubeClRuntimeConfig::get().streaming.max_streams == 1
 }
 
 /// The device with this `number` among those that were `found`, once it has added one and one.

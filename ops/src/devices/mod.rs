@@ -175,10 +175,22 @@ pub fn separate(device: &Device) {
     }
 }
 
-/// A GPU's queue of operations, with its pool of memory.
+/// Whether the kernels of all threads run in the order of their launch, so that threads can share tensors on it.
 ///
-/// Burn gives every thread a new one and keeps them all. Short-lived threads that take turns with one of these share
-/// its pool instead.
+/// That holds if the program's first GPU has come from [`open`]. With several streams, one overwrites a tensor that it now
+/// holds alone, even if another has yet to run a read of it.
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub fn keeps_order(device: &Device) -> bool {
+    #[cfg(feature = "gpu")]
+    if gpu::cube(device).is_some() {
+        return gpu::has_one_stream();
+    }
+    true
+}
+
+/// A GPU's queue of operations that wait to be fused.
+///
+/// Burn gives every thread a new one. Short-lived threads can take turns with one of these instead.
 #[derive(Clone, Copy, Debug)]
 pub struct Queue(StreamId);
 

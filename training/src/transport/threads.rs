@@ -3,6 +3,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
+use burn::tensor::Device;
 use gradzoo_ops::{AnyTensor, devices};
 
 use super::buckets;
@@ -28,6 +29,12 @@ struct Message {
     call: &'static str,
     bytes: Vec<u8>,
     tensors: Vec<AnyTensor>,
+}
+
+impl Message {
+    fn device(&self) -> Option<Device> {
+        self.tensors.first().map(AnyTensor::device)
+    }
 }
 
 impl ThreadRank {
@@ -59,8 +66,7 @@ impl ThreadRank {
         tensors: &[AnyTensor],
     ) -> Result<bool, CollectiveError> {
         let messages = self.exchange(Message { call, bytes: Vec::new(), tensors: tensors.to_vec() })?;
-        let device = |message: &Message| message.tensors.first().map(AnyTensor::device);
-        Ok(messages.iter().all(|message| device(message) == device(&messages[0])))
+        Ok(messages.iter().all(|message| message.device() == messages[0].device()))
     }
 
     fn exchange(&mut self, own: Message) -> Result<Vec<Message>, CollectiveError> {
@@ -88,6 +94,13 @@ impl ThreadRank {
                     own.tensors.len(),
                     message.tensors.len(),
                 )));
+            }
+            if let Some(device) = own.device()
+                && rank != self.rank
+                && message.device().as_ref() == Some(&device)
+                && !devices::keeps_order(&device)
+            {
+                return Err(CollectiveError::SeveralStreams(devices::describe(&device)));
             }
             Ok(message)
         };
