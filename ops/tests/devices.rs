@@ -158,3 +158,14 @@ fn one_queue_does_not_overwrite_what_another_has_yet_to_read() {
     assert_eq!(other.run(|| read.min().into_scalar::<f32>()), 6.0);
     assert!(devices::keeps_order(&device));
 }
+
+#[test]
+fn a_device_that_computes_in_f64_has_exact_functions() {
+    let device = device();
+    let x = || Tensor::<1>::from_data(TensorData::from([0.3f64]), (&device, DType::F64));
+    let is_exact = device.supports_dtype(DType::F64)
+        && [(x().exp(), 0.3f64.exp()), (x().log(), 0.3f64.ln()), (x().sin(), 0.3f64.sin())]
+            .into_iter()
+            .all(|(found, expected)| (found.into_scalar::<f64>() - expected).abs() < 1e-14);
+    assert_eq!(devices::computes_in_f64(&device), is_exact);
+}

@@ -85,3 +85,8 @@ pub(super) fn room_for_a_tensor(device: &Device, shares: u64) -> Option<u64> {
 pub(super) fn vulkan_devices() -> Vec<Device> {
     enumerate(DeviceType::Vulkan)
 }
+
+#[cfg(feature = "vulkan")]
+pub(super) fn is_vulkan(device: &Device) -> bool {
+    matches!(cube(device), Some(CubeDevice::Wgpu(_)))
+}

@@ -15,6 +15,7 @@ mod refusal;
 mod toolkit;
 
 use burn::backend::{DispatchDevice, StreamId};
+use burn::tensor::DType;
 #[doc(no_inline)]
 pub use burn::tensor::Device;
 #[cfg(feature = "gpu")]
@@ -119,6 +120,15 @@ pub fn uses_tf32(device: &Device) -> bool {
         return uses_tf32;
     }
     !is_cpu(device)
+}
+
+/// Whether all of its arithmetic in f64 is that exact. Vulkan may have the type, but has no functions such as `exp` for it.
+pub fn computes_in_f64(device: &Device) -> bool {
+    #[cfg(feature = "vulkan")]
+    if gpu::is_vulkan(device) {
+        return false;
+    }
+    device.supports_dtype(DType::F64)
 }
 
 /// The bytes that this process can still take, or all that a GPU has. Where the system does not say, infinity.

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use burn::tensor::DType;
 use gradzoo_checkpointing::disable;
+use gradzoo_ops::devices;
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 use gradzoo_verdicts::{Cause, Judge, Verdict};
@@ -40,7 +41,7 @@ pub(super) fn check<S: Subject>(
 ) -> Result<Evidence, Stop> {
     let fits = |dtype: &DType| match dtype {
         DType::F64 => {
-            context.checker.device().supports_dtype(DType::F64)
+            devices::computes_in_f64(context.checker.device())
                 && !context.is_large()
                 && context.has_room_for(3.0, 8.0)
         }
