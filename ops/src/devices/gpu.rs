@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
+use burn::BurnConfig;
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, DeviceType, Tensor};
 use burn_cubecl::CubeDevice;
@@ -18,7 +19,7 @@ pub(crate) fn cube(device: &Device) -> Option<CubeDevice> {
     }
 }
 
-/// The devices of a `kind`, each with one stream, and with its compiled kernels on disk.
+/// The devices of a `kind`, each with one stream, without fusion, and with its compiled kernels on disk.
 pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
     static CONFIGURED: Once = Once::new();
     CONFIGURED.call_once(|| {
@@ -28,8 +29,20 @@ pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
         config.streaming.max_streams = 1;
         // A program that has configured CubeCL or used a GPU before keeps the settings that it has.
         CubeClRuntimeConfig::try_set(config);
+        BurnConfig::try_set(without_fusion(BurnConfig::from_current_dir().override_from_env()));
     });
     Device::enumerate(kind).into_vec()
+}
+
+/// Burn 0.22.1 fuses some sequences of a UNet into kernels with wrong results. A limit that the user has set stays.
+fn without_fusion(config: BurnConfig) -> BurnConfig {
+    if config.fusion().beam_search.max_explorations.is_some() {
+        return config;
+    }
+    // Its fields are private.
+    let mut keys = serde_json::json!(config);
+    keys["fusion"]["beam_search"]["max_explorations"] = 0.into();
+    serde_json::from_value(keys).expect("it reads what it has written")
 }
 
 pub(super) fn has_one_stream() -> bool {

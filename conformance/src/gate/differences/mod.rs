@@ -76,6 +76,12 @@ fn has_few_tensors<S>(context: &Context<'_, S>) -> bool {
     context.scope.params().len() <= FEW_TENSORS
 }
 
+/// In f32 the full effort takes thousands of passes, and on a GPU each of them launches a kernel for every operation.
+fn is_costly<S: Subject>(context: &Context<'_, S>) -> bool {
+    let is_on_a_gpu = !devices::is_cpu(context.checker.device());
+    context.is_large() || (is_on_a_gpu && context.dtype != DType::F64 && !has_few_tensors(context))
+}
+
 fn measure<S: Subject>(
     context: Context<'_, S>,
     model: &S::Model,
@@ -98,7 +104,7 @@ fn measure<S: Subject>(
         let context =
             if batch == 0 { context } else { context.with_other_data(&format!("differences {batch}")) };
         let effort = match batch {
-            0 if !context.is_large() => Effort::Full,
+            0 if !is_costly(&context) => Effort::Full,
             _ if batch < least => Effort::Brief,
             _ => Effort::BriefIfItReachesMore,
         };
@@ -112,7 +118,7 @@ fn measure<S: Subject>(
     }
     // A gradient may fade below the rounding on its way down. A cut in the code is there with any weights.
     for draw in [redrawn, amplified] {
-        if !context.is_large() && survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
+        if !is_costly(&context) && survey.slopes.values().any(|slope| slope.fit() == Fit::Unknown) {
             let context = context.with_other_data("differences with other weights");
             survey.add_batch(context, &changed(&context, model, draw), None, Effort::Full)?;
         }
