@@ -83,10 +83,13 @@ impl Kept {
     }
 }
 
+/// Takes some rows, scratch memory, and the place for those rows' results.
+type Work<'a> = dyn Fn(Range<usize>, &mut [Panels; 2], &mut [f32]) + Sync + 'a;
+
 #[allow(unsafe_code, reason = "the result is not cleared before it is written")]
 fn computed<T: Send>(
     [count, length]: [usize; 2],
-    work: &(dyn Fn(Range<usize>, &mut [Panels; 2], &mut [f32]) + Sync),
+    work: &Work<'_>,
     convert: impl Fn(f32) -> T + Sync,
 ) -> Vec<T> {
     let write = |all: &mut [MaybeUninit<T>]| {
