@@ -162,7 +162,12 @@ impl AnyTensor {
 
     /// The same values in another float type.
     pub fn cast(self, dtype: DType) -> Self {
-        self.into_view().cast(dtype).into()
+        if self.is_tracked() || self.dtype() == dtype || devices::is_cpu(&self.device()) {
+            return self.into_view().cast(dtype).into();
+        }
+        // CUDA pads each row of a new tensor to 16 bytes or more, which nearly triples a 3×3 filter in half precision.
+        let shape = self.shape();
+        Self::from(self.flatten().cast(dtype)).reshape(&shape)
     }
 
     /// Zeros of the same shape and type, without autodiff.

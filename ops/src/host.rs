@@ -1,23 +1,15 @@
-//! Between Burn's tensors and the CPU's kernels: reading without a copy, and one step in the graph for a whole kernel.
+//! Between Burn's tensors and the CPU's kernels, which read them without a copy.
 
 use std::ops::Deref;
 
-use burn::backend::autodiff::checkpoint::base::Checkpointer;
-
-use burn::backend::autodiff::grads::Gradients;
-use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::backend::flex::FlexTensor;
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{
-    Autodiff, AutodiffBackend, BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
-    Flex, TensorMetadata,
-};
-use burn::tensor::{Bytes, DType, GradientCheckpointingStrategy, Shape, Tensor, TensorData};
+use burn::backend::{BackendTensor, DispatchTensorKind, Flex, TensorMetadata};
+use burn::tensor::{Bytes, DType, Shape, Tensor, TensorData};
 
-use crate::AnyTensor;
 use crate::cpu::pairs::Arithmetic;
 use crate::cpu::stored::{self, Kept, Stored};
-use crate::vjp::record;
+use crate::step::{self, Place};
 
 /// The values of a tensor on the CPU, in its own type and layout.
 #[derive(Clone)]
@@ -29,17 +21,34 @@ pub(crate) struct Floats(FlexTensor);
 /// The same as f32 or as bf16, in row-major order.
 pub(crate) struct Values(Host);
 
-impl Host {
-    /// None on a GPU, in f64, and without elements.
-    pub(crate) fn of(tensor: &AnyTensor) -> Option<Self> {
-        let tensor = match &tensor.0.kind {
-            DispatchTensorKind::Flex(BackendTensor::Float(plain)) => plain.clone(),
-            _ => Autodiff::<Flex>::inner(with_graph(tensor)?.clone()),
-        };
-        let is_narrow = matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16);
-        (is_narrow && tensor.layout().num_elements() > 0).then_some(Self(tensor))
+impl Place for Host {
+    type Backend = Flex;
+
+    fn find(kind: &DispatchTensorKind) -> Option<&BackendTensor<Flex>> {
+        match kind {
+            DispatchTensorKind::Flex(tensor) => Some(tensor),
+            _ => None,
+        }
     }
 
+    fn label(tensor: BackendTensor<Flex>) -> DispatchTensorKind {
+        DispatchTensorKind::Flex(tensor)
+    }
+
+    fn takes(tensor: &FlexTensor) -> bool {
+        tensor.layout().num_elements() > 0
+    }
+
+    fn from_primitive(tensor: FlexTensor) -> Self {
+        Self(tensor)
+    }
+
+    fn into_primitive(self) -> FlexTensor {
+        self.0
+    }
+}
+
+impl Host {
     pub(crate) fn new(values: impl Into<Kept>, shape: impl Into<Shape>, dtype: DType) -> Self {
         let (bytes, own) = match values.into() {
             Kept::F32(values) if dtype == DType::BF16 => (Bytes::from_elems(stored::narrow(&values)), dtype),
@@ -90,15 +99,6 @@ impl Host {
     pub(crate) fn dtype(&self) -> DType {
         self.0.dtype()
     }
-
-    pub(crate) fn into_tensor<const D: usize>(self) -> Tensor<D> {
-        let kind = DispatchTensorKind::Flex(BackendTensor::Float(self.0));
-        Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
-    }
-}
-
-pub(crate) fn any<const D: usize>(tensor: &Tensor<D>) -> Option<AnyTensor> {
-    Some(tensor.clone().into())
 }
 
 /// How these `factors` are multiplied. Pairs take no digit from a factor that has more than bf16's.
@@ -134,44 +134,20 @@ impl Deref for Floats {
     }
 }
 
-type WithGraph = burn::backend::tensor::FloatTensor<Autodiff<Flex>>;
-
-fn with_graph(tensor: &AnyTensor) -> Option<&WithGraph> {
-    let DispatchTensorKind::Autodiff(inner) = &tensor.0.kind else {
-        return None;
-    };
-    match &**inner {
-        DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) => Some(tensor),
-        _ => None,
-    }
-}
-
-/// The inputs of a kernel, some of which may be absent.
-pub(crate) struct Inputs<const N: usize> {
-    tensors: [Option<AnyTensor>; N],
-    /// Whether each needs a gradient.
-    pub(crate) wanted: [bool; N],
-}
+/// The inputs of one of the CPU's kernels.
+pub(crate) type Inputs<const N: usize> = step::Inputs<Host, N>;
 
 impl<const N: usize> Inputs<N> {
-    /// With their values, unless one of them is not for the kernels.
-    pub(crate) fn of(tensors: [Option<AnyTensor>; N]) -> Option<(Self, [Option<Host>; N])> {
-        let values = tensors.each_ref().map(|tensor| Host::of(tensor.as_ref()?));
-        let wanted = tensors
-            .each_ref()
-            .map(|tensor| tensor.as_ref().and_then(with_graph).is_some_and(|own| own.is_tracked()));
-        let fits = tensors.iter().zip(&values).all(|(tensor, values)| tensor.is_some() == values.is_some());
-        fits.then_some((Self { tensors, wanted }, values))
-    }
-
     /// Makes `output` a function of them. `backward` gets its gradient, and returns at least those that are wanted.
     pub(crate) fn attach<const D: usize>(
         self,
         output: Host,
         backward: impl FnOnce(&[f32]) -> [Option<Vec<f32>>; N] + Send + 'static,
     ) -> Tensor<D> {
-        let pass = |gradient: Host| backward(&gradient.into_floats()).map(|found| found.map(Kept::F32));
-        self.attach_pass(output, Box::new(pass))
+        let shaped = self.shaping();
+        self.attach_pass(output, |gradient| {
+            shaped(backward(&gradient.into_floats()).map(|found| found.map(Kept::F32)))
+        })
     }
 
     /// The same for a kernel that widens and rounds bf16 as it goes.
@@ -180,58 +156,23 @@ impl<const N: usize> Inputs<N> {
         output: Host,
         backward: impl FnOnce(Stored<'_>) -> [Option<Kept>; N] + Send + 'static,
     ) -> Tensor<D> {
-        self.attach_pass(output, Box::new(|gradient| backward(gradient.values().stored())))
+        let shaped = self.shaping();
+        self.attach_pass(output, |gradient| shaped(backward(gradient.values().stored())))
     }
 
-    fn attach_pass<const D: usize>(self, output: Host, backward: Pass<N>) -> Tensor<D> {
-        let contexts = || self.tensors.iter().flatten().map(|tensor| tensor.0.autodiff);
-        let checkpointing = contexts().find(|context| {
-            *context == DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced)
+    /// What gives each gradient that is wanted the shape and the type of its input.
+    fn shaping(&self) -> impl FnOnce([Option<Kept>; N]) -> [Option<Host>; N] + use<N> {
+        let mut forms: [_; N] = std::array::from_fn(|index| {
+            self.tensors[index]
+                .as_ref()
+                .filter(|_| self.wanted[index])
+                .map(|own| (own.0.shape(), own.dtype()))
         });
-        let Some(autodiff) = checkpointing
-            .or_else(|| contexts().find(|context| *context != DispatchAutodiffContext::Disabled))
-        else {
-            return output.into_tensor();
-        };
-        let tracked: [_; N] = std::array::from_fn(|index| {
-            self.tensors[index].as_ref().filter(|_| self.wanted[index]).and_then(with_graph)
-        });
-        let idle = Autodiff::<Flex>::from_inner(output.0.clone());
-        let output = if self.wanted.contains(&true) {
-            let step = Step { backward, forms: tracked.map(|own| own.map(|own| (own.shape(), own.dtype()))) };
-            record::<Flex, _, N>(step, tracked.map(|own| own.unwrap_or(&idle).node()), (), output.0)
-        } else {
-            idle
-        };
-        let kind =
-            DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Flex(BackendTensor::Autodiff(output))));
-        Tensor::from_dispatch(DispatchTensor { kind, autodiff })
-    }
-}
-
-type Pass<const N: usize> = Box<dyn FnOnce(Host) -> [Option<Kept>; N] + Send>;
-
-struct Step<const N: usize> {
-    backward: Pass<N>,
-    /// Of the gradients that are wanted.
-    forms: [Option<(Shape, DType)>; N],
-}
-
-impl<const N: usize> std::fmt::Debug for Step<N> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Step")
-    }
-}
-
-impl<const N: usize> Backward<Flex, N> for Step<N> {
-    type State = ();
-
-    fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let found = (self.backward)(Host(grads.consume::<Flex>(&ops.node)));
-        for ((parent, form), gradient) in ops.parents.into_iter().zip(self.forms).zip(found) {
-            if let Some((parent, (shape, dtype))) = parent.zip(form) {
-                grads.register::<Flex>(parent.id, Host::new(gradient.expect("it is wanted"), shape, dtype).0);
-            }
+        move |mut found| {
+            std::array::from_fn(|index| {
+                let (shape, dtype) = forms[index].take()?;
+                Some(Host::new(found[index].take()?, shape, dtype))
+            })
         }
     }
 }

@@ -10,12 +10,15 @@ mod any_tensor;
 mod cpu;
 pub mod devices;
 pub mod files;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod host;
 pub mod nn;
 pub mod params;
 mod precision;
 mod random;
 pub mod stats;
+mod step;
 mod vjp;
 
 pub use any_tensor::AnyTensor;

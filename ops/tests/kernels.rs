@@ -6,7 +6,7 @@ use std::process::Command;
 use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Device, Tensor, module};
-use gradzoo_ops::nn::trial::{AttentionTrial, Operation, Trial, Way};
+use gradzoo_ops::nn::trial::{Case, Operation, Trial, Way};
 use gradzoo_ops::nn::{self, FusedAdamW, Locality, plain};
 use gradzoo_ops::{AnyTensor, Precision, Rng, devices, stats};
 use proptest::prelude::*;
@@ -28,6 +28,16 @@ fn assert_agree(kernel: Operation<'_>, twin: Operation<'_>, shapes: &[&[usize]],
     }
 }
 
+/// On the device that `GRADZOO_DEVICE` names, in each float type that it has.
+fn assert_passes(case: Case, trained: u8) {
+    let device = devices::from_env().unwrap().remove(0);
+    for precision in [Precision::F32, Precision::F16, Precision::Bf16] {
+        if device.supports_dtype(precision.dtype()) && case.suits(precision) {
+            assert_eq!(case.compare(trained, precision, &device).err(), None, "{case} in {precision}");
+        }
+    }
+}
+
 /// Mostly a few, and sometimes enough for several tiles and threads.
 fn size(most: usize) -> impl Strategy<Value = usize> {
     prop_oneof![1..8usize, 1..=most]
@@ -38,12 +48,7 @@ proptest! {
 
     #[test]
     fn linear(rows in size(200), inputs in size(700), outputs in size(700), rank in 0..9usize, has_bias: bool, trained: u8) {
-        let shapes: [&[usize]; 5] = [&[2, rows, inputs], &[outputs, inputs], &[outputs], &[rank.max(1), inputs], &[outputs, rank.max(1)]];
-        let with = |linear: fn(Tensor<3>, _, _, _) -> Tensor<3>| move |all: &[AnyTensor]| {
-            let adapter = (rank > 0).then(|| (ranked(&all[3]), ranked(&all[4]), 1.5));
-            linear(ranked(&all[0]), ranked(&all[1]), has_bias.then(|| ranked(&all[2])), adapter).into()
-        };
-        assert_agree(&with(nn::linear), &with(plain::linear), &shapes, trained);
+        assert_passes(Case::Linear { rows, inputs, outputs, rank, has_bias }, trained);
     }
 
     #[test]
@@ -52,10 +57,8 @@ proptest! {
         (kernel, stride, padding) in ([1..5usize, 1..5], [1..4usize, 1..4], [0..3usize, 0..3]),
         trained: u8,
     ) {
-        let shapes: [&[usize]; 3] = [&[2, inputs, height + kernel[0], width + kernel[1]], &[outputs, inputs, kernel[0], kernel[1]], &[outputs]];
-        let options = || ConvOptions::new(stride, [0, 1].map(|axis| padding[axis] % kernel[axis]), [1, 1], 1);
-        let with = |conv2d: fn(_, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| conv2d(ranked(&all[0]), ranked(&all[1]), Some(ranked(&all[2])), options()).into();
-        assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, trained);
+        let (size, padding) = ([height + kernel[0], width + kernel[1]], [0, 1].map(|axis| padding[axis] % kernel[axis]));
+        assert_passes(Case::Conv { channels: [inputs, outputs], size, kernel, stride, padding }, trained);
     }
 
     /// The sizes at which Winograd's method takes over, with several bands, depths, panels and strips.
@@ -77,35 +80,23 @@ proptest! {
         assert_agree(&with(nn::conv2d), &with(module::conv2d), &shapes, 1);
     }
 
-    /// On the device that `GRADZOO_DEVICE` names.
     #[test]
     fn attention(tokens in [size(300), size(300)], heads in 1..4usize, width in size(80), is_causal: bool, band in 16..400usize, trained: u8) {
-        let device = devices::from_env().unwrap().remove(0);
         for way in [if is_causal { Way::Causal } else { Way::Usual }, Way::InBands(band)] {
-            for precision in [Precision::F32, Precision::F16, Precision::Bf16] {
-                if device.supports_dtype(precision.dtype()) {
-                    let result = AttentionTrial { tokens, heads: [heads, width], way, trained }.compare(precision, &device);
-                    prop_assert_eq!(result.err(), None, "{:?} in {}", way, precision);
-                }
-            }
+            assert_passes(Case::Attention { tokens, heads: [heads, width], way }, trained);
         }
     }
 
     #[test]
     fn group_norm(frames in 1..4usize, groups in 1..5usize, channels in 2..9usize, height in size(60), width in 3..40usize, silu: bool, trained: u8) {
-        let shapes: [&[usize]; 3] = [&[2 * frames, groups * channels, height, width], &[groups * channels], &[groups * channels]];
-        let with = |norm: fn(_, _, _, _, _) -> Tensor<4>| move |all: &[AnyTensor]| {
-            norm(ranked(&all[0]), [ranked(&all[1]), ranked(&all[2])], [frames, groups], 1e-2, silu).into()
-        };
-        assert_agree(&with(nn::group_norm), &with(plain::group_norm), &shapes, trained);
+        assert_passes(Case::GroupNorm { frames, groups: [groups, channels], size: [height, width], silu }, trained);
     }
 
     #[test]
     fn layer_norm_activations_and_transpose(rows in size(300), width in size(700), trained: u8) {
-        let with = |norm: fn(Tensor<3>, _, _) -> Tensor<3>| move |all: &[AnyTensor]| norm(ranked(&all[0]), [ranked(&all[1]), ranked(&all[2])], 1e-2).into();
-        assert_agree(&with(nn::layer_norm), &with(plain::layer_norm), &[&[2, rows, width], &[width], &[width]], trained);
+        assert_passes(Case::LayerNorm { rows, width }, trained);
+        assert_passes(Case::Geglu { rows, width }, trained);
         let with = |operation: fn(Tensor<3>) -> Tensor<3>| move |all: &[AnyTensor]| operation(ranked(&all[0])).into();
-        assert_agree(&with(nn::geglu), &with(plain::geglu), &[&[2, rows, 2 * width]], trained);
         assert_agree(&with(nn::gelu), &with(plain::gelu), &[&[2, rows, width]], trained);
         assert_agree(&with(nn::transpose), &with(|x| x.swap_dims(1, 2)), &[&[2, rows, width]], trained);
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use burn::tensor::{DType, Tensor};
-use gradzoo_ops::{AnyTensor, devices, stats};
+use burn::tensor::Tensor;
+use gradzoo_ops::{AnyTensor, stats};
 
 use crate::TrainError;
 
@@ -46,17 +46,11 @@ impl Gradients {
 
     /// The L2 norm of all gradients together, with one read from a GPU.
     pub(crate) fn global_norm(&self) -> Result<f64, TrainError> {
-        let first = self.0.values().next().ok_or(TrainError::NoGradients)?;
-        if !devices::is_cpu(&first.device()) {
-            let square = |gradient: &AnyTensor| gradient.clone().flatten().cast(DType::F32).square().sum();
-            let norm = Tensor::cat(self.0.values().map(square).collect(), 0)
-                .into_data()
-                .iter::<f64>()
-                .sum::<f64>()
-                .sqrt();
-            if norm.is_finite() {
-                return Ok(norm);
-            }
+        if self.0.is_empty() {
+            return Err(TrainError::NoGradients);
+        }
+        if let Some(norm) = stats::joint_norm(self.0.values()).filter(|norm| norm.is_finite()) {
+            return Ok(norm);
         }
         // A square can overflow f32 although its gradient is finite, which this measure allows for.
         let norms: Vec<_> = self.iter().map(|(name, gradient)| (name, stats::norm(gradient))).collect();

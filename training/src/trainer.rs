@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device};
-use gradzoo_ops::{AnyTensor, Precision, params, widened};
+use gradzoo_ops::{AnyTensor, Precision, devices, params, widened};
 
 use crate::average::Average;
 use crate::error::require;
@@ -78,6 +78,7 @@ impl<M: Module> Trainer<M> {
     ) -> Result<Self, TrainError> {
         config.validate()?;
         require(device.is_autodiff(), "the device", "one with autodiff", device)?;
+        devices::check_fusion(device)?;
         let precision = config.precision;
         if !device.supports_dtype(precision.dtype()) {
             return Err(TrainError::setting("the precision", "one that the device computes in", precision));
@@ -240,8 +241,10 @@ impl<M: Module> Trainer<M> {
 
         let (working, scale) = (self.working_model(), self.loss_scale());
         let (mut leaves, is_mixed) = (trainable(&working), self.config.precision != Precision::F32);
-        let unscale =
-            |gradient: AnyTensor| if is_mixed { gradient.cast(DType::F32) * scale.recip() } else { gradient };
+        let unscale = |gradient: AnyTensor| {
+            let wide = if is_mixed { gradient.cast(DType::F32) } else { gradient };
+            if scale == 1.0 { wide } else { wide * scale.recip() }
+        };
         let (mut loss_share, mut gradients) = (0.0, Gradients::default());
         for (index, (batch, weight)) in micro_batches.iter().zip(weights).enumerate() {
             let rng = self.config.rng(self.steps, self.rank, index);

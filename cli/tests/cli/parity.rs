@@ -139,7 +139,7 @@ fn one_case_of_several_fails_the_command() {
 }
 
 #[test]
-fn attention_is_tried_in_each_float_type() {
-    let run = gradzoo(&["parity", "--attention", "--device", "cpu"]);
-    assert_eq!((run.code, run.stdout.lines().last()), (0, Some("cases: 21 passed, 0 failed")));
+fn the_kernels_are_tried_in_each_float_type() {
+    let run = gradzoo(&["parity", "--kernels", "--device", "cpu"]);
+    assert_eq!((run.code, run.stdout.lines().last()), (0, Some("cases: 61 passed, 0 failed")));
 }

@@ -4,15 +4,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
 use burn::BurnConfig;
-use burn::backend::DispatchDevice;
+use burn::backend::{Cube, DispatchDevice};
 use burn::tensor::{Device, DeviceType, Tensor};
 use burn_cubecl::CubeDevice;
 use burn_cubecl::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use burn_cubecl::cubecl::ir::{ElemType, FloatKind};
 
 use super::refusal::{Refusal, refuse};
+use crate::gpu::Under;
 
-pub(crate) fn cube(device: &Device) -> Option<CubeDevice> {
+pub(super) fn cube(device: &Device) -> Option<CubeDevice> {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Cube(device) => Some(device.clone()),
         _ => None,
@@ -43,6 +44,14 @@ fn without_fusion(config: BurnConfig) -> BurnConfig {
     let mut keys = serde_json::json!(config);
     keys["fusion"]["beam_search"]["max_explorations"] = 0.into();
     serde_json::from_value(keys).expect("it reads what it has written")
+}
+
+/// Whether the program's cargo features have put Burn's fusion over the GPUs.
+pub(super) const HAS_FUSION: bool = <Cube as Under>::HAS_FUSION;
+
+/// Whether it fuses although nobody has asked for that, or turned it off.
+pub(super) fn fuses_unasked() -> bool {
+    HAS_FUSION && BurnConfig::get().fusion().beam_search.max_explorations.is_none()
 }
 
 pub(super) fn has_one_stream() -> bool {

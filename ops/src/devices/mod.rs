@@ -18,8 +18,6 @@ use burn::backend::{DispatchDevice, StreamId};
 use burn::tensor::DType;
 #[doc(no_inline)]
 pub use burn::tensor::Device;
-#[cfg(feature = "gpu")]
-pub(crate) use gpu::cube;
 pub use moves::moving;
 use refusal::refuse;
 
@@ -175,10 +173,28 @@ pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
     Ok(())
 }
 
+/// Refuses a GPU with Burn's fusion as it comes, which gives wrong losses and gradients in a UNet.
+///
+/// Burn's default features have it. It is off if the program's first GPU has come from [`open`].
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub fn check_fusion(device: &Device) -> Result<(), DeviceError> {
+    #[cfg(feature = "gpu")]
+    if gpu::cube(device).is_some() && gpu::fuses_unasked() {
+        let expected = "the first GPU from `devices::open`, or BURN_FUSION_MAX_EXPLORATIONS=0".to_owned();
+        let found = "Burn's fusion, which gives wrong gradients".to_owned();
+        return Err(DeviceError { name: describe(device), expected, found });
+    }
+    Ok(())
+}
+
 /// Sends off the operations that a GPU has queued, so that none is fused with those that follow.
 ///
 /// Fusion changes the rounding. Between two of these calls, equal work gives equal bits whatever came before.
 pub fn separate(device: &Device) {
+    #[cfg(feature = "gpu")]
+    if !gpu::HAS_FUSION {
+        return;
+    }
     if !is_cpu(device) {
         // A failure shows when the tensor that it spoilt is read.
         device.flush().ok();

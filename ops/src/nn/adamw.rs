@@ -6,8 +6,9 @@ use burn::tensor::{DType, Device, Tensor};
 use crate::AnyTensor;
 use crate::cpu::elements::AdamStep;
 use crate::host::Host;
+use crate::step::Place;
 
-/// Burn's AdamW, with its state and its results. In f32 on the CPU it is one kernel, and not a dozen operations.
+/// Burn's AdamW, with its state and its results. In f32 it is one kernel, and not a dozen operations.
 #[derive(Clone)]
 pub struct FusedAdamW {
     plain: AdamW,
@@ -22,6 +23,33 @@ impl FusedAdamW {
         let config = AdamWConfig::new().with_beta_1(betas[0]).with_beta_2(betas[1]).with_epsilon(epsilon);
         Self { plain: config.with_weight_decay(weight_decay).build(), betas, epsilon, weight_decay }
     }
+
+    #[cfg(feature = "gpu")]
+    fn on_a_gpu<const D: usize>(
+        &self,
+        rate: f64,
+        weight: &Tensor<D>,
+        gradient: &Tensor<D>,
+        state: Option<&AdamWState<D>>,
+    ) -> Option<(Tensor<D>, AdamWState<D>)> {
+        let buffer = |tensor: &Tensor<D>| {
+            crate::gpu::Buffer::of(&AnyTensor::from(tensor.clone()))
+                .filter(|own| own.dtype() == DType::F32 && own.dims() == weight.dims())
+        };
+        let (time, moments) = match state {
+            Some(AdamWState { momentum }) => {
+                (momentum.time + 1, Some([buffer(&momentum.moment_1)?, buffer(&momentum.moment_2)?]))
+            }
+            None => (1, None),
+        };
+        let step = AdamStep::new(self.betas, self.epsilon, self.weight_decay, rate, time as u64);
+        let new = crate::gpu::elements::adamw(step, &buffer(weight)?, &buffer(gradient)?, moments.as_ref());
+        let [weight, moment_1, moment_2] = new.map(Place::into_tensor);
+        Some((
+            weight,
+            AdamWState { momentum: AdaptiveMomentumState { time, moment_1, moment_2, max_moment_2: None } },
+        ))
+    }
 }
 
 impl Optimizer for FusedAdamW {
@@ -34,6 +62,10 @@ impl Optimizer for FusedAdamW {
         gradient: Tensor<D>,
         state: Option<AdamWState<D>>,
     ) -> (Tensor<D>, Option<AdamWState<D>>) {
+        #[cfg(feature = "gpu")]
+        if let Some((weight, state)) = self.on_a_gpu(rate, &weight, &gradient, state.as_ref()) {
+            return (weight, Some(state));
+        }
         let shape = weight.dims();
         let host = |tensor: &Tensor<D>| {
             Host::of(&AnyTensor::from(tensor.clone()))

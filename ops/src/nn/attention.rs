@@ -5,7 +5,8 @@ use burn::tensor::Tensor;
 use super::bands::attention_in_bands;
 use super::plain;
 use crate::cpu::attention::Attention;
-use crate::host::{Host, Inputs, any, arithmetic_of};
+use crate::host::{Host, Inputs, arithmetic_of};
+use crate::step::any;
 use crate::{devices, supports_custom_vjp};
 
 /// The scores of a band on the smallest GPU and on the largest: 128 MB and 1 GB of them.
@@ -26,6 +27,11 @@ pub fn attention(
 ) -> Tensor<3> {
     let (shape @ [batch, length, width], count) = (queries.dims(), keys.dims()[1]);
     let fits = width.is_multiple_of(heads) && [keys.dims(), values.dims()] == [[batch, count, width]; 2];
+    #[cfg(feature = "gpu")]
+    if fits && let Some(out) = crate::gpu::attention::attention([&queries, &keys, &values], heads, is_causal)
+    {
+        return out;
+    }
     let Some((inputs, [Some(queries), Some(keys), Some(values)])) =
         Inputs::of([&queries, &keys, &values].map(any)).filter(|_| fits)
     else {
@@ -63,6 +69,6 @@ fn of_burns_operations([queries, keys, values]: [Tensor<3>; 3], heads: usize, is
     attention_in_bands(queries, keys, values, heads, (scores / (heads * count)).max(16))
 }
 
-pub(super) fn is_long([batch, heads, queries, keys]: [usize; 4]) -> bool {
+fn is_long([batch, heads, queries, keys]: [usize; 4]) -> bool {
     queries.min(keys) >= LONG || batch * heads * queries * keys > SCORES[0]
 }

@@ -1,7 +1,6 @@
 //! Attention for any device, which keeps no scores. The backward pass computes them again, a band of queries at a time.
 //!
-//! CubeCL's flash backward pass is not used. It takes only f32, has one thread for each token and no tensor cores, and
-//! needs the softmax's denominators, which the flash forward pass does not give.
+//! A GPU takes this way for a head that is too wide for the flash kernels, as a VAE's is.
 
 use std::ops::Range;
 
@@ -10,8 +9,6 @@ use burn::tensor::{Tensor, activation};
 use crate::{AnyTensor, cast, custom_vjp, widened};
 
 /// [`attention`](super::attention) without a mask. It takes `band` queries at a time, of one sample or of whole ones.
-///
-/// On tensor cores, in half precision, the forward pass of most shapes is one flash kernel.
 pub fn attention_in_bands(
     queries: Tensor<3>,
     keys: Tensor<3>,
@@ -56,10 +53,6 @@ struct Bands {
 
 impl Bands {
     fn forward(&self) -> Tensor<4> {
-        #[cfg(feature = "gpu")]
-        if let Some(output) = super::flash::forward(self.inputs.clone()) {
-            return output;
-        }
         let of_samples = |samples: Range<usize>| {
             let [queries, keys, values] = self.inputs.each_ref().map(|all| part(all, 0, samples.clone()));
             let of_band = |band| weights(part(&queries, 2, band), keys.clone()).matmul(values.clone());

@@ -7,7 +7,8 @@ use super::plain;
 use crate::cpu::conv::{Conv, Locality};
 use crate::cpu::pairs::Arithmetic;
 use crate::cpu::{elements, product};
-use crate::host::{Host, Inputs, any, arithmetic_of};
+use crate::host::{Host, Inputs, arithmetic_of};
+use crate::step::any;
 
 /// Burn's `conv2d`: `[B, in, H, W]` by a `weight` `[out, in, height, width]`.
 pub fn conv2d(
@@ -48,6 +49,12 @@ pub fn conv2d_with(
         && is_usual(0)
         && is_usual(1)
         && bias.iter().all(|bias| bias.dims() == [outputs]);
+    #[cfg(feature = "gpu")]
+    if fits
+        && let Some(out) = crate::gpu::conv::conv2d(&x, &weight, bias.as_ref(), &options, conv.output_size())
+    {
+        return out;
+    }
     let Some((inputs, [Some(x), Some(weight), bias])) =
         Inputs::of([any(&x), any(&weight), bias.as_ref().and_then(any)]).filter(|_| fits)
     else {
@@ -79,6 +86,10 @@ pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 
 /// The first half of the last dimension, times the exact GELU of the second half.
 pub fn geglu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    #[cfg(feature = "gpu")]
+    if let Some(out) = crate::gpu::elements::geglu(&x) {
+        return out;
+    }
     let mut shape = x.dims();
     let Some((inputs, [Some(x)])) = Inputs::of([any(&x)]).filter(|_| shape[D - 1].is_multiple_of(2)) else {
         return plain::geglu(x);
@@ -94,8 +105,7 @@ pub fn geglu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 pub fn transpose(x: Tensor<3>) -> Tensor<3> {
     let [batch, rows, columns] = x.dims();
     let Some((inputs, [Some(x)])) = Inputs::of([any(&x)]) else {
-        // Going through one dimension copies, here and in the backward pass. Without that, Burn's fusion gives wrong
-        // gradients where the view is reshaped to a picture of one row and then meets a broadcast.
+        // Going through one dimension copies, here and in the backward pass. The kernels that follow would each copy a view.
         return x
             .reshape([-1])
             .reshape([batch, rows, columns])

@@ -9,7 +9,8 @@ use crate::cpu::pairs::Arithmetic;
 use crate::cpu::product::{Factors, Left, column_sums, transpose};
 use crate::cpu::stored::{Kept, Stored};
 use crate::cpu::stored_matrix::StoredMatrix;
-use crate::host::{Host, Inputs, any, arithmetic_of};
+use crate::host::{Host, Inputs, arithmetic_of};
+use crate::step::any;
 
 /// `[…, in]` to `[…, out]`, by a `weight` `[out, in]`. An adapter is added as two thin products.
 pub fn linear<const D: usize>(
@@ -18,6 +19,10 @@ pub fn linear<const D: usize>(
     bias: Option<Tensor<1>>,
     adapter: Option<LowRank>,
 ) -> Tensor<D> {
+    #[cfg(feature = "gpu")]
+    if let Some(output) = crate::gpu::linear::linear(&x, &weight, bias.as_ref(), adapter.as_ref()) {
+        return output;
+    }
     let [down, up] = adapter.as_ref().map_or([None, None], |(down, up, _)| [any(down), any(up)]);
     let Some((inputs, [Some(x), Some(weight), bias, down, up])) =
         Inputs::of([any(&x), any(&weight), bias.as_ref().and_then(any), down, up])

@@ -1,14 +1,13 @@
 //! The operations that a training step spends its time in.
 //!
-//! On the CPU, in f32 or half precision, each is one kernel with a backward pass of its own, which adds up in f32 and
-//! keeps only what the wanted gradients need. Anywhere else it is its twin in [`plain`]. Like Burn's operations, they
+//! On the CPU, CUDA and Vulkan, in f32 or half precision, each has kernels of its own, forward and backward, which add
+//! up in f32 and keep only what the wanted gradients need. Anywhere else it is its twin in [`plain`]. Like Burn's operations, they
 //! panic on shapes that do not fit.
 
 mod adamw;
 mod attention;
 mod bands;
-#[cfg(feature = "gpu")]
-mod flash;
+mod cases;
 mod layers;
 mod linear;
 mod norm;

@@ -1,4 +1,4 @@
-//! The same operations, made of Burn's. GPUs run these, and the tests compare the kernels with them.
+//! The same operations, made of Burn's. Other backends and f64 run these, and the tests compare the kernels with them.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 

@@ -1,6 +1,6 @@
 //! A few kilobytes that stand for the bits of a tensor on a GPU.
 //!
-//! Burn's tensors cannot be read as integers, so this takes the buffer out from under fusion and relabels it. It is
+//! Burn's tensors cannot be read as integers, so this takes the buffer and relabels it. It is
 //! laid out in rows. Each element is scrambled, reversibly and differently for every row, and the columns are added up
 //! with wrap-around. So a change to one element always shows, and changes to several cancel once in 2^32.
 
@@ -9,6 +9,7 @@ use burn::backend::{Cube, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor, TensorData};
 use burn_cubecl::CubeBackend as Plain;
 
+use crate::gpu::Under;
 use crate::{AnyTensor, Rng, widened};
 
 const COLUMNS: usize = 1024;
@@ -19,8 +20,8 @@ const FACTORS: [u32; 2] = [0x7feb_352d, 0x2c1b_3c6d];
 pub(super) fn of(tensor: &AnyTensor) -> Option<Vec<u8>> {
     let flat = widened(tensor.without_autodiff().flatten());
     let (rows, rest) = (flat.dims()[0] / COLUMNS, flat.dims()[0] % COLUMNS);
-    let fused = flat.clone().narrow(0, 0, rows * COLUMNS).try_into_primitive::<Cube>().ok()?;
-    let mut bits = fused.client.clone().resolve_tensor_float::<Plain>(fused);
+    let mut bits =
+        Cube::take_out(flat.clone().narrow(0, 0, rows * COLUMNS).try_into_primitive::<Cube>().ok()?);
     bits.dtype = DType::U32;
 
     let mut rng = Rng::new(0);

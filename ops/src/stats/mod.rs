@@ -10,6 +10,7 @@ use burn::tensor::{DType, TensorData};
 
 use crate::cpu::elements::squares;
 use crate::host::Host;
+use crate::step::Place;
 use crate::{AnyTensor, devices};
 
 /// The most elements that are copied from a GPU.
@@ -28,6 +29,18 @@ pub fn norm(tensor: &AnyTensor) -> f64 {
         None if stays_on_device(tensor) => reduce::norm(tensor),
         None => root_of_squares(tensor.to_data().iter()),
     }
+}
+
+/// The L2 norm of some `tensors` on one GPU together, with one read. The squares are in f32, where they may overflow.
+///
+/// There is none on the CPU, in f64, or on a GPU that the features of this crate do not cover.
+#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+pub fn joint_norm<'a>(tensors: impl Iterator<Item = &'a AnyTensor>) -> Option<f64> {
+    #[cfg(feature = "gpu")]
+    if let Some(all) = tensors.map(crate::gpu::Buffer::of).collect::<Option<Vec<_>>>() {
+        return (!all.is_empty()).then(|| crate::gpu::sums::of_squares(&all).sqrt());
+    }
+    None
 }
 
 /// The L2 norm of `found - expected` over that of `expected`.
