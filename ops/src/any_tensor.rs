@@ -162,12 +162,11 @@ impl AnyTensor {
 
     /// The same values in another float type.
     pub fn cast(self, dtype: DType) -> Self {
-        if self.is_tracked() || self.dtype() == dtype || devices::is_cpu(&self.device()) {
-            return self.into_view().cast(dtype).into();
+        #[cfg(feature = "gpu")]
+        if let Some(cast) = crate::gpu::elements::cast(&self, dtype) {
+            return cast;
         }
-        // CUDA pads each row of a new tensor to 16 bytes or more, which nearly triples a 3×3 filter in half precision.
-        let shape = self.shape();
-        Self::from(self.flatten().cast(dtype)).reshape(&shape)
+        self.into_view().cast(dtype).into()
     }
 
     /// Zeros of the same shape and type, without autodiff.

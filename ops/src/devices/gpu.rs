@@ -1,7 +1,7 @@
 //! What CUDA and Vulkan devices share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
+use std::sync::{LazyLock, Once};
 
 use burn::BurnConfig;
 use burn::backend::{Cube, DispatchDevice};
@@ -54,8 +54,10 @@ pub(super) fn fuses_unasked() -> bool {
     HAS_FUSION && BurnConfig::get().fusion().beam_search.max_explorations.is_none()
 }
 
-pub(super) fn has_one_stream() -> bool {
-    CubeClRuntimeConfig::get().streaming.max_streams == 1
+pub(crate) fn has_one_stream() -> bool {
+    // The settings are fixed once they have been read.
+    static HAS_ONE: LazyLock<bool> = LazyLock::new(|| CubeClRuntimeConfig::get().streaming.max_streams == 1);
+    *HAS_ONE
 }
 
 /// The device with this `number` among those that were `found`, once it has added one and one.

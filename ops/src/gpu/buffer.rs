@@ -9,8 +9,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::client::Client;
 use cubecl::ir::ElemType;
 use cubecl::prelude::{BufferArg, CubeCount};
+use cubecl::server::Handle;
 
-use super::Under;
+use super::{Under, slabs};
 use crate::AnyTensor;
 use crate::step::{Inputs, Place};
 
@@ -53,8 +54,17 @@ impl Buffer {
 
     /// A new one on the same device, for a kernel to fill.
     pub(super) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        let (CubeTensor { client, device, .. }, shape) = (&self.0, shape.into());
-        let memory = client.empty(shape.num_elements() * dtype.size());
+        self.allocated(shape.into(), dtype, Client::empty)
+    }
+
+    /// The same for one of a step's many weights, moments or gradients. See [`slabs`].
+    pub(super) fn packed(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
+        self.allocated(shape.into(), dtype, slabs::allocate)
+    }
+
+    fn allocated(&self, shape: Shape, dtype: DType, allocate: fn(&Client, usize) -> Handle) -> Self {
+        let CubeTensor { client, device, .. } = &self.0;
+        let memory = allocate(client, shape.num_elements() * dtype.size());
         Self(CubeTensor::new_contiguous(client.clone(), device.clone(), shape, memory, dtype))
     }
 

@@ -1,12 +1,13 @@
-//! Kernels that take each element by itself: GEGLU, and a step of AdamW.
+//! Kernels that take each element by itself: a cast, GEGLU, and a step of AdamW.
 
 use std::f32::consts::{FRAC_1_SQRT_2, TAU};
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
 use super::Buffer;
 use super::buffer::grid;
+use crate::AnyTensor;
 use crate::cpu::elements::AdamStep;
 use crate::step::{Inputs, any};
 
@@ -19,6 +20,32 @@ fn for_each(count: usize) -> (CubeCount, CubeDim) {
 #[cube]
 fn position() -> usize {
     CUBE_POS * UNITS + UNIT_POS as usize
+}
+
+/// A `tensor` outside the graph in another narrow type. None if the kernel does not take it.
+///
+/// Burn's own cast pads each row to 16 bytes or more on CUDA, which nearly triples a 3×3 filter in half precision.
+pub(crate) fn cast(tensor: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
+    if tensor.is_tracked()
+        || tensor.dtype() == dtype
+        || !matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
+    {
+        return None;
+    }
+    let (inputs, [Some(x)]) = Inputs::<Buffer, 1>::of([Some(tensor.clone())])? else {
+        return None;
+    };
+    let (out, (cubes, units)) = (x.packed(x.dims().to_vec(), dtype), for_each(x.count()));
+    convert::launch(x.client(), cubes, units, x.arg(), out.arg(), [x.element(), out.element()]);
+    Some(inputs.attach_pass::<1>(out, |_| [None]).into())
+}
+
+#[cube(launch)]
+fn convert<E: Float, O: Float>(x: &[E], out: &mut [O], #[define(E, O)] _types: [ElemType; 2]) {
+    let own = position();
+    if own < out.len() {
+        out[own] = O::cast_from(f32::cast_from(x[own]));
+    }
 }
 
 /// See [`geglu`](crate::nn::geglu). None if the kernel does not take this tensor.
@@ -109,7 +136,8 @@ pub(crate) fn adamw(
     moments: Option<&[Buffer; 2]>,
 ) -> [Buffer; 3] {
     let AdamStep { betas, corrections, epsilon, rate, kept } = step;
-    let (new, (cubes, units)) = ([(); 3].map(|()| weight.empty_like()), for_each(weight.count()));
+    let (new, (cubes, units)) =
+        ([(); 3].map(|()| weight.packed(weight.dims().to_vec(), DType::F32)), for_each(weight.count()));
     let [first, second] = moments.map_or([weight; 2], <[_; 2]>::each_ref);
     descend::launch(
         weight.client(),

@@ -64,8 +64,8 @@ fn columns(matrix: &Buffer) -> Factor<'_> {
     Factor::rows(matrix).turned()
 }
 
-/// The transpose of `left` times `right`.
+/// The transpose of `left` times `right`, which is a weight's gradient.
 fn over_rows(left: &Buffer, right: &Buffer) -> Buffer {
-    let [left, right] = [left, right].map(columns);
-    Product::of(left, right).result([left.length, right.length])
+    let [rows, columns] = [left, right].map(columns);
+    Product::of(rows, columns).written_to(left.packed([rows.length, columns.length], left.dtype()))
 }

@@ -8,8 +8,10 @@ use super::factor::{Extent, Factor, Form, Load, Share};
 use super::tiles::{Engine, Panel, Step, Sums};
 use super::{Buffer, sums};
 
-/// The least depth that is worth a cube of its own, in a product with too few blocks to fill the device.
+/// A product with too few blocks to fill the device is split along its depth, into layers of at least this.
 const LAYER: usize = 256;
+/// Below this depth, the launch that adds up the layers costs more than they save.
+const DEEP: usize = 2048;
 
 /// All tensors are of one type, and the result has it too.
 #[derive(Clone, Copy)]
@@ -72,11 +74,16 @@ impl<'a> Product<'a> {
     }
 
     pub(super) fn result(self, shape: impl Into<Shape>) -> Buffer {
+        let any = self.factors[0].values;
+        self.written_to(any.empty(shape, any.dtype()))
+    }
+
+    pub(super) fn written_to(self, result: Buffer) -> Buffer {
         let [left, right] = self.factors;
         let ([rows, depth], [columns, _], any) = (left.size(), right.size(), left.values);
         let (block, layers) = plan(any, [rows, columns], depth);
         let layer = depth.div_ceil(layers).next_multiple_of(block.depth());
-        let (layers, result) = (depth.div_ceil(layer), any.empty(shape, any.dtype()));
+        let layers = depth.div_ceil(layer);
         let target =
             if layers > 1 { any.empty([layers, rows * columns], DType::F32) } else { result.clone() };
 
@@ -123,7 +130,7 @@ fn plan(factor: &Buffer, size: [usize; 2], depth: usize) -> (Block, usize) {
     let processors = hardware.num_streaming_multiprocessors.unwrap_or(8) as usize;
     let (small, large) =
         (Block { engine, teams: [2, 2], tiles: [2, 2] }, Block { engine, teams: [2, 4], tiles: [4, 2] });
-    let most_layers = (depth / LAYER).max(1);
+    let most_layers = if depth < DEEP { 1 } else { depth / LAYER };
     let is_large = engine.has_cores
         && size[0].min(size[1]) >= large.side()
         && large.count(size) * most_layers.div_ceil(4) >= processors;

@@ -78,10 +78,10 @@ impl Case {
     /// Whole tiles and odd ones, a GPU's large blocks and its layers of depth, and the widths of the zoo's heads.
     pub const ALL: [Self; 21] = [
         Self::Linear { rows: 77, inputs: 96, outputs: 40, rank: 4, has_bias: true },
-        Self::Linear { rows: 5, inputs: 1031, outputs: 67, rank: 19, has_bias: true },
+        Self::Linear { rows: 5, inputs: 2063, outputs: 67, rank: 19, has_bias: true },
         Self::Linear { rows: 1100, inputs: 136, outputs: 1096, rank: 0, has_bias: false },
         conv([5, 7], [9, 11], 3, 1),
-        conv([72, 24], [8, 12], 3, 2),
+        conv([232, 24], [8, 12], 3, 2),
         conv([40, 24], [6, 8], 1, 1),
         conv([3, 136], [96, 92], 3, 1),
         Self::Attention { tokens: [256, 256], heads: [2, 64], way: Way::Usual },
