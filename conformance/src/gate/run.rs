@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use gradzoo_checkpointing::disable;
-use gradzoo_ops::{AnyTensor, Precision, devices, params, stats};
+use gradzoo_ops::{AnyTensor, Precision, params, stats};
 use gradzoo_training::{TrainError, Trainer};
 use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::observation::{
@@ -204,9 +204,8 @@ impl<'a, S: Subject> Run<'a, S> {
     /// Nothing if the step's pass cannot be shared. The ranks have taken that step from `model`, and saw these `views`.
     fn key(&self, model: &S::Model, number: u64, plan: &Plan, views: &[RankView]) -> Option<StepKey> {
         let context = self.context;
-        // A GPU never repeats its bits. A pass changes running statistics, so it is not the same to leave it out.
-        let repeats = devices::is_cpu(context.checker.device())
-            && context.scope.params().iter().all(|param| param.role != Role::Buffer);
+        // A pass changes running statistics, so it is not the same to leave it out.
+        let repeats = context.scope.params().iter().all(|param| param.role != Role::Buffer);
         if !repeats || !context.checker.shared.is_keeping() || context.is_large() {
             return None;
         }

@@ -7,11 +7,15 @@ use burn::BurnConfig;
 use burn::backend::{Cube, DispatchDevice};
 use burn::tensor::{Device, DeviceType, Tensor};
 use burn_cubecl::CubeDevice;
+use burn_cubecl::cubecl::config::memory::PersistentMemory;
 use burn_cubecl::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use burn_cubecl::cubecl::ir::{ElemType, FloatKind};
 
 use super::refusal::{Refusal, refuse};
 use crate::gpu::Under;
+
+/// On CUDA they go up to 64 KB.
+const SMALL_SIZES: usize = 128;
 
 pub(super) fn cube(device: &Device) -> Option<CubeDevice> {
     match device.clone().without_autodiff().as_dispatch() {
@@ -28,6 +32,8 @@ pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
         config.compilation.cache = true;
         // `keeps_order` has the reason.
         config.streaming.max_streams = 1;
+        // `make_lists` has the reason.
+        config.memory.persistent_memory = PersistentMemory::SizeMatch;
         // A program that has configured CubeCL or used a GPU before keeps the settings that it has.
         CubeClRuntimeConfig::try_set(config);
         BurnConfig::try_set(without_fusion(BurnConfig::from_current_dir().override_from_env()));
@@ -54,7 +60,7 @@ pub(super) fn fuses_unasked() -> bool {
     HAS_FUSION && BurnConfig::get().fusion().beam_search.max_explorations.is_none()
 }
 
-pub(crate) fn has_one_stream() -> bool {
+pub(super) fn has_one_stream() -> bool {
     // The settings are fixed once they have been read.
     static HAS_ONE: LazyLock<bool> = LazyLock::new(|| CubeClRuntimeConfig::get().streaming.max_streams == 1);
     *HAS_ONE
@@ -71,12 +77,27 @@ pub(super) fn pick(found: Vec<Device>, number: usize, kind: &str) -> Result<Devi
     };
     let sum = || (Tensor::<1>::from_floats([1.0], &device) + 1.0).try_into_scalar::<f32>();
     let found = match catch_unwind(AssertUnwindSafe(sum)) {
-        Ok(Ok(2.0)) => return Ok(device),
+        Ok(Ok(2.0)) => {
+            make_lists(&device);
+            return Ok(device);
+        }
         Ok(Ok(other)) => format!("that 1 + 1 is {other} on it"),
         Ok(Err(error)) => Vec::from_iter(error.to_string().split_whitespace().take(80)).join(" "),
         Err(_) => "that it fails to start".to_owned(),
     };
     refuse("a device that runs kernels", found)
+}
+
+/// Gives each small size a list of allocations of its own, from which all later tensors of that size are served.
+///
+/// CubeCL's usual pool rearranges all live allocations for each new one. With the thousands of small tensors that
+/// adapters or a gate keep, that would take several times as long as the launches.
+fn make_lists(device: &Device) {
+    let Some(client) = cube(device).map(|device| device.client()) else { return };
+    let alignment = client.properties().memory.alignment as usize;
+    client.memory_persistent_allocation((), |()| {
+        (1..=SMALL_SIZES).for_each(|size| drop(client.empty(size * alignment)))
+    });
 }
 
 pub(super) fn describe(device: &Device) -> String {

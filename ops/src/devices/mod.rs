@@ -18,8 +18,6 @@ use burn::backend::{DispatchDevice, StreamId};
 use burn::tensor::DType;
 #[doc(no_inline)]
 pub use burn::tensor::Device;
-#[cfg(feature = "gpu")]
-pub(crate) use gpu::has_one_stream;
 pub use moves::moving;
 use refusal::refuse;
 

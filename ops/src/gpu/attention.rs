@@ -228,11 +228,11 @@ impl Seat {
             let index = UNIT_POS as usize + turn * units;
             let (line, place) = (index / in_a_line, index % in_a_line * size);
             if line < lines {
-                let mut value = Vector::<E, N>::zeroed();
                 if (first + line < tokens) & (place < sizes.width) {
-                    value = values[(self.start(sizes, first + line, tokens) + place) / size];
+                    panel.put(line, place, values[(self.start(sizes, first + line, tokens) + place) / size]);
+                } else {
+                    panel.put(line, place, Vector::zeroed());
                 }
-                panel.put(line, place, value);
             }
         }
     }

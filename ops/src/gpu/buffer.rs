@@ -9,9 +9,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::client::Client;
 use cubecl::ir::ElemType;
 use cubecl::prelude::{BufferArg, CubeCount};
-use cubecl::server::Handle;
 
-use super::{Under, slabs};
+use super::Under;
 use crate::AnyTensor;
 use crate::step::{Inputs, Place};
 
@@ -54,18 +53,16 @@ impl Buffer {
 
     /// A new one on the same device, for a kernel to fill.
     pub(super) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        self.allocated(shape.into(), dtype, Client::empty)
-    }
-
-    /// The same for one of a step's many weights, moments or gradients. See [`slabs`].
-    pub(super) fn packed(&self, shape: impl Into<Shape>, dtype: DType) -> Self {
-        self.allocated(shape.into(), dtype, slabs::allocate)
-    }
-
-    fn allocated(&self, shape: Shape, dtype: DType, allocate: fn(&Client, usize) -> Handle) -> Self {
-        let CubeTensor { client, device, .. } = &self.0;
-        let memory = allocate(client, shape.num_elements() * dtype.size());
+        let (CubeTensor { client, device, .. }, shape) = (&self.0, shape.into());
+        let memory = client.empty(shape.num_elements() * dtype.size());
         Self(CubeTensor::new_contiguous(client.clone(), device.clone(), shape, memory, dtype))
+    }
+
+    /// A copy with the first two axes swapped.
+    pub(super) fn swapped(&self) -> Self {
+        let mut view = self.0.clone();
+        view.meta.swap(0, 1);
+        Self(into_contiguous(view))
     }
 
     pub(super) fn empty_like(&self) -> Self {
@@ -92,8 +89,12 @@ impl Buffer {
         dtype_to_storage_type(self.dtype())
     }
 
+    /// A kernel takes the length from the memory, which on CUDA may have padding at its end.
     pub(super) fn arg(&self) -> BufferArg {
-        self.0.clone().into_buffer_arg()
+        let mut own = self.0.clone();
+        let padding = own.handle.size_in_used() - (self.count() * self.dtype().size()) as u64;
+        own.handle = own.handle.offset_end(padding);
+        own.into_buffer_arg()
     }
 
     /// How many elements to load at once from stretches of this `length`: 16 bytes of them, or one.

@@ -40,9 +40,11 @@ pub(crate) fn conv2d(
         let of_x = wanted[0].then(|| {
             let backward =
                 Patches { window: Window { is_transposed: true, ..window }, across: x_shape[3], padding };
-            let filters = match tall * wide {
-                1 => Factor::runs(&weight, outputs, channels).turned(),
-                taps => Factor::runs(&weight, channels, taps),
+            // A copy with each input's taps side by side costs less than gathering them.
+            let swapped = (tall * wide > 1).then(|| weight.swapped());
+            let filters = match &swapped {
+                Some(swapped) => Factor::runs(swapped, channels, outputs * tall * wide),
+                None => Factor::runs(&weight, outputs, channels).turned(),
             };
             let product = Product::of(filters, taps(&gradient, backward, x_shape[2]).turned());
             Product { pixels: Some(x_shape[2] * x_shape[3]), ..product }.result(x_shape)

@@ -35,7 +35,7 @@ pub(crate) fn cast(tensor: &AnyTensor, dtype: DType) -> Option<AnyTensor> {
     let (inputs, [Some(x)]) = Inputs::<Buffer, 1>::of([Some(tensor.clone())])? else {
         return None;
     };
-    let (out, (cubes, units)) = (x.packed(x.dims().to_vec(), dtype), for_each(x.count()));
+    let (out, (cubes, units)) = (x.empty(x.dims().to_vec(), dtype), for_each(x.count()));
     convert::launch(x.client(), cubes, units, x.arg(), out.arg(), [x.element(), out.element()]);
     Some(inputs.attach_pass::<1>(out, |_| [None]).into())
 }
@@ -136,8 +136,7 @@ pub(crate) fn adamw(
     moments: Option<&[Buffer; 2]>,
 ) -> [Buffer; 3] {
     let AdamStep { betas, corrections, epsilon, rate, kept } = step;
-    let (new, (cubes, units)) =
-        ([(); 3].map(|()| weight.packed(weight.dims().to_vec(), DType::F32)), for_each(weight.count()));
+    let (new, (cubes, units)) = ([(); 3].map(|()| weight.empty_like()), for_each(weight.count()));
     let [first, second] = moments.map_or([weight; 2], <[_; 2]>::each_ref);
     descend::launch(
         weight.client(),

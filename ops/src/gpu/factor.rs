@@ -3,11 +3,11 @@
 use cubecl::prelude::*;
 
 use super::Buffer;
-use super::tiles::Panel;
+use super::tiles::{Engine, Panel};
 
 /// A matrix of `lines` of one `length`. A line is made of runs, and all lines' first runs lie before all second ones.
 ///
-/// So pictures `[B, C, H * W]` are a line for each channel, and filters `[out, in, taps]` one for each input.
+/// So pictures `[B, C, H * W]` are a line for each channel.
 #[derive(Clone, Copy)]
 pub(super) struct Factor<'a> {
     pub(super) values: &'a Buffer,
@@ -80,6 +80,11 @@ impl<'a> Factor<'a> {
         if self.runs_deep { [self.lines, self.length] } else { [self.length, self.lines] }
     }
 
+    /// The elements of one load.
+    pub(super) fn vector_size(self, engine: Engine) -> usize {
+        if self.patches.is_some() { 1 } else { engine.vector_size(self.values, self.run) }
+    }
+
     pub(super) fn form(self) -> Form {
         let window = self.patches.map(|patches| patches.window);
         Form { runs_deep: self.runs_deep, is_in_runs: self.run != self.length, window }
@@ -114,6 +119,8 @@ impl Load {
 #[derive(CubeType)]
 pub(super) struct Share<E: Float, N: Size> {
     held: Array<Vector<E, N>>,
+    /// A bit for each of those: whether it lies inside the factor.
+    inside: u32,
     line: usize,
     place: usize,
     #[cube(comptime)]
@@ -128,8 +135,15 @@ impl<E: Float, N: Size> Share<E, N> {
         let size = N::value();
         let in_a_line = comptime!(load.length / size);
         let lines_apart = comptime!(load.units / in_a_line);
+        comptime!(assert!(
+            load.units == lines_apart * in_a_line
+                && load.lines % lines_apart == 0
+                && load.lines <= 32 * lines_apart,
+            "the units must have equal shares of at most 32 loads"
+        ));
         Share::<E, N> {
             held: Array::new(comptime!(load.lines / lines_apart)),
+            inside: 0u32.runtime(),
             line: UNIT_POS as usize / in_a_line,
             place: UNIT_POS as usize % in_a_line * size,
             lines_apart,
@@ -144,6 +158,7 @@ impl<E: Float, N: Size> Share<E, N> {
         let place = self.place + if comptime!(form.runs_deep) { depth } else { outer };
         let run = if comptime!(form.is_in_runs) { place / extent.run } else { 0usize.runtime() };
         let within = place - run * extent.run;
+        self.inside = 0u32;
         #[unroll]
         for index in 0..comptime!(self.load.lines / self.lines_apart) {
             let line = first_line + index * comptime!(self.lines_apart);
@@ -152,18 +167,21 @@ impl<E: Float, N: Size> Share<E, N> {
             } else {
                 ((run * extent.lines + line) * extent.run + within, true.runtime())
             };
-            let mut value = Vector::<E, N>::zeroed();
-            if is_inside & (line < extent.lines) & (place < extent.length) {
-                value = values[source / N::value()];
-            }
-            self.held[index] = value;
+            // Nothing may look at the value yet, or the unit would wait for it.
+            let is_inside = is_inside & (line < extent.lines) & (place < extent.length);
+            self.held[index] = values[select(is_inside, source / N::value(), 0usize)];
+            self.inside |= select(is_inside, comptime!(1u32 << index), 0u32);
         }
     }
 
     pub(super) fn hand_over(&self, panel: &mut Panel<E, N>) {
         #[unroll]
         for index in 0..comptime!(self.load.lines / self.lines_apart) {
-            panel.put(self.line + index * comptime!(self.lines_apart), self.place, self.held[index]);
+            let line = self.line + index * comptime!(self.lines_apart);
+            panel.put(line, self.place, self.held[index]);
+            if self.inside & comptime!(1u32 << index) == 0 {
+                panel.put(line, self.place, Vector::zeroed());
+            }
         }
     }
 }

@@ -66,6 +66,6 @@ fn columns(matrix: &Buffer) -> Factor<'_> {
 
 /// The transpose of `left` times `right`, which is a weight's gradient.
 fn over_rows(left: &Buffer, right: &Buffer) -> Buffer {
-    let [rows, columns] = [left, right].map(columns);
-    Product::of(rows, columns).written_to(left.packed([rows.length, columns.length], left.dtype()))
+    let [left, right] = [left, right].map(columns);
+    Product::of(left, right).result([left.length, right.length])
 }

@@ -12,7 +12,6 @@ mod fusion;
 pub(crate) mod linear;
 pub(crate) mod norm;
 mod product;
-mod slabs;
 pub(crate) mod sums;
 mod tiles;
 

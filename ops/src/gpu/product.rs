@@ -25,7 +25,7 @@ pub(super) struct Product<'a> {
     pub(super) scale: f32,
 }
 
-/// How a cube takes its square block of the result.
+/// How a cube takes its block of the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Block {
     engine: Engine,
@@ -33,24 +33,21 @@ struct Block {
     teams: [usize; 2],
     /// Of each team, down and across.
     tiles: [usize; 2],
+    /// Of a panel.
+    depth: usize,
 }
 
 impl Block {
-    fn side(self) -> usize {
-        self.teams[0] * self.tiles[0] * self.engine.side
+    fn size(self) -> [usize; 2] {
+        [0, 1].map(|axis| self.teams[axis] * self.tiles[axis] * self.engine.side)
     }
 
     fn units(self) -> usize {
         self.teams[0] * self.teams[1] * self.engine.team
     }
 
-    /// That of a panel. Without tensor cores, a cube stays within 32 KB of shared memory.
-    fn depth(self) -> usize {
-        self.engine.side * if self.engine.has_cores { 8 / self.tiles[0] } else { 1 }
-    }
-
     fn count(self, [rows, columns]: [usize; 2]) -> usize {
-        rows.div_ceil(self.side()) * columns.div_ceil(self.side())
+        rows.div_ceil(self.size()[0]) * columns.div_ceil(self.size()[1])
     }
 }
 
@@ -59,9 +56,8 @@ struct Output {
     rows: usize,
     columns: usize,
     run: usize,
-    /// From one row's bias to the next, and the same for columns. Without a bias both are zero.
-    bias_down: usize,
-    bias_across: usize,
+    /// 1 or 0.
+    has_bias: u32,
     scale: f32,
     /// The depth is split into layers, each with a result of its own.
     layers: usize,
@@ -74,33 +70,22 @@ impl<'a> Product<'a> {
     }
 
     pub(super) fn result(self, shape: impl Into<Shape>) -> Buffer {
-        let any = self.factors[0].values;
-        self.written_to(any.empty(shape, any.dtype()))
-    }
-
-    pub(super) fn written_to(self, result: Buffer) -> Buffer {
         let [left, right] = self.factors;
         let ([rows, depth], [columns, _], any) = (left.size(), right.size(), left.values);
-        let (block, layers) = plan(any, [rows, columns], depth);
-        let layer = depth.div_ceil(layers).next_multiple_of(block.depth());
-        let layers = depth.div_ceil(layer);
+        let (block, layers) = plan(self.factors, Engine::of(any));
+        let layer = depth.div_ceil(layers).next_multiple_of(block.depth);
+        let (layers, result) = (depth.div_ceil(layer), any.empty(shape, any.dtype()));
         let target =
             if layers > 1 { any.empty([layers, rows * columns], DType::F32) } else { result.clone() };
 
-        let vector_size = |factor: Factor<'_>| match factor.patches {
-            Some(_) => 1,
-            None => block.engine.vector_size(factor.values, factor.run),
-        };
-        let [bias_down, bias_across] =
-            [self.pixels.is_some(), self.pixels.is_none()].map(|own| usize::from(own && self.bias.is_some()));
         let (run, [thin_left, thin_right]) =
             (self.pixels.unwrap_or(columns), self.thin.unwrap_or(self.factors));
         multiply::launch(
             any.client(),
             grid(layers * block.count([rows, columns])),
             CubeDim::new_1d(block.units() as u32),
-            vector_size(left),
-            vector_size(right),
+            left.vector_size(block.engine),
+            right.vector_size(block.engine),
             left.values.arg(),
             left.extent(),
             right.values.arg(),
@@ -111,9 +96,10 @@ impl<'a> Product<'a> {
             thin_right.extent(),
             self.bias.unwrap_or(any).arg(),
             target.arg(),
-            OutputLaunch::new(rows, columns, run, bias_down, bias_across, self.scale, layers, layer),
+            OutputLaunch::new(rows, columns, run, self.bias.is_some().into(), self.scale, layers, layer),
             self.factors.map(Factor::form),
             self.thin.is_some(),
+            self.pixels.is_some(),
             block,
             [any.element(), target.element()],
         );
@@ -124,18 +110,29 @@ impl<'a> Product<'a> {
     }
 }
 
-/// The block, and how many layers fill the device.
-fn plan(factor: &Buffer, size: [usize; 2], depth: usize) -> (Block, usize) {
-    let (engine, hardware) = (Engine::of(factor), &factor.client().properties().hardware);
+/// The block for these `factors`, and how many layers fill the device. The sizes are the fastest of six on an H100.
+fn plan(factors: [Factor<'_>; 2], engine: Engine) -> (Block, usize) {
+    let ([rows, depth], [columns, _]) = (factors[0].size(), factors[1].size());
+    let hardware = &factors[0].values.client().properties().hardware;
     let processors = hardware.num_streaming_multiprocessors.unwrap_or(8) as usize;
-    let (small, large) =
-        (Block { engine, teams: [2, 2], tiles: [2, 2] }, Block { engine, teams: [2, 4], tiles: [4, 2] });
     let most_layers = if depth < DEEP { 1 } else { depth / LAYER };
-    let is_large = engine.has_cores
-        && size[0].min(size[1]) >= large.side()
-        && large.count(size) * most_layers.div_ceil(4) >= processors;
-    let (block, wanted) = if is_large { (large, 2 * processors) } else { (small, 3 * processors) };
-    (block, (wanted / block.count(size)).clamp(1, most_layers))
+    let block = |teams, tiles, depth| Block { engine, teams, tiles, depth };
+    let tall = block([2, 2], [4, 2], 2 * engine.side);
+    let is_thin = |short: usize, other: Factor<'_>| short <= engine.side && other.vector_size(engine) > 1;
+    // Each with how many cubes a processor should get.
+    let (block, cubes) = if !engine.has_cores {
+        (block([2, 2], [2, 2], engine.side), 3)
+    } else if is_thin(columns, factors[0]) {
+        // An adapter's products wait for their loads, so their steps are long.
+        (block([4, 1], [1, 1], 4 * engine.team), 1)
+    } else if is_thin(rows, factors[1]) {
+        (block([1, 4], [1, 1], 4 * engine.team), 1)
+    } else if rows >= tall.size()[0] && tall.count([rows, columns]) * most_layers >= processors {
+        (tall, 3)
+    } else {
+        (block([2, 2], [2, 2], 2 * engine.side), 3)
+    };
+    (block, (cubes * processors / block.count([rows, columns])).clamp(1, most_layers))
 }
 
 #[cube(launch)]
@@ -153,34 +150,35 @@ fn multiply<E: Float, O: Float, L: Size, R: Size>(
     output: &Output,
     #[comptime] forms: [Form; 2],
     #[comptime] has_thin: bool,
+    #[comptime] is_pictures: bool,
     #[comptime] block: Block,
     #[define(E, O)] _types: [ElemType; 2],
 ) {
-    let side = comptime!(block.side());
-    let (down, across) = (output.rows.div_ceil(side), output.columns.div_ceil(side));
+    let (height, width) = (comptime!(block.size()[0]), comptime!(block.size()[1]));
+    let (down, across) = (output.rows.div_ceil(height), output.columns.div_ceil(width));
     let layer = CUBE_POS / (down * across);
     if layer >= output.layers {
         terminate!();
     }
     let team = UNIT_POS as usize / comptime!(block.engine.team);
     let place = Place {
-        row: CUBE_POS / across % down * side,
-        column: CUBE_POS % across * side,
-        team_row: team / comptime!(block.teams[1]) * comptime!(side / block.teams[0]),
-        team_column: team % comptime!(block.teams[1]) * comptime!(side / block.teams[1]),
+        row: CUBE_POS / across % down * height,
+        column: CUBE_POS % across * width,
+        team_row: team / comptime!(block.teams[1]) * comptime!(height / block.teams[0]),
+        team_column: team % comptime!(block.teams[1]) * comptime!(width / block.teams[1]),
     };
 
     let mut sums = Sums::new(comptime!(block.tiles[0]), comptime!(block.tiles[1]), comptime!(block.engine));
     let (start, runs_deep) = (layer * output.layer, comptime!(forms[0].runs_deep));
     let end = (start + output.layer).min(left_extent.depth(runs_deep));
-    let step = comptime!(block.depth());
+    let step = comptime!(block.depth);
     add(&mut sums, left, left_extent, right, right_extent, &place, start, end, step, forms, block);
     if has_thin {
         let end = select(layer == 0, thin_left_extent.depth(runs_deep), 0usize);
         let (a, b, step) = (thin_left_extent, thin_right_extent, comptime!(block.engine.side));
         add(&mut sums, thin_left, a, thin_right, b, &place, 0usize, end, step, forms, block);
     }
-    write(&sums, bias, out, output, &place, layer, block);
+    write(&sums, bias, out, output, &place, layer, is_pictures, block);
 }
 
 /// Where a cube's block starts in the result, and a team's part in that block.
@@ -207,29 +205,24 @@ fn add<E: Float, L: Size, R: Size>(
     #[comptime] forms: [Form; 2],
     #[comptime] block: Block,
 ) {
-    let loads = comptime!(forms.map(|form| Load::new(form, [block.side(), step], block.units())));
+    let loads = comptime!([0, 1].map(|own| Load::new(forms[own], [block.size()[own], step], block.units())));
     let engine = comptime!(block.engine);
     let mut left_panel = Panel::<E, L>::new(comptime!(loads[0].lines), comptime!(loads[0].length), engine);
     let mut right_panel = Panel::<E, R>::new(comptime!(loads[1].lines), comptime!(loads[1].length), engine);
     let mut left_share = Share::<E, L>::new(comptime!(loads[0]));
     let mut right_share = Share::<E, R>::new(comptime!(loads[1]));
     // Each turn fetches a step's panels while it multiplies those of the step before.
-    let steps = (end - start).div_ceil(step);
-    for turn in 0..steps + 1 {
-        if turn < steps {
-            left_share.fetch(left, left_extent, place.row, start + turn * step);
-            right_share.fetch(right, right_extent, place.column, start + turn * step);
-        }
+    for turn in 0..(end - start).div_ceil(step) + 1 {
+        left_share.fetch(left, left_extent, place.row, start + turn * step);
+        right_share.fetch(right, right_extent, place.column, start + turn * step);
         if turn > 0 {
             let whole = comptime!(Step { depth: step, run_deep: forms.map(|form| form.runs_deep) });
             sums.add(&left_panel, place.team_row, &right_panel, place.team_column, whole);
         }
-        if turn < steps {
-            sync_cube();
-            left_share.hand_over(&mut left_panel);
-            right_share.hand_over(&mut right_panel);
-            sync_cube();
-        }
+        sync_cube();
+        left_share.hand_over(&mut left_panel);
+        right_share.hand_over(&mut right_panel);
+        sync_cube();
     }
 }
 
@@ -242,6 +235,7 @@ fn write<E: Float, O: Float>(
     output: &Output,
     place: &Place,
     layer: usize,
+    #[comptime] is_pictures: bool,
     #[comptime] block: Block,
 ) {
     let (side, team) = (comptime!(block.engine.side), comptime!(block.engine.team));
@@ -250,7 +244,7 @@ fn write<E: Float, O: Float>(
     let mut scratch =
         Shared::<[f32]>::new_aligned_slice(comptime!(block.units() / team * side * stride), 32usize);
     let (own, lane) = (UNIT_POS as usize / team * side * stride, UNIT_POS as usize % team);
-    let has_bias = (layer == 0) & (output.bias_down + output.bias_across > 0);
+    let has_bias = (layer == 0) & (output.has_bias == 1);
     #[unroll]
     for i in 0..comptime!(block.tiles[0]) {
         sync_cube();
@@ -267,11 +261,15 @@ fn write<E: Float, O: Float>(
             for turn in 0..comptime!(side * lanes / team) {
                 let y = lane / lanes + turn * comptime!(team / lanes);
                 let row = place.row + place.team_row + i * side + y;
-                if (row < output.rows) & (column < output.columns) {
-                    let mut sum = scratch[own + y * stride + x] * output.scale;
-                    if has_bias {
-                        sum += f32::cast_from(bias[row * output.bias_down + column * output.bias_across]);
-                    }
+                let is_inside = (row < output.rows) & (column < output.columns);
+                let own_bias = bias[select(
+                    has_bias,
+                    if is_pictures { row.min(output.rows - 1) } else { column.min(output.columns - 1) },
+                    0usize,
+                )];
+                let sum = scratch[own + y * stride + x] * output.scale
+                    + select(has_bias, f32::cast_from(own_bias), 0.0f32);
+                if is_inside {
                     out[top + row * output.run] = O::cast_from(sum);
                 }
             }
