@@ -31,12 +31,12 @@ impl Tolerances {
         10.0 * self.noise_share
     }
 
-    pub(crate) fn of(device: &Device, dtype: DType) -> Self {
+    pub(crate) fn of(device: &Device, dtype: DType, meets_tf32: bool) -> Self {
         match dtype {
             _ if devices::is_cpu(device) => Self::CPU,
             // A fused kernel rounds at other places than its parts do.
             DType::F16 | DType::BF16 => Self { forward: 2e-2, ..Self::GPU },
-            DType::F32 if devices::uses_tf32(device) => Self::TF32,
+            DType::F32 if meets_tf32 => Self::TF32,
             _ => Self::GPU,
         }
     }

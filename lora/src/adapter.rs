@@ -5,7 +5,7 @@
 use burn::module::{Module, Param, Reparameterization};
 use burn::tensor::Tensor;
 use gradzoo_ops::params::{self, BESIDE_WEIGHT, ParamInfo};
-use gradzoo_ops::{AnyTensor, cast, widened};
+use gradzoo_ops::{AnyTensor, cast, nn, widened};
 
 use crate::dora;
 use crate::factors::Factors;
@@ -75,7 +75,7 @@ impl<const D: usize> Adapter<D> {
             matrix = matrix.transpose();
             shape.reverse();
         }
-        let sum = AnyTensor::from(matrix + up.matmul(down)).reshape(&shape);
+        let sum = AnyTensor::from(matrix + nn::matmul(up, down)).reshape(&shape);
         // Rounded like the magnitude, so that in half precision too the gains start at 1.
         let lengths = dora::lengths(&sum, &magnitude.dims()).cast(magnitude.dtype());
         let lengths = lengths.constant_on(&magnitude.device()).into_ranked();
@@ -88,7 +88,7 @@ impl<const D: usize> Reparameterization for Adapter<D> {
     const NAME: &'static str = BESIDE_WEIGHT;
 
     fn apply<const N: usize>(&self, base: Tensor<N>) -> Tensor<N> {
-        let delta = self.scaled_up().flatten::<2>(1, D - 1).matmul(self.down().flatten(1, D - 1));
+        let delta = nn::matmul(self.scaled_up().flatten::<2>(1, D - 1), self.down().flatten(1, D - 1));
         let delta = if self.transposed { delta.transpose() } else { delta };
         // In mixed precision the base is in half precision and the factors are not.
         let (shape, dtype) = (base.shape(), base.dtype());

@@ -1,7 +1,7 @@
 //! DoRA: each row of the adapted weight is scaled to a length that is a parameter of its own, its magnitude.
 
 use burn::tensor::Tensor;
-use gradzoo_ops::{AnyTensor, widened};
+use gradzoo_ops::{AnyTensor, nn, widened};
 
 use crate::factors::{Factors, Layer};
 
@@ -56,7 +56,7 @@ impl Factors {
     /// The weight with their product, `[out, in, kernel…]`.
     fn added_to(&self, layer: &Layer, weight: &AnyTensor) -> AnyTensor {
         let weight = layer.matrix(weight).unwrap_or_else(|| weight.without_autodiff());
-        let product = (as_matrix(&self.up) * self.scale).matmul(as_matrix(&self.down));
+        let product = nn::matmul(as_matrix(&self.up) * self.scale, as_matrix(&self.down));
         AnyTensor::from(as_matrix(&weight) + product).reshape(&layer.shape)
     }
 }

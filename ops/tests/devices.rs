@@ -75,6 +75,29 @@ fn measurements_are_those_of_the_cpu(#[values(DType::F32, DType::F16)] dtype: DT
     }
 }
 
+/// Zeros, but for two elements. It is too long to be read from a GPU.
+fn sparse(first: f32, second: f32) -> AnyTensor {
+    let mut values = vec![0.0; 40_001];
+    (values[7], values[40_000]) = (first, second);
+    AnyTensor::from_data(TensorData::new(values, [40_001]), &device())
+}
+
+#[rstest]
+fn sizes_whose_squares_leave_f32_are_measured(#[values(1e-36, 1e-25, 1e-12, 1.0, 1e25, 1e37)] unit: f32) {
+    let (tensor, other) = (sparse(3.0 * unit, -4.0 * unit), sparse(3.0 * unit, 0.0));
+    assert!((stats::norm(&tensor) / f64::from(unit) - 5.0).abs() < 1e-5);
+    assert!((stats::relative_error(&other, &tensor) - 0.8).abs() < 1e-5);
+}
+
+#[test]
+fn zeros_and_broken_values_show_in_the_norm() {
+    assert_eq!(stats::norm(&sparse(0.0, -0.0)), 0.0);
+    for broken in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        assert!(!stats::norm(&sparse(1.0, broken)).is_finite());
+        assert!(!stats::norm(&sparse(broken, 0.0)).is_finite());
+    }
+}
+
 #[test]
 fn gelu_has_the_gradient_of_the_exact_form() {
     let x = Tensor::<1>::from_floats([-2.0, 0.0, 1.0, 2.0], &device().autodiff()).require_grad();
@@ -164,8 +187,13 @@ fn a_device_that_computes_in_f64_has_exact_functions() {
     let device = device();
     let x = || Tensor::<1>::from_data(TensorData::from([0.3f64]), (&device, DType::F64));
     let is_exact = device.supports_dtype(DType::F64)
-        && [(x().exp(), 0.3f64.exp()), (x().log(), 0.3f64.ln()), (x().sin(), 0.3f64.sin())]
-            .into_iter()
-            .all(|(found, expected)| (found.into_scalar::<f64>() - expected).abs() < 1e-14);
+        && [
+            (x().exp(), 0.3f64.exp()),
+            (x().log(), 0.3f64.ln()),
+            (x().sin(), 0.3f64.sin()),
+            (nn::silu(x()), 0.3 / (1.0 + (-0.3f64).exp())),
+        ]
+        .into_iter()
+        .all(|(found, expected)| (found.into_scalar::<f64>() - expected).abs() < 1e-14);
     assert_eq!(devices::computes_in_f64(&device), is_exact);
 }

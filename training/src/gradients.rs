@@ -52,7 +52,6 @@ impl Gradients {
         if let Some(norm) = stats::joint_norm(self.0.values()).filter(|norm| norm.is_finite()) {
             return Ok(norm);
         }
-        // A square can overflow f32 although its gradient is finite, which this measure allows for.
         let norms: Vec<_> = self.iter().map(|(name, gradient)| (name, stats::norm(gradient))).collect();
         let broken: Vec<_> =
             norms.iter().filter(|(_, norm)| !norm.is_finite()).map(|(name, _)| name.to_string()).collect();

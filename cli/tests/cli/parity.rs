@@ -141,5 +141,5 @@ fn one_case_of_several_fails_the_command() {
 #[test]
 fn the_kernels_are_tried_in_each_float_type() {
     let run = gradzoo(&["parity", "--kernels", "--device", "cpu"]);
-    assert_eq!((run.code, run.stdout.lines().last()), (0, Some("cases: 61 passed, 0 failed")));
+    assert_eq!((run.code, run.stdout.lines().last()), (0, Some("cases: 64 passed, 0 failed")));
 }

@@ -38,6 +38,7 @@ pub struct Checker {
     pub(super) checkpoint: Arc<dyn Checkpoint>,
     pub(super) wrapper: Option<Wrapper>,
     pub(super) uneven_shares: bool,
+    pub(super) avoids_tf32: bool,
     /// What memory the cell needs, if this process does not have it.
     pub(super) shortage: Option<String>,
     pub(super) finite_differences: Extent,
@@ -60,6 +61,7 @@ impl Default for Checker {
             checkpoint: Arc::new(Recompute),
             wrapper: None,
             uneven_shares: false,
+            avoids_tf32: false,
             shortage: None,
             finite_differences: Extent::EachModel,
             resume: Extent::EachModel,
@@ -80,6 +82,17 @@ impl Checker {
     /// Sets the devices, which the ranks take in turn. They must be of one kind.
     pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
         Self { devices: devices.into_iter().map(Device::without_autodiff).collect(), ..self }
+    }
+
+    /// Holds a GPU with TF32 to the tolerances of one without, which are 30 times tighter for a gradient.
+    ///
+    /// It is for a model whose products all come from [`gradzoo_ops::nn`], as the zoo's do. Burn's own would fail.
+    pub fn without_tf32(self) -> Self {
+        Self { avoids_tf32: true, ..self }
+    }
+
+    pub(super) fn meets_tf32(&self) -> bool {
+        !self.avoids_tf32 && devices::uses_tf32(self.device())
     }
 
     /// Sets how the ranks reach each other.

@@ -119,7 +119,7 @@ impl<S: Subject> Context<'_, S> {
     }
 
     pub(super) fn tolerances(&self) -> Tolerances {
-        Tolerances::of(self.checker.device(), self.dtype)
+        Tolerances::of(self.checker.device(), self.dtype, self.checker.meets_tf32())
     }
 
     /// Whether two results are as close as those of the very same operations are. On the CPU that is bit for bit.

@@ -2,8 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn::tensor::activation::sigmoid;
 use gradzoo_ops::nn::gelu;
+use gradzoo_ops::nn::sigmoid;
 
 use super::ClipTextConfig;
 use crate::layers::{Dense, Init, LayerNorm, SelfAttention};

@@ -2,8 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn::tensor::activation::silu;
 use gradzoo_ops::files::{FileError, JsonFile};
+use gradzoo_ops::nn::silu;
 use serde::Deserialize;
 use serde_json::json;
 

@@ -2,8 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn::tensor::activation::silu;
 use gradzoo_checkpointing::Block;
+use gradzoo_ops::nn::silu;
 
 use super::UnetConfig;
 use super::conditioning::Conditioning;

@@ -1,8 +1,8 @@
 //! The embedding of the timestep.
 
 use burn::module::Module;
-use burn::tensor::activation::silu;
 use burn::tensor::{Device, Tensor, TensorData};
+use gradzoo_ops::nn::silu;
 
 use crate::layers::{Dense, Init};
 

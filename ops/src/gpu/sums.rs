@@ -11,6 +11,9 @@ const FEW_UNITS: usize = 32;
 const MOST_UNITS: usize = 256;
 /// The elements whose squares one cube adds up.
 const STRETCH: usize = 1 << 15;
+/// They bring the smallest and the largest elements to where their squares fit in f32.
+const UP: f32 = 1e27;
+const DOWN: f32 = 1e-24;
 
 /// The units of a cube that goes through this many `loads`. Each number of them is a kernel to compile.
 pub(super) fn units(loads: usize) -> CubeDim {
@@ -106,31 +109,62 @@ fn stack<O: Float, N: Size>(
 /// The sum of the squares of all elements of some `tensors` on one device, with one read.
 pub(crate) fn of_squares(tensors: &[Buffer]) -> f64 {
     let stretches = |tensor: &Buffer| tensor.count().div_ceil(STRETCH);
-    let (parts, mut start) =
-        (tensors[0].empty([tensors.iter().map(stretches).sum::<usize>()], DType::F32), 0);
+    let parts = tensors[0].empty([3 * tensors.iter().map(stretches).sum::<usize>()], DType::F32);
+    let mut start = 0;
     for own in tensors {
         let (cubes, units) = (grid(stretches(own)), CubeDim::new_1d(MOST_UNITS as u32));
-        add_squares::launch(own.client(), cubes, units, own.arg(), parts.arg(), start, own.element());
+        add_squares::launch(
+            own.client(),
+            cubes,
+            units,
+            own.arg(),
+            parts.arg(),
+            start,
+            UP,
+            DOWN,
+            own.element(),
+        );
         start += stretches(own);
     }
-    Tensor::<1>::into_data(parts.into_tensor()).iter::<f64>().sum()
+    let parts = Vec::from_iter(Tensor::<1>::into_data(parts.into_tensor()).iter::<f64>());
+    let sound = |&[raised, plain, lowered]: &[f64; 3]| match plain {
+        ..1e-24 => raised / f64::from(UP).powi(2),
+        _ if plain.is_finite() => plain,
+        _ => lowered / f64::from(DOWN).powi(2),
+    };
+    parts.as_chunks().0.iter().map(sound).sum()
 }
 
+/// Three sums for each stretch: of the elements times `up`, as they are, and times `down`. One of them is within f32.
 #[cube(launch)]
-fn add_squares<E: Float>(values: &[E], parts: &mut [f32], first_part: usize, #[define(E)] _type: ElemType) {
+fn add_squares<E: Float>(
+    values: &[E],
+    parts: &mut [f32],
+    first_part: usize,
+    up: f32,
+    down: f32,
+    #[define(E)] _type: ElemType,
+) {
     let start = CUBE_POS * STRETCH;
     if start >= values.len() {
         terminate!();
     }
-    let mut sum = 0.0f32;
+    let mut raised = 0.0f32;
+    let mut plain = 0.0f32;
+    let mut lowered = 0.0f32;
     for index in
         range_stepped(start + UNIT_POS as usize, values.len().min(start + STRETCH), CUBE_DIM as usize)
     {
         let value = f32::cast_from(values[index]);
-        sum += value * value;
+        raised += (value * up) * (value * up);
+        plain += value * value;
+        lowered += (value * down) * (value * down);
     }
-    let sum = total(sum);
+    let (raised, plain, lowered) = (total(raised), total(plain), total(lowered));
     if UNIT_POS == 0 {
-        parts[first_part + CUBE_POS] = sum;
+        let own = 3 * (first_part + CUBE_POS);
+        parts[own] = raised;
+        parts[own + 1] = plain;
+        parts[own + 2] = lowered;
     }
 }

@@ -1,6 +1,6 @@
 //! Attention whose memory grows with the number of tokens, and not with its square.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::bands::attention_in_bands;
 use super::plain;
@@ -57,11 +57,10 @@ pub fn attention(
 /// [`attention`] without a kernel of ours. Few scores are kept for the backward pass, and many computed again.
 fn of_burns_operations([queries, keys, values]: [Tensor<3>; 3], heads: usize, is_causal: bool) -> Tensor<3> {
     let ([batch, length, _], count, device) = (queries.dims(), keys.dims()[1], queries.device());
-    if is_causal
-        || !is_long([batch, heads, length, count])
-        || keys.dims()[0] != batch
-        || !supports_custom_vjp(&device)
-    {
+    // Bands never round to TF32.
+    let needs_bands = is_long([batch, heads, length, count])
+        || (queries.dtype() == DType::F32 && devices::uses_tf32(&device));
+    if is_causal || !needs_bands || keys.dims()[0] != batch || !supports_custom_vjp(&device) {
         return plain::attention(queries, keys, values, heads, is_causal);
     }
     // About five tensors of that size are alive at once, so they take a twelfth of the memory.

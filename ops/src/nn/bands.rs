@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use burn::tensor::{Tensor, activation};
 
+use super::matmul;
 use crate::{AnyTensor, cast, custom_vjp, widened};
 
 /// [`attention`](super::attention) without a mask. It takes `band` queries at a time, of one sample or of whole ones.
@@ -55,7 +56,7 @@ impl Bands {
     fn forward(&self) -> Tensor<4> {
         let of_samples = |samples: Range<usize>| {
             let [queries, keys, values] = self.inputs.each_ref().map(|all| part(all, 0, samples.clone()));
-            let of_band = |band| weights(part(&queries, 2, band), keys.clone()).matmul(values.clone());
+            let of_band = |band| matmul(weights(part(&queries, 2, band), keys.clone()), values.clone());
             Tensor::cat(self.queries().map(of_band).collect(), 2)
         };
         cast(Tensor::cat(self.samples().map(of_samples).collect(), 0), self.inputs[2].dtype())
@@ -86,13 +87,13 @@ impl Bands {
         for band in self.queries() {
             let (queries, gradient) = (part(&queries, 2, band.clone()), part(gradient, 2, band));
             let weights = weights(queries.clone(), keys.clone());
-            let of_weights = gradient.clone().matmul(values.clone().transpose());
+            let of_weights = matmul(gradient.clone(), values.clone().transpose());
             let mean = (of_weights.clone() * weights.clone()).sum_dim(3);
             let of_scores = (of_weights - mean) * weights.clone() * scale(&keys);
-            of_queries.push(of_scores.clone().matmul(keys.clone()));
+            of_queries.push(matmul(of_scores.clone(), keys.clone()));
             if wants_all {
-                of_keys = of_keys + of_scores.transpose().matmul(queries);
-                of_values = of_values + weights.transpose().matmul(gradient);
+                of_keys = of_keys + matmul(of_scores.transpose(), queries);
+                of_values = of_values + matmul(weights.transpose(), gradient);
             }
         }
         [Tensor::cat(of_queries, 2), of_keys, of_values]
@@ -121,8 +122,7 @@ fn scale(keys: &Tensor<4>) -> f64 {
     (keys.dims()[3] as f64).sqrt().recip()
 }
 
-/// The scale comes after the product, so that TF32 takes factors in half precision as they are.
 fn weights(queries: Tensor<4>, keys: Tensor<4>) -> Tensor<4> {
     let scale = scale(&keys);
-    activation::softmax(queries.matmul(keys.transpose()) * scale, 3)
+    activation::softmax(matmul(queries, keys.transpose()) * scale, 3)
 }

@@ -6,13 +6,13 @@ use burn::optim::{AdamWConfig, Optimizer};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Device, Tensor, module};
 
-use super::trial::{Trial, tolerance};
+use super::trial::Trial;
 use super::{FusedAdamW, plain};
-use crate::{AnyTensor, Precision, devices, nn};
+use crate::{AnyTensor, Precision, nn, stats};
 
 const SAMPLES: usize = 2;
 
-/// A layer on two samples.
+/// A layer on two samples, or a part of a step.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the fields are the sizes of their names")]
 pub enum Case {
@@ -53,6 +53,11 @@ pub enum Case {
         rows: usize,
         width: usize,
     },
+    /// The L2 norm of a tensor times a `unit`, over that unit. It has no gradient.
+    Norm {
+        length: usize,
+        unit: f64,
+    },
     /// How far three steps move a weight, times 10. It has no gradients.
     AdamW {
         length: usize,
@@ -76,7 +81,7 @@ const fn conv(channels: [usize; 2], size: [usize; 2], kernel: usize, stride: usi
 
 impl Case {
     /// Whole tiles and odd ones, a GPU's large blocks and its layers of depth, and the widths of the zoo's heads.
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 24] = [
         Self::Linear { rows: 77, inputs: 96, outputs: 40, rank: 4, has_bias: true },
         Self::Linear { rows: 5, inputs: 2063, outputs: 67, rank: 19, has_bias: true },
         Self::Linear { rows: 1100, inputs: 136, outputs: 1096, rank: 0, has_bias: false },
@@ -97,6 +102,9 @@ impl Case {
         Self::LayerNorm { rows: 7, width: 301 },
         Self::Geglu { rows: 30, width: 64 },
         Self::Geglu { rows: 11, width: 13 },
+        Self::Norm { length: 70_001, unit: 1e-30 },
+        Self::Norm { length: 70_001, unit: 1.0 },
+        Self::Norm { length: 70_001, unit: 1e30 },
         Self::AdamW { length: 1001 },
     ];
 
@@ -104,22 +112,19 @@ impl Case {
     pub fn compare(self, trained: u8, precision: Precision, device: &Device) -> Result<f64, String> {
         let shapes = self.shapes();
         let shapes = Vec::from_iter(shapes.iter().map(Vec::as_slice));
-        let trained = if matches!(self, Self::AdamW { .. }) { 0 } else { trained };
-        // Bands are made of Burn's products. TF32 has the bits of f16.
-        let is_rounded = matches!(self, Self::Attention { way: Way::InBands(_), .. })
-            && precision == Precision::F32
-            && devices::uses_tf32(device);
-        Trial { shapes: &shapes, trained }.compare_within(
-            tolerance(if is_rounded { Precision::F16 } else { precision }),
-            [&|all| self.run(all, true), &|all| self.run(all, false)],
-            precision,
-            device,
-        )
+        let trained = if self.is_a_layer() { trained } else { 0 };
+        let (kernel, twin) =
+            (|all: &[AnyTensor]| self.run(all, true), |all: &[AnyTensor]| self.run(all, false));
+        Trial { shapes: &shapes, trained }.compare(&kernel, &twin, precision, device)
     }
 
-    /// Whether it is run in this type. An optimizer's weights are f32.
+    /// Whether it is run in this type. An optimizer works in f32.
     pub fn suits(self, precision: Precision) -> bool {
-        precision == Precision::F32 || !matches!(self, Self::AdamW { .. })
+        precision == Precision::F32 || self.is_a_layer()
+    }
+
+    fn is_a_layer(self) -> bool {
+        !matches!(self, Self::Norm { .. } | Self::AdamW { .. })
     }
 
     fn shapes(self) -> Vec<Vec<usize>> {
@@ -145,6 +150,7 @@ impl Case {
             }
             Self::LayerNorm { rows, width } => vec![vec![SAMPLES, rows, width], vec![width], vec![width]],
             Self::Geglu { rows, width } => vec![vec![SAMPLES, rows, 2 * width]],
+            Self::Norm { length, .. } => vec![vec![length]],
             Self::AdamW { length } => vec![vec![length]; 4],
         }
     }
@@ -181,6 +187,10 @@ impl Case {
                 norm(at(all, 0), [at(all, 1), at(all, 2)], 1e-2).into()
             }
             Self::Geglu { .. } => (if by_kernels { nn::geglu::<3> } else { plain::geglu })(at(all, 0)).into(),
+            Self::Norm { unit, .. } => {
+                let norm = stats::norm(&(all[0].clone() * unit)) / unit;
+                Tensor::<1>::full([1], norm, (&all[0].device(), all[0].dtype())).into()
+            }
             Self::AdamW { .. } if by_kernels => moved(&FusedAdamW::new([0.8, 0.95], 1e-3, 0.1), all),
             Self::AdamW { .. } => {
                 let config = AdamWConfig::new().with_beta_1(0.8).with_beta_2(0.95).with_epsilon(1e-3);
@@ -223,6 +233,7 @@ impl fmt::Display for Case {
             }
             Self::LayerNorm { rows, width } => write!(f, "layer norm, {rows}×{width}"),
             Self::Geglu { rows, width } => write!(f, "GEGLU, {rows}×{width}"),
+            Self::Norm { length, unit } => write!(f, "L2 norm, {length} elements of about {unit:e}"),
             Self::AdamW { length } => write!(f, "AdamW, {length} weights"),
         }
     }

@@ -1,6 +1,6 @@
 //! The linear layer, with its adapter.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::plain::{self, LowRank};
 use crate::cpu::affine::Affine;
@@ -9,6 +9,7 @@ use crate::cpu::pairs::Arithmetic;
 use crate::cpu::product::{Factors, Left, column_sums, transpose};
 use crate::cpu::stored::{Kept, Stored};
 use crate::cpu::stored_matrix::StoredMatrix;
+use crate::devices;
 use crate::host::{Host, Inputs, arithmetic_of};
 use crate::step::any;
 
@@ -49,6 +50,23 @@ pub fn linear<const D: usize>(
         let x = x.map(|x| x.values());
         layer.backward(gradient, x.as_ref().map(|x| x.stored()), &thin, wanted)
     })
+}
+
+/// Burn's `matmul` of two stacks of one size, except that a GPU never rounds its factors to TF32.
+pub fn matmul<const D: usize>(left: Tensor<D>, right: Tensor<D>) -> Tensor<D> {
+    let (mut shape, [depth, columns]) = (left.dims(), [D - 2, D - 1].map(|axis| right.dims()[axis]));
+    let (stack, device): (usize, _) = (shape[..D - 2].iter().product(), left.device());
+    // The kernel takes one matrix at a time. Without it, `linear` is Burn's product again.
+    if left.dtype() != DType::F32 || stack == 0 || !devices::uses_tf32(&device) {
+        return left.matmul(right);
+    }
+    let lefts = left.reshape([stack, shape[D - 2], depth]).chunk(stack, 0);
+    let rights = right.reshape([stack, depth, columns]).chunk(stack, 0);
+    let product = |(left, right): (Tensor<3>, Tensor<3>)| {
+        linear(left, right.squeeze_dim::<2>(0).transpose(), None, None)
+    };
+    shape[D - 1] = columns;
+    Tensor::cat(lefts.into_iter().zip(rights).map(product).collect(), 0).reshape(shape)
 }
 
 struct Layer {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use burn::tensor::{Bool, Tensor, activation, module};
+use burn::tensor::{Bool, DType, Tensor, activation, module};
 
 use crate::{cast, devices, widened};
 
@@ -69,7 +69,7 @@ pub fn group_norm(
     let per_channel = |values: Tensor<1>| widened(values).reshape([1, channels, 1, 1]);
     let normed = (centred / deviation).reshape([batch, channels, height, width]) * per_channel(weight)
         + per_channel(bias);
-    cast(if silu { activation::silu(normed) } else { normed }, dtype)
+    cast(if silu { self::silu(normed) } else { normed }, dtype)
 }
 
 /// See [`layer_norm`](super::layer_norm).
@@ -91,4 +91,18 @@ pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     }
     let (dtype, x) = (x.dtype(), widened(x));
     cast(x.clone() * ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5, dtype)
+}
+
+/// Burn's, which on a GPU takes f64 through f32. Finite differences would see that rounding, so this does not.
+pub fn sigmoid<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    if would_be_narrowed(&x) { ((x * 0.5).tanh() + 1.0) * 0.5 } else { activation::sigmoid(x) }
+}
+
+/// `x` times its [`sigmoid`].
+pub fn silu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    if would_be_narrowed(&x) { x.clone() * sigmoid(x) } else { activation::silu(x) }
+}
+
+fn would_be_narrowed<const D: usize>(x: &Tensor<D>) -> bool {
+    x.dtype() == DType::F64 && !devices::is_cpu(&x.device())
 }

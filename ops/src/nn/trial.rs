@@ -52,16 +52,6 @@ impl Trial<'_> {
         precision: Precision,
         device: &Device,
     ) -> Result<f64, String> {
-        self.compare_within(tolerance(precision), [kernel, twin], precision, device)
-    }
-
-    pub(super) fn compare_within(
-        self,
-        tolerance: f64,
-        [kernel, twin]: [Operation<'_>; 2],
-        precision: Precision,
-        device: &Device,
-    ) -> Result<f64, String> {
         let (dtype, cpu, mut worst) = (precision.dtype(), Device::flex(), 0.0f64);
         let (found, expected) =
             (self.results(kernel, [dtype; 2], device), self.results(twin, [dtype, DType::F64], &cpu));
@@ -80,7 +70,8 @@ impl Trial<'_> {
             };
             let difference = found.constant_on(&cpu).cast(DType::F64) + expected.without_autodiff() * -1.0;
             // The inputs are of size 1, so a result that is much smaller has cancelled.
-            let error = stats::norm(&difference) / stats::norm(&expected).max(5.0);
+            let (error, tolerance) =
+                (stats::norm(&difference) / stats::norm(&expected).max(5.0), tolerance(precision));
             if error.is_nan() || error > tolerance {
                 return Err(format!("{name} is off by {error:.1e}, where {tolerance:.1e} is allowed"));
             }
@@ -91,7 +82,7 @@ impl Trial<'_> {
 }
 
 /// f16 has three bits more than bf16.
-pub(super) fn tolerance(precision: Precision) -> f64 {
+fn tolerance(precision: Precision) -> f64 {
     match precision {
         Precision::Bf16 => 2e-2,
         Precision::F16 => 2.5e-3,

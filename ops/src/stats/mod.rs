@@ -4,14 +4,13 @@
 
 #[cfg(feature = "gpu")]
 mod digest;
-mod reduce;
 
 use burn::tensor::{DType, TensorData};
 
 use crate::cpu::elements::squares;
 use crate::host::Host;
 use crate::step::Place;
-use crate::{AnyTensor, devices};
+use crate::{AnyTensor, devices, widened};
 
 /// The most elements that are copied from a GPU.
 const FEW: usize = 1 << 14;
@@ -26,18 +25,22 @@ fn stays_on_device(tensor: &AnyTensor) -> bool {
 pub fn norm(tensor: &AnyTensor) -> f64 {
     match Host::of(tensor).map(Host::into_floats) {
         Some(values) => squares(&values, &values, false).sqrt(),
-        None if stays_on_device(tensor) => reduce::norm(tensor),
+        None if stays_on_device(tensor)
+            && let Some(norm) = joint_norm([tensor]) =>
+        {
+            norm
+        }
         None => root_of_squares(tensor.to_data().iter()),
     }
 }
 
-/// The L2 norm of some `tensors` on one GPU together, with one read. The squares are in f32, where they may overflow.
+/// The L2 norm of some `tensors` on one GPU together, with one read.
 ///
 /// There is none on the CPU, in f64, or on a GPU that the features of this crate do not cover.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
-pub fn joint_norm<'a>(tensors: impl Iterator<Item = &'a AnyTensor>) -> Option<f64> {
+pub fn joint_norm<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Option<f64> {
     #[cfg(feature = "gpu")]
-    if let Some(all) = tensors.map(crate::gpu::Buffer::of).collect::<Option<Vec<_>>>() {
+    if let Some(all) = tensors.into_iter().map(crate::gpu::Buffer::of).collect::<Option<Vec<_>>>() {
         return (!all.is_empty()).then(|| crate::gpu::sums::of_squares(&all).sqrt());
     }
     None
@@ -53,7 +56,10 @@ pub fn relative_error(found: &AnyTensor, expected: &AnyTensor) -> f64 {
     }
     let distance = match Host::of(found).zip(Host::of(expected)) {
         Some((found, expected)) => squares(&found.floats(), &expected.floats(), true).sqrt(),
-        None if stays_on_device(found) && expected.dtype() != DType::F64 => reduce::distance(found, expected),
+        None if stays_on_device(found) && expected.dtype() != DType::F64 => {
+            let flat = |tensor: AnyTensor| widened(tensor.without_autodiff().flatten());
+            norm(&(flat(found.clone()) - flat(expected.constant_on(&found.device()))).into())
+        }
         None => root_of_squares(
             found.to_data().iter::<f64>().zip(expected.to_data().iter::<f64>()).map(|(a, b)| a - b),
         ),

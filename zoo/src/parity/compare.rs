@@ -5,33 +5,17 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use gradzoo_ops::files::{FileError, TensorFile};
-use gradzoo_ops::{AnyTensor, devices, stats};
+use gradzoo_ops::{AnyTensor, stats};
 use gradzoo_training::Gradients;
 
-/// All errors are relative L2.
-#[derive(Clone, Copy)]
-pub(super) struct Tolerances {
-    value: f64,
-    pub(super) gradient: f64,
-    /// For a gradient that is zero by algebra, as a share of the global norm.
-    noise: f64,
-    /// For how far AdamW has moved a tensor in several steps, with each element weighed by its conditioning.
-    pub(super) displacement: f64,
-}
-
-impl Tolerances {
-    pub(super) fn of(device: &Device) -> Self {
-        if devices::uses_tf32(device) { TF32 } else { F32 }
-    }
-}
-
-/// Torch's own f32 is off its f64 by 2e-6 in outputs, 2.3e-5 in gradients and 5.5e-5 in displacements. The smallest
-/// known mistake changes a gradient by 2.4e-4.
-pub(super) const F32: Tolerances =
-    Tolerances { value: 1e-5, gradient: 1e-4, noise: 1e-6, displacement: 5e-4 };
-/// `docs/devices.md` has the measurements.
-pub(super) const TF32: Tolerances =
-    Tolerances { value: 1e-2, gradient: 5e-2, noise: 1e-5, displacement: 5e-2 };
+// All tolerances are relative L2, and hold on every device. Torch's own f32 is off its f64 by 2e-6 in outputs, 2.3e-5 in
+// gradients and 5.5e-5 in displacements. The smallest known mistake changes a gradient by 2.4e-4.
+const VALUE: f64 = 1e-5;
+pub(super) const GRADIENT: f64 = 1e-4;
+/// For a gradient that is zero by algebra, as a share of the global norm.
+const NOISE: f64 = 1e-6;
+/// For how far AdamW has moved a tensor in several steps, with each element weighed by its conditioning.
+pub(super) const DISPLACEMENT: f64 = 5e-4;
 
 pub(super) type Named = (String, AnyTensor);
 
@@ -134,11 +118,11 @@ fn displacement(weight: AnyTensor, start: &AnyTensor, shares: Option<&AnyTensor>
 }
 
 /// A file of expectations, and how close a device must come to them.
-pub(super) struct Expected(TensorFile, Tolerances);
+pub(super) struct Expected(TensorFile);
 
 impl Expected {
-    pub(super) fn open(path: &Path, tolerances: Tolerances) -> Result<Self, FileError> {
-        Ok(Self(TensorFile::open(path)?, tolerances))
+    pub(super) fn open(path: &Path) -> Result<Self, FileError> {
+        Ok(Self(TensorFile::open(path)?))
     }
 
     pub(super) fn get(&self, name: &str) -> Result<Option<AnyTensor>, FileError> {
@@ -160,7 +144,7 @@ impl Expected {
                 name,
                 &laid_out_as(value, &expected),
                 &expected,
-                self.1.value,
+                VALUE,
             ));
         }
         comparisons.extend(
@@ -218,11 +202,11 @@ impl Expected {
                     measured(
                         Group::ZeroGradients,
                         stats::norm(found) / global_norm.max(f64::MIN_POSITIVE),
-                        self.1.noise,
+                        NOISE,
                     )
                 }
                 (Some(found), Some(expected), false) => {
-                    Comparison::of(Group::Gradients, &key, found, &expected, self.1.gradient)
+                    Comparison::of(Group::Gradients, &key, found, &expected, GRADIENT)
                 }
             })
         };
@@ -240,13 +224,10 @@ impl Expected {
     ) -> Result<Vec<Comparison>, FileError> {
         let mut open: BTreeSet<_> = self.0.names().filter(|&name| name != "losses").collect();
         let expected_losses = self.0.floats("losses", &Device::flex())?;
-        let mut comparisons =
-            vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, self.1.value)];
+        let mut comparisons = vec![Comparison::of(Group::Steps, "losses", &losses, &expected_losses, VALUE)];
         let start: BTreeMap<_, _> =
             start.iter().map(|(name, value)| (name, value.constant_on(&Device::flex()))).collect();
         for (step, Stepped { weights, shares }) in (1..).zip(after) {
-            // The first step has the case's gradients, so TF32 has no part in it.
-            let tolerance = if step == 1 { F32.displacement } else { self.1.displacement };
             for (name, weight) in weights.iter().filter(|(_, weight)| weight.is_trainable()) {
                 let key = format!("step{step}.{name}");
                 open.remove(key.as_str());
@@ -257,7 +238,7 @@ impl Expected {
                         &key,
                         &moved(without_rounding(weight, &expected, step)),
                         &moved(expected),
-                        tolerance,
+                        DISPLACEMENT,
                     ),
                     None if step == after.len() => {
                         Comparison::failed(Group::Steps, &key, "the case lacks this tensor")

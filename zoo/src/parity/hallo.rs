@@ -48,9 +48,7 @@ pub(super) fn compare(
     // A case has each of these parts in both `case.json` and a file, or in neither.
     let part = |name: &str| {
         let path = case.root.join(format!("expected.{name}.safetensors"));
-        (path.exists() || case.json.keys().contains_key(name))
-            .then(|| Expected::open(&path, inputs.tolerances))
-            .transpose()
+        (path.exists() || case.json.keys().contains_key(name)).then(|| Expected::open(&path)).transpose()
     };
     if let Some(expected) = part("uncond_audio")? {
         let Dropped { no_grad } = case.json.require("uncond_audio", "`no_grad`, a list of tensor names")?;

@@ -5,15 +5,12 @@ use gradzoo_models::Tokens;
 use gradzoo_ops::AnyTensor;
 use gradzoo_ops::files::{FileError, TensorFile};
 
-use super::compare::Tolerances;
 use crate::ZooError;
 use crate::case::Case;
 
 pub(super) struct Inputs {
     file: TensorFile,
     pub(super) device: Device,
-    /// Those of the device.
-    pub(super) tolerances: Tolerances,
 }
 
 impl Inputs {
@@ -21,7 +18,6 @@ impl Inputs {
         Ok(Self {
             file: TensorFile::open(&case.root.join("inputs.safetensors"))?,
             device: device.clone().without_autodiff().autodiff(),
-            tolerances: Tolerances::of(device),
         })
     }
 

@@ -29,14 +29,14 @@ pub(super) fn compare<M: Module>(
         let base = gradzoo_lora::remove(model.clone())?;
         values.push(("output.without_adapter".to_owned(), forward(&base)?.0.swap_remove(0).1));
     }
-    let expected = Expected::open(&case.root.join("expected.safetensors"), inputs.tolerances)?;
+    let expected = Expected::open(&case.root.join("expected.safetensors"))?;
     let no_grad = case.json.require::<BTreeSet<String>>("no_grad", "a list of tensor names")?;
     let objective = MeanSquaredError::new(inputs, forward);
     let mut comparisons = first_step(&model, &objective, values, &expected, &no_grad)?;
 
     let settings = "`lr`, `betas`, `eps`, `weight_decay` and `steps`, from 1 to 255";
     if let Some(settings) = case.json.get::<adamw::Settings>("adamw", settings)? {
-        let steps = Expected::open(&case.root.join("expected.adamw.safetensors"), inputs.tolerances)?;
+        let steps = Expected::open(&case.root.join("expected.adamw.safetensors"))?;
         comparisons.extend(adamw::compare(&model, &objective, &settings, &expected, &steps)?);
     }
     Ok(comparisons)

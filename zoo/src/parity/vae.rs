@@ -17,5 +17,5 @@ pub(super) fn compare(case: &Case, device: &Device) -> Result<Vec<Comparison>, Z
     let outputs = [mean, log_variance, vae.decode(inputs.floats("latent")?)?].map(AnyTensor::from);
     let names = ["output.mean", "output.logvar", "output.decoded"];
     let values = Vec::from_iter(traces().into_iter().chain(names.map(String::from).into_iter().zip(outputs)));
-    Ok(Expected::open(&case.root.join("expected.safetensors"), inputs.tolerances)?.values(&values, &names)?)
+    Ok(Expected::open(&case.root.join("expected.safetensors"))?.values(&values, &names)?)
 }

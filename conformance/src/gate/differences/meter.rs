@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::DType;
-use gradzoo_ops::{AnyTensor, devices, params, stats};
+use gradzoo_ops::{AnyTensor, params, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::{Fit, Slope};
 
@@ -59,7 +59,7 @@ impl<'a, S: Subject> Meter<'a, S> {
     /// longer one must bear out a wrong slope, which may be no more than such a part's rounding.
     pub(super) fn slope(&self, group: &[&Target], number: usize) -> Result<Slope, TrainError> {
         let direction = self.direction(group, number);
-        let narrow = if devices::uses_tf32(self.context.checker.device()) {
+        let narrow = if self.context.checker.meets_tf32() {
             self.context.tolerances().forward / 16.0
         } else {
             f64::from(f32::EPSILON)

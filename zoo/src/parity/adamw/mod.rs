@@ -17,7 +17,7 @@ use gradzoo_ops::{AnyTensor, Rng, params};
 use gradzoo_training::{AdamW, Gradients, LossError, Objective, StepConfig, Trainer};
 use serde::Deserialize;
 
-use super::compare::{Comparison, Expected, Stepped, Tolerances};
+use super::compare::{Comparison, DISPLACEMENT, Expected, GRADIENT, Stepped};
 use super::step::{MeanSquaredError, step};
 use crate::ZooError;
 
@@ -56,7 +56,7 @@ pub(super) fn compare<M: Module>(
 ) -> Result<Vec<Comparison>, ZooError> {
     let given = GivenGradients::read(model, objective, first_step)?;
     let mut trainer = Trainer::new(model, &objective.inputs.device, settings.step_config())?;
-    let mut conditioning = Conditioning::new(settings, objective.inputs.tolerances);
+    let mut conditioning = Conditioning::new(settings);
     let mut losses = Vec::new();
     let mut after = Vec::new();
     for number in 1..=settings.steps.get() {
@@ -117,7 +117,6 @@ impl<M: Module> Objective<M> for GivenGradients<'_, M> {
 /// tolerance. Otherwise it counts less by as much as it could.
 struct Conditioning<'a> {
     settings: &'a Settings,
-    tolerances: Tolerances,
     tensors: BTreeMap<String, Elements>,
 }
 
@@ -129,8 +128,8 @@ struct Elements {
 }
 
 impl<'a> Conditioning<'a> {
-    fn new(settings: &'a Settings, tolerances: Tolerances) -> Self {
-        Self { settings, tolerances, tensors: BTreeMap::new() }
+    fn new(settings: &'a Settings) -> Self {
+        Self { settings, tensors: BTreeMap::new() }
     }
 
     /// Takes in one step's gradients. If they are exact, no element counts less for them.
@@ -142,7 +141,7 @@ impl<'a> Conditioning<'a> {
         for (name, gradient) in gradients.iter() {
             let squares = Vec::from_iter(gradient.to_data().iter::<f64>().map(|value| value * value));
             let root_mean_square = (squares.iter().sum::<f64>() / squares.len() as f64).sqrt();
-            let gradient_error = if is_exact { 0.0 } else { self.tolerances.gradient * root_mean_square };
+            let gradient_error = if is_exact { 0.0 } else { GRADIENT * root_mean_square };
 
             let elements = self.tensors.entry(name.to_owned()).or_insert_with(|| Elements {
                 steps: 0,
@@ -155,8 +154,8 @@ impl<'a> Conditioning<'a> {
                 let moment = &mut elements.second_moments[index];
                 *moment = beta * *moment + (1.0 - beta) * square;
                 let update_error = gradient_error / ((*moment / bias_correction).sqrt() + epsilon);
-                if update_error > self.tolerances.displacement {
-                    let share = (self.tolerances.displacement / update_error) as f32;
+                if update_error > DISPLACEMENT {
+                    let share = (DISPLACEMENT / update_error) as f32;
                     elements.shares[index] = elements.shares[index].min(share);
                 }
             }

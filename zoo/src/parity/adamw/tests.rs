@@ -10,7 +10,6 @@ use rstest::rstest;
 
 use super::*;
 use crate::case::Case;
-use crate::parity::compare::{F32, TF32};
 use crate::parity::inputs::Inputs;
 use crate::parity::stable_diffusion::forward;
 
@@ -62,10 +61,9 @@ fn data(values: &[f64], shape: &[usize]) -> TensorData {
 
 impl Original {
     /// Makes the case, and compares an AdamW with `ours` with it.
-    fn compare(&self, ours: &Settings, tolerances: Tolerances) -> Outcome {
+    fn compare(&self, ours: &Settings) -> Outcome {
         let case = Case::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/sd15-lora")).unwrap();
-        let mut inputs = Inputs::open(&case, &Device::flex()).unwrap();
-        inputs.tolerances = tolerances;
+        let inputs = Inputs::open(&case, &Device::flex()).unwrap();
         let base = StableDiffusion::load(&case.folder, &inputs.device).unwrap();
         let techniques = case.adapters().unwrap().into_values().fold(Techniques::new(), Techniques::adapters);
         let model = params::map(techniques.apply(base, &Rng::new(0)).unwrap(), |name, value| {
@@ -77,7 +75,7 @@ impl Original {
         let folder = tempfile::tempdir().unwrap();
         self.write(&model, &objective, folder.path());
         let [first_step, steps] =
-            ["first", "steps"].map(|name| Expected::open(&folder.path().join(name), tolerances).unwrap());
+            ["first", "steps"].map(|name| Expected::open(&folder.path().join(name)).unwrap());
         Outcome {
             comparisons: compare(&model, &objective, ours, &first_step, &steps).unwrap(),
             naive_error: naive_error(&model, &objective, ours, &steps),
@@ -152,19 +150,16 @@ fn naive_error<M: Module>(
     comparisons.into_iter().map(|comparison| comparison.result.unwrap().0).fold(0.0, f64::max)
 }
 
-/// TF32's noise is the largest that `docs/devices.md` reports.
 #[rstest]
-#[case::f32(7e-6, F32)]
-#[case::half_the_gradient_tolerance(5e-5, F32)]
-#[case::tf32(2.2e-2, TF32)]
+#[case::f32(7e-6)]
+#[case::half_the_gradient_tolerance(5e-5)]
 fn a_sound_case_passes_although_it_is_ill_conditioned(
     #[case] noise: f64,
-    #[case] tolerances: Tolerances,
     #[values(false, true)] starts_at_zero: bool,
 ) {
     for seed in 0..3 {
-        let outcome = Original { noise, starts_at_zero, seed, ..SOUND }.compare(&SETTINGS, tolerances);
-        assert!(outcome.naive_error > tolerances.displacement, "seed {seed}: {}", outcome.naive_error);
+        let outcome = Original { noise, starts_at_zero, seed, ..SOUND }.compare(&SETTINGS);
+        assert!(outcome.naive_error > DISPLACEMENT, "seed {seed}: {}", outcome.naive_error);
         assert_eq!(outcome.departures(), [""; 0], "seed {seed}");
     }
 }
@@ -173,8 +168,8 @@ fn a_sound_case_passes_although_it_is_ill_conditioned(
 fn weight_decay_of_a_few_bits_is_told_from_rounding_and_from_none() {
     let gentle = || Settings { lr: 1e-4, weight_decay: 0.01, ..SETTINGS };
     let original = Original { settings: gentle(), starts_at_zero: true, ..SOUND };
-    assert_eq!(original.compare(&gentle(), F32).departures(), [""; 0]);
-    assert_ne!(original.compare(&Settings { weight_decay: 0.0, ..gentle() }, F32).departures(), [""; 0]);
+    assert_eq!(original.compare(&gentle()).departures(), [""; 0]);
+    assert_ne!(original.compare(&Settings { weight_decay: 0.0, ..gentle() }).departures(), [""; 0]);
 }
 
 fn has_a_wrong_weight(outcome: &Outcome, step: u8) -> bool {
@@ -187,22 +182,16 @@ fn has_a_wrong_weight(outcome: &Outcome, step: u8) -> bool {
 #[case::learning_rate(Settings { lr: 2.002e-3, ..SETTINGS }, [true, true])]
 #[case::first_bias_correction(SETTINGS, [false, true])]
 #[case::second_bias_correction(SETTINGS, [true, false])]
-fn another_rule_fails_the_first_step_on_any_device(
-    #[case] settings: Settings,
-    #[case] corrects_bias: [bool; 2],
-    #[values(F32, TF32)] tolerances: Tolerances,
-) {
-    let outcome = Original { settings, corrects_bias, ..SOUND }.compare(&SETTINGS, tolerances);
+fn another_rule_fails_the_first_step(#[case] settings: Settings, #[case] corrects_bias: [bool; 2]) {
+    let outcome = Original { settings, corrects_bias, ..SOUND }.compare(&SETTINGS);
     assert!(has_a_wrong_weight(&outcome, 1));
 }
 
 /// The betas cancel in the first step.
 #[rstest]
-#[case::first((0.89, 0.999), F32)]
-#[case::second((0.9, 0.99), F32)]
-#[case::first_with_tf32((0.8, 0.999), TF32)]
-fn another_beta_fails_the_last_step(#[case] betas: (f32, f32), #[case] tolerances: Tolerances) {
-    let outcome =
-        Original { settings: Settings { betas, ..SETTINGS }, ..SOUND }.compare(&SETTINGS, tolerances);
+#[case::first((0.89, 0.999))]
+#[case::second((0.9, 0.99))]
+fn another_beta_fails_the_last_step(#[case] betas: (f32, f32)) {
+    let outcome = Original { settings: Settings { betas, ..SETTINGS }, ..SOUND }.compare(&SETTINGS);
     assert!(has_a_wrong_weight(&outcome, STEPS));
 }
