@@ -3,12 +3,13 @@
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops};
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Autodiff, AutodiffBackend, Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor,
     DispatchTensorKind, TensorMetadata,
 };
-use burn::tensor::{DType, GradientCheckpointingStrategy, Tensor};
+use burn::tensor::{DType, GradientCheckpointingStrategy, Shape, Tensor};
 
 use crate::AnyTensor;
 use crate::vjp::record;
@@ -101,7 +102,8 @@ impl<P: Place, const N: usize> Inputs<P, N> {
         let idle = Autodiff::<P::Backend>::from_inner(output.clone());
         let output = if self.wanted.contains(&true) {
             let parents = tracked.map(|own| own.unwrap_or(&idle).node());
-            record::<P::Backend, _, N>(Step::<P, N>(Box::new(backward)), parents, (), output)
+            let form = (output.shape(), output.dtype());
+            record::<P::Backend, _, N>(Step::<P, N>(Box::new(backward)), parents, form, output)
         } else {
             idle
         };
@@ -119,10 +121,17 @@ impl<P, const N: usize> std::fmt::Debug for Step<P, N> {
 }
 
 impl<P: Place, const N: usize> Backward<P::Backend, N> for Step<P, N> {
-    type State = ();
+    /// The output's shape and type.
+    type State = (Shape, DType);
 
-    fn backward(self, ops: Ops<(), N>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let found = self.0(P::from_primitive(grads.consume::<P::Backend>(&ops.node)));
+    fn backward(self, ops: Ops<Self::State, N>, grads: &mut Gradients, _: &mut Checkpointer) {
+        // A hand-written backward pass may have given anything, and a GPU's kernel would read it as it lies.
+        let ((shape, dtype), mut gradient) = (ops.state, grads.consume::<P::Backend>(&ops.node));
+        assert_eq!(gradient.shape(), shape, "a gradient must have the shape of its tensor");
+        if gradient.dtype() != dtype {
+            gradient = P::Backend::float_cast(gradient, dtype.into());
+        }
+        let found = self.0(P::from_primitive(gradient));
         for (parent, gradient) in ops.parents.into_iter().zip(found) {
             if let Some(parent) = parent {
                 grads.register::<P::Backend>(parent.id, gradient.expect("it is wanted").into_primitive());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use gradzoo_ops::{
-    AnyTensor, Rng, devices,
+    AnyTensor, Rng, custom_vjp, devices,
     nn::{self, gelu},
     stats,
 };
@@ -96,6 +96,29 @@ fn zeros_and_broken_values_show_in_the_norm() {
         assert!(!stats::norm(&sparse(1.0, broken)).is_finite());
         assert!(!stats::norm(&sparse(broken, 0.0)).is_finite());
     }
+}
+
+/// The gradient of the input of a layer of ones, whose own gradient goes through `change`.
+fn gradient_behind(change: fn(AnyTensor) -> AnyTensor) -> AnyTensor {
+    let device = device().autodiff();
+    let x = Tensor::<2>::from_floats([[1.0, 2.0], [3.0, 4.0]], &device).require_grad();
+    let output = AnyTensor::from(nn::linear(x.clone(), Tensor::ones([2, 2], &device), None, None));
+    let changed =
+        move |gradients: Vec<Option<AnyTensor>>| gradients.into_iter().map(|own| own.map(change)).collect();
+    let output = custom_vjp(vec![output.constant()], &[output], changed).remove(0);
+    x.grad(&output.flatten().sum().backward()).unwrap().into()
+}
+
+#[test]
+fn a_hand_written_gradient_of_another_type_is_read_as_its_values() {
+    let gradient = gradient_behind(|own| own.cast(DType::F16));
+    assert_eq!((gradient.dtype(), stats::widen(&gradient.to_data())), (DType::F32, vec![2.0; 4]));
+}
+
+#[test]
+#[should_panic(expected = "a gradient must have the shape of its tensor")]
+fn one_of_another_shape_is_refused() {
+    gradient_behind(|own| own.into_ranked::<2>().narrow(0, 0, 1).into());
 }
 
 #[test]

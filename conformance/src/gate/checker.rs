@@ -86,7 +86,7 @@ impl Checker {
 
     /// Holds a GPU with TF32 to the tolerances of one without, which are 30 times tighter for a gradient.
     ///
-    /// It is for a model whose products all come from [`gradzoo_ops::nn`], as the zoo's do. Burn's own would fail.
+    /// It is for a model whose products all run in the kernels of [`gradzoo_ops::nn`], as the zoo's do. Burn's own would fail.
     pub fn without_tf32(self) -> Self {
         Self { avoids_tf32: true, ..self }
     }

@@ -27,7 +27,7 @@ fn a_later_cell_leaves_out_the_passes_of_the_reference() {
     assert_eq!(passes(2), of_ranks + of_reference);
     // On a GPU, a sum in another order may change a bit of the loss, and then nothing is shared.
     let (again, is_on_cpu) = (passes(2), devices::is_cpu(&checker.first_device().unwrap()));
-    assert!(again == of_ranks || !is_on_cpu, "{again}");
+    assert!((of_ranks..=of_ranks + if is_on_cpu { 0 } else { of_reference }).contains(&again), "{again}");
 }
 
 /// The loss keeps its bits.

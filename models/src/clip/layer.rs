@@ -2,8 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use gradzoo_ops::nn::gelu;
-use gradzoo_ops::nn::sigmoid;
+use gradzoo_ops::nn::{gelu, sigmoid};
 
 use super::ClipTextConfig;
 use crate::layers::{Dense, Init, LayerNorm, SelfAttention};

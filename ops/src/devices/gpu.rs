@@ -36,9 +36,19 @@ pub(super) fn enumerate(kind: DeviceType) -> Vec<Device> {
         config.memory.persistent_memory = PersistentMemory::SizeMatch;
         // A program that has configured CubeCL or used a GPU before keeps the settings that it has.
         CubeClRuntimeConfig::try_set(config);
-        BurnConfig::try_set(without_fusion(BurnConfig::from_current_dir().override_from_env()));
+        turn_off_fusion();
     });
     Device::enumerate(kind).into_vec()
+}
+
+/// Burn's settings are fixed once they are read, which a backward pass on any device does.
+pub(super) fn turn_off_fusion() {
+    static TRIED: Once = Once::new();
+    if HAS_FUSION {
+        TRIED.call_once(|| {
+            BurnConfig::try_set(without_fusion(BurnConfig::from_current_dir().override_from_env()));
+        });
+    }
 }
 
 /// Burn 0.22.1 fuses some sequences of a UNet into kernels with wrong results. A limit that the user has set stays.

@@ -37,6 +37,8 @@ pub struct DeviceError {
 
 /// Opens the device of this name, without autodiff. A GPU has run a kernel by the time that it is returned.
 pub fn open(name: &str) -> Result<Device, DeviceError> {
+    #[cfg(feature = "gpu")]
+    gpu::turn_off_fusion();
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
     let device = match (kind, number.parse::<usize>()) {
         ("cpu" | "flex", Ok(0)) => match Arithmetic::for_bf16() {
@@ -175,12 +177,13 @@ pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
 
 /// Refuses a GPU with Burn's fusion as it comes, which gives wrong losses and gradients in a UNet.
 ///
-/// Burn's default features have it. It is off if the program's first GPU has come from [`open`].
+/// Burn's default features have it. It is off if [`open`] has come before any other use of Burn.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
 pub fn check_fusion(device: &Device) -> Result<(), DeviceError> {
     #[cfg(feature = "gpu")]
     if gpu::cube(device).is_some() && gpu::fuses_unasked() {
-        let expected = "the first GPU from `devices::open`, or BURN_FUSION_MAX_EXPLORATIONS=0".to_owned();
+        let expected =
+            "`devices::open` before any other use of Burn, or BURN_FUSION_MAX_EXPLORATIONS=0".to_owned();
         let found = "Burn's fusion, which gives wrong gradients".to_owned();
         return Err(DeviceError { name: describe(device), expected, found });
     }

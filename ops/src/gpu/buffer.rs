@@ -69,6 +69,10 @@ impl Buffer {
         self.empty(self.0.shape(), self.dtype())
     }
 
+    pub(crate) fn is_beside(&self, other: &Self) -> bool {
+        self.0.device == other.0.device
+    }
+
     pub(crate) fn dims(&self) -> &[usize] {
         self.0.meta.shape().as_slice()
     }

@@ -119,6 +119,8 @@ fn plan(factors: [Factor<'_>; 2], engine: Engine) -> (Block, usize) {
     let block = |teams, tiles, depth| Block { engine, teams, tiles, depth };
     let tall = block([2, 2], [4, 2], 2 * engine.side);
     let is_thin = |short: usize, other: Factor<'_>| short <= engine.side && other.vector_size(engine) > 1;
+    // A line of a panel must have no more loads than the cube has units.
+    let can_be_tall = rows >= tall.size()[0] && (factors[0].runs_deep || tall.size()[0] <= tall.units());
     // Each with how many cubes a processor should get.
     let (block, cubes) = if !engine.has_cores {
         (block([2, 2], [2, 2], engine.side), 3)
@@ -127,7 +129,7 @@ fn plan(factors: [Factor<'_>; 2], engine: Engine) -> (Block, usize) {
         (block([4, 1], [1, 1], 4 * engine.team), 1)
     } else if is_thin(rows, factors[1]) {
         (block([1, 4], [1, 1], 4 * engine.team), 1)
-    } else if rows >= tall.size()[0] && tall.count([rows, columns]) * most_layers >= processors {
+    } else if can_be_tall && tall.count([rows, columns]) * most_layers >= processors {
         (tall, 3)
     } else {
         (block([2, 2], [2, 2], 2 * engine.side), 3)

@@ -27,7 +27,10 @@ impl Engine {
             [tile.a_type, tile.b_type, tile.cd_type] == [half, half, ElemType::Float(FloatKind::F32)]
                 && [tile.n, tile.k] == [tile.m; 2]
         });
-        match sides.map(|tile| tile.m as usize).filter(|&side| is_usable && team.is_multiple_of(side)).max() {
+        // The units of a cube must have equal shares of a panel.
+        let suits =
+            |&side: &usize| is_usable && team.is_multiple_of(side) && 4 * team <= side * side && side <= 16;
+        match sides.map(|tile| tile.m as usize).filter(suits).max() {
             Some(side) => Self { has_cores: true, side, team },
             None => Self { has_cores: false, side: 16, team: 32 },
         }

@@ -32,10 +32,12 @@ impl FusedAdamW {
         gradient: &Tensor<D>,
         state: Option<&AdamWState<D>>,
     ) -> Option<(Tensor<D>, AdamWState<D>)> {
-        let buffer = |tensor: &Tensor<D>| {
-            crate::gpu::Buffer::of(&AnyTensor::from(tensor.clone()))
-                .filter(|own| own.dtype() == DType::F32 && own.dims() == weight.dims())
+        let in_f32 = |tensor: &Tensor<D>| {
+            crate::gpu::Buffer::of(&tensor.clone().into()).filter(|own| own.dtype() == DType::F32)
         };
+        let weight = in_f32(weight)?;
+        let buffer =
+            |tensor| in_f32(tensor).filter(|own| own.dims() == weight.dims() && own.is_beside(&weight));
         let (time, moments) = match state {
             Some(AdamWState { momentum }) => {
                 (momentum.time + 1, Some([buffer(&momentum.moment_1)?, buffer(&momentum.moment_2)?]))
@@ -43,7 +45,7 @@ impl FusedAdamW {
             None => (1, None),
         };
         let step = AdamStep::new(self.betas, self.epsilon, self.weight_decay, rate, time as u64);
-        let new = crate::gpu::elements::adamw(step, &buffer(weight)?, &buffer(gradient)?, moments.as_ref());
+        let new = crate::gpu::elements::adamw(step, &weight, &buffer(gradient)?, moments.as_ref());
         let [weight, moment_1, moment_2] = new.map(Place::into_tensor);
         Some((
             weight,

@@ -56,6 +56,7 @@ pub fn linear<const D: usize>(
 pub fn matmul<const D: usize>(left: Tensor<D>, right: Tensor<D>) -> Tensor<D> {
     let (mut shape, [depth, columns]) = (left.dims(), [D - 2, D - 1].map(|axis| right.dims()[axis]));
     let (stack, device): (usize, _) = (shape[..D - 2].iter().product(), left.device());
+    assert_eq!(shape[..D - 2], right.dims()[..D - 2], "the two stacks must be of one size");
     // The kernel takes one matrix at a time. Without it, `linear` is Burn's product again.
     if left.dtype() != DType::F32 || stack == 0 || !devices::uses_tf32(&device) {
         return left.matmul(right);

@@ -95,7 +95,7 @@ pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 
 /// Burn's, which on a GPU takes f64 through f32. Finite differences would see that rounding, so this does not.
 pub fn sigmoid<const D: usize>(x: Tensor<D>) -> Tensor<D> {
-    if would_be_narrowed(&x) { ((x * 0.5).tanh() + 1.0) * 0.5 } else { activation::sigmoid(x) }
+    if would_be_narrowed(&x) { ((-x.clamp_min(-300.0)).exp() + 1.0).recip() } else { activation::sigmoid(x) }
 }
 
 /// `x` times its [`sigmoid`].
@@ -104,5 +104,5 @@ pub fn silu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
 }
 
 fn would_be_narrowed<const D: usize>(x: &Tensor<D>) -> bool {
-    x.dtype() == DType::F64 && !devices::is_cpu(&x.device())
+    x.dtype() == DType::F64 && !devices::is_cpu(&x.device()) && devices::computes_in_f64(&x.device())
 }

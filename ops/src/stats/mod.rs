@@ -36,12 +36,13 @@ pub fn norm(tensor: &AnyTensor) -> f64 {
 
 /// The L2 norm of some `tensors` on one GPU together, with one read.
 ///
-/// There is none on the CPU, in f64, or on a GPU that the features of this crate do not cover.
+/// There is none on the CPU, in f64, across devices, or on a GPU that the features of this crate do not cover.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
 pub fn joint_norm<'a>(tensors: impl IntoIterator<Item = &'a AnyTensor>) -> Option<f64> {
     #[cfg(feature = "gpu")]
     if let Some(all) = tensors.into_iter().map(crate::gpu::Buffer::of).collect::<Option<Vec<_>>>() {
-        return (!all.is_empty()).then(|| crate::gpu::sums::of_squares(&all).sqrt());
+        let first = all.first()?;
+        return all.iter().all(|own| own.is_beside(first)).then(|| crate::gpu::sums::of_squares(&all).sqrt());
     }
     None
 }
