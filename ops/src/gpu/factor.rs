@@ -137,7 +137,7 @@ impl<E: Float, N: Size> Share<E, N> {
         let lines_apart = comptime!(load.units / in_a_line);
         comptime!(assert!(
             load.units == lines_apart * in_a_line
-                && load.lines % lines_apart == 0
+                && load.lines.is_multiple_of(lines_apart)
                 && load.lines <= 32 * lines_apart,
             "the units must have equal shares of at most 32 loads"
         ));
