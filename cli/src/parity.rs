@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use gradzoo_ops::Precision;
 use gradzoo_ops::devices::Device;
-use gradzoo_ops::nn::trial::Case;
+use gradzoo_ops::nn::cases::Case;
 
 use crate::terminal::{Outcome, print};
 

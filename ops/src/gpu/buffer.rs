@@ -112,8 +112,9 @@ impl<const N: usize> Inputs<Buffer, N> {
     /// As [`of`](Self::of), if all are of one type and on one device.
     pub(super) fn of_one_type(tensors: [Option<AnyTensor>; N]) -> Option<(Self, [Option<Buffer>; N])> {
         Self::of(tensors).filter(|(_, buffers)| {
-            let mut kinds = buffers.iter().flatten().map(|own| (own.dtype(), &own.0.device));
-            kinds.next().is_some_and(|first| kinds.all(|other| other == first))
+            let mut all = buffers.iter().flatten();
+            all.next()
+                .is_some_and(|first| all.all(|own| own.dtype() == first.dtype() && own.is_beside(first)))
         })
     }
 }

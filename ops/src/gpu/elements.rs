@@ -13,7 +13,8 @@ use crate::step::{Inputs, any};
 
 const UNITS: usize = 128;
 
-fn for_each(count: usize) -> (CubeCount, CubeDim) {
+/// A unit for each of `count` things.
+pub(super) fn for_each(count: usize) -> (CubeCount, CubeDim) {
     (grid(count.div_ceil(UNITS)), CubeDim::new_1d(UNITS as u32))
 }
 

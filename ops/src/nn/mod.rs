@@ -7,7 +7,7 @@
 mod adamw;
 mod attention;
 mod bands;
-mod cases;
+pub mod cases;
 mod layers;
 mod linear;
 mod norm;

@@ -5,7 +5,6 @@
 
 use burn::tensor::{DType, Device};
 
-pub use super::cases::{Case, Way};
 use crate::{AnyTensor, Precision, Rng, stats};
 
 /// From the inputs to the output.

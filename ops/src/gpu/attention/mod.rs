@@ -15,6 +15,7 @@ use plan::{Plan, SizesLaunch};
 
 use super::Buffer;
 use super::buffer::grid;
+use super::elements::for_each;
 use crate::step::{Inputs, any};
 
 /// See [`attention`](crate::nn::attention). None if the kernels do not take these tensors.
@@ -42,15 +43,14 @@ pub(crate) fn attention(
     let size = plan.engine.vector_size(&queries, width);
 
     let (out, totals) = (queries.empty_like(), queries.empty([rows, 4], DType::F32));
-    let [a, b, c] = [&queries, &keys, &values].map(Buffer::arg);
     forward::launch(
         &client,
         cubes(length),
         units,
         size,
-        a,
-        b,
-        c,
+        queries.arg(),
+        keys.arg(),
+        values.arg(),
         out.arg(),
         totals.arg(),
         sizes(length, count),
@@ -60,7 +60,7 @@ pub(crate) fn attention(
 
     let wanted = inputs.wanted;
     Some(inputs.attach_pass(out.clone(), move |gradient| {
-        let (all, some) = (grid(rows.div_ceil(128)), CubeDim::new_1d(128));
+        let (all, some) = for_each(rows);
         add_means::launch(
             &client,
             all,

@@ -30,20 +30,17 @@ pub(crate) fn group_norm(
     let pair = move |like: &Buffer| [(); 2].map(|()| like.empty([rows], DType::F32));
     let ([means, squares], out) = (pair(&x), x.empty_like());
     let (client, units) = (x.client().clone(), units(pixels / size));
-    let (x_arg, affine) = (x.arg(), move || [weight.arg(), bias.arg()]);
-    spreads::launch(&client, grid(rows), units, size, x_arg, means.arg(), squares.arg(), groups(), element);
-    let [weight, bias] = affine();
-    let (a, b) = (means.arg(), squares.arg());
+    spreads::launch(&client, grid(rows), units, size, x.arg(), means.arg(), squares.arg(), groups(), element);
     normalise::launch(
         &client,
         grid(rows),
         units,
         size,
         x.arg(),
-        weight,
-        bias,
-        a,
-        b,
+        weight.arg(),
+        bias.arg(),
+        means.arg(),
+        squares.arg(),
         out.arg(),
         groups(),
         has_silu,
@@ -54,15 +51,14 @@ pub(crate) fn group_norm(
     Some(inputs.attach_pass(out, move |gradient| {
         let ([of_scales, of_shifts], of_x) = (pair(&x), x.empty_like());
         for is_summed in [false, true].into_iter().filter(|is_summed| !is_summed || wanted[0]) {
-            let [weight, bias] = affine();
             group_back::launch(
                 &client,
                 grid(rows),
                 units,
                 size,
                 x.arg(),
-                weight,
-                bias,
+                weight.arg(),
+                bias.arg(),
                 means.arg(),
                 squares.arg(),
                 gradient.arg(),
