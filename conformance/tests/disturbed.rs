@@ -2,15 +2,18 @@
 //!
 //! This is a binary of its own, since the generator is process-wide and a hang ends the process.
 
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::process::{Command, Output};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
-use gradzoo_conformance::{Block, Checker, Gate, Lora, Recipe, Status, Transport, Verdict};
+use burn::tensor::GradientCheckpointingStrategy::Balanced;
+use gradzoo_conformance::{Block, Checker, Gate, Lora, Recipe, Report, Status, Transport, Verdict};
+use rstest::rstest;
 
 type Model = Block<TransformerEncoder>;
 type Pair = (Tensor<3>, Tensor<3>);
@@ -37,12 +40,21 @@ fn gate(
     gate.recipe(Recipe::expecting(["*"])).lora(Lora::new(4, 8.0).targets(["query", "value"]))
 }
 
+fn draw() {
+    Tensor::<1>::random([64], Distribution::Default, &Device::flex()).into_data();
+}
+
+fn run_alone(test: &str) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--ignored", "--exact", "--nocapture", test]).output().unwrap()
+}
+
 fn beside_a_drawing_thread(work: impl FnOnce() + Send) {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
-                Tensor::<1>::random([64], Distribution::Default, &Device::flex()).into_data();
+                draw();
                 std::thread::sleep(Duration::from_micros(200));
             }
         });
@@ -83,6 +95,61 @@ fn dropout_behind_a_layer_of_zeros_passes() {
             gate.run().unwrap().assert_passed();
         }
     });
+}
+
+/// A cell whose step, and never its reference, meets one more draw in its first `times` passes on the first batch.
+/// Another thread draws whenever the gate pauses.
+fn with_a_draw_in_the_step(times: usize) -> Report {
+    static LAST_PASS: Mutex<Option<Instant>> = Mutex::new(None);
+    std::thread::spawn(|| {
+        loop {
+            std::thread::sleep(Duration::from_millis(5));
+            let mut last = LAST_PASS.lock().unwrap();
+            if last.take_if(|time| time.elapsed() > Duration::from_millis(100)).is_some() {
+                draw();
+            }
+        }
+    });
+    let (first, passes) = (OnceLock::new(), AtomicUsize::new(0));
+    let loss = |model: &TransformerEncoder, (input, target): &Pair| {
+        let mut last = LAST_PASS.lock().unwrap();
+        let is_step = input.device().gradient_checkpointing_strategy() == Some(Balanced);
+        let is_on_first_batch = is_step && *first.get_or_init(|| input.to_data()) == input.to_data();
+        if is_on_first_batch && passes.fetch_add(1, Ordering::Relaxed) < times {
+            draw();
+        }
+        *last = Some(Instant::now());
+        (encode(model, input.clone()) - target.clone()).square().mean()
+    };
+    let build = |device: &Device| TransformerEncoderConfig::new(16, 32, 2, 2).init(device);
+    let gate = Gate::new("encoder", build, |data| (data.normal([4, 5, 16]), data.normal([4, 5, 16])), loss);
+    gate.recipe(Recipe::expecting(["*"])).cell("*/ckpt-ops/lora-off/ddp-1").run().unwrap()
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn for_three_attempts() {
+    // Each attempt takes that batch from both of its starts.
+    with_a_draw_in_the_step(3 * 2).assert_passed();
+}
+
+#[test]
+#[ignore = "the next test runs it in a process of its own"]
+fn for_ever() {
+    let report = with_a_draw_in_the_step(usize::MAX);
+    assert!(
+        report.cells()[0].findings().iter().any(|finding| finding.kind() == Verdict::WrongLoss),
+        "{report}"
+    );
+}
+
+#[rstest]
+#[case::is_no_fault("for_three_attempts")]
+#[case::is_one_if_it_always_does("for_ever")]
+fn a_draw_that_falls_in_the_same_place_again(#[case] test: &str) {
+    let output = run_alone(test);
+    let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(text.contains("ok. 1 passed"), "{errors}");
 }
 
 #[test]
@@ -152,8 +219,7 @@ fn narrow() {
 
 #[test]
 fn a_model_that_cannot_run_in_f64_prints_no_panic() {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command.args(["--ignored", "--exact", "--nocapture", "narrow"]).output().unwrap();
+    let output = run_alone("narrow");
     let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(text.contains("f32 finds only large errors") && text.contains("1 passed"), "{text}");
     assert_eq!(errors, "");

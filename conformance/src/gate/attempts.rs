@@ -2,8 +2,8 @@
 //!
 //! That generator is process-wide, so a test that runs beside the gate can give a step and its reference different
 //! dropout masks. A cell that is left alone repeats exactly. So if a subject that draws random numbers fails, it runs
-//! again, and a failure counts once it has come twice with the same losses. If it does not repeat, the cell runs with
-//! dropout and the like switched off.
+//! again, and a failure counts once it has come twice with the same losses, or five times if another thread was seen
+//! to draw. If it does not repeat, the cell runs with dropout and the like switched off.
 
 use std::time::Duration;
 
@@ -21,7 +21,9 @@ use crate::Subject;
 
 /// The attempts with the model as it is, and then those without its random layers.
 const WITH_RANDOM_LAYERS: [bool; 7] = [true, true, false, false, false, false, false];
-/// Before the last attempts, so that what disturbs them may end.
+/// A pass draws in only a few places, so a thread that keeps drawing may disturb two attempts alike, but not five.
+const FURTHER_REPEATS: usize = 3;
+/// How long the generator must rest to count as left alone, and the wait before the last attempts.
 const PAUSE: Duration = Duration::from_millis(200);
 
 struct Attempt {
@@ -41,7 +43,7 @@ pub(super) fn run<S: Subject>(
     if last.is_clean() || context.link.is_some() || !is_random(&context, &model)? {
         return Ok(last.accept(&context));
     }
-    let mut broken_replays = Vec::new();
+    let (mut broken_replays, mut was_contested) = (Vec::new(), false);
     for (index, &has_random_layers) in WITH_RANDOM_LAYERS.iter().enumerate().skip(1) {
         broken_replays.append(&mut last.broken_replays);
         let (mut model, mut judge) = (model.clone(), judge.clone());
@@ -55,13 +57,20 @@ pub(super) fn run<S: Subject>(
         if index > 3 {
             std::thread::sleep(PAUSE);
         }
-        let attempt = Attempt::run(Context { has_random_layers, ..context }, &model, judge)?;
+        was_contested = is_contested(&context) && is_random(&context, &model)?;
+        let run = || Attempt::run(Context { has_random_layers, ..context }, &model, judge.clone());
+        let mut attempt = run()?;
+        for _ in 0..FURTHER_REPEATS {
+            if was_contested && !attempt.is_clean() && attempt.repeats(&last, &context) {
+                attempt = run()?;
+            }
+        }
         if attempt.is_clean() || attempt.repeats(&last, &context) {
             return Ok(attempt.accept(&context));
         }
         last = attempt;
     }
-    let has_own_fault = !broken_replays.is_empty() || !is_contested(&context);
+    let has_own_fault = !broken_replays.is_empty() || !(was_contested || is_contested(&context));
     if has_own_fault && last.report.status() == Status::Fail {
         return Ok(last.report);
     }
@@ -149,5 +158,6 @@ fn is_contested<S: Subject>(context: &Context<'_, S>) -> bool {
             stats::fingerprint(&Tensor::<1>::random([8], Distribution::Default, device).into())
         })
     };
-    draw_after(Duration::ZERO) != draw_after(PAUSE)
+    let at_once = draw_after(Duration::ZERO);
+    [PAUSE / 100, PAUSE / 10, PAUSE].into_iter().any(|pause| draw_after(pause) != at_once)
 }
