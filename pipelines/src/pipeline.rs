@@ -8,7 +8,8 @@ use gradzoo_families::{AnyFamily, Family};
 use gradzoo_lora::Lora;
 use gradzoo_models::{NoiseSchedule, StableDiffusion, StableDiffusionConfig, Vae, VaeConfig};
 use gradzoo_ops::files::{FileError, JsonFile, write_json};
-use gradzoo_ops::{AnyTensor, Precision, Rng, params};
+use gradzoo_ops::{AnyTensor, Precision, Rng, devices, params};
+use gradzoo_training::TrainError;
 use serde_json::json;
 
 use crate::error::refuse;
@@ -67,6 +68,7 @@ impl Pipeline {
         precision: Option<Precision>,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
+        devices::check_fusion(device).map_err(TrainError::from)?;
         if source.is_hallo() {
             return Err(FileError::malformed(&source.model, "a model that takes a prompt", "Hallo").into());
         }

@@ -65,11 +65,6 @@ fn without_fusion(config: BurnConfig) -> BurnConfig {
 /// Whether the program's cargo features have put Burn's fusion over the GPUs.
 pub(super) const HAS_FUSION: bool = <Cube as Under>::HAS_FUSION;
 
-/// Whether it fuses although nobody has asked for that, or turned it off.
-pub(super) fn fuses_unasked() -> bool {
-    HAS_FUSION && BurnConfig::get().fusion().beam_search.max_explorations.is_none()
-}
-
 pub(super) fn has_one_stream() -> bool {
     // The settings are fixed once they have been read.
     static HAS_ONE: LazyLock<bool> = LazyLock::new(|| CubeClRuntimeConfig::get().streaming.max_streams == 1);

@@ -14,7 +14,7 @@ mod refusal;
 #[cfg(feature = "cuda")]
 mod toolkit;
 
-use burn::backend::{DispatchDevice, StreamId};
+use burn::backend::{Backend, Dispatch, DispatchDevice, StreamId};
 use burn::tensor::DType;
 #[doc(no_inline)]
 pub use burn::tensor::Device;
@@ -177,17 +177,24 @@ pub fn check_nccl(devices: &[Device]) -> Result<(), DeviceError> {
 
 /// Refuses a GPU with Burn's fusion as it comes, which gives wrong losses and gradients in a UNet.
 ///
-/// Burn's default features have it. It is off if [`open`] has come before any other use of Burn.
-#[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
+/// Burn's default features have it. With the feature `cuda` or `vulkan`, it is off if [`open`] has come before any other use
+/// of Burn.
 pub fn check_fusion(device: &Device) -> Result<(), DeviceError> {
-    #[cfg(feature = "gpu")]
-    if gpu::cube(device).is_some() && gpu::fuses_unasked() {
-        let expected =
-            "`devices::open` before any other use of Burn, or BURN_FUSION_MAX_EXPLORATIONS=0".to_owned();
-        let found = "Burn's fusion, which gives wrong gradients".to_owned();
-        return Err(DeviceError { name: describe(device), expected, found });
+    // The name tells even where gradzoo was built without a GPU's feature.
+    let backend = Dispatch::name(device.as_dispatch());
+    if !fuses_unasked(&backend, || burn::runtime_config().fusion().beam_search.max_explorations) {
+        return Ok(());
     }
-    Ok(())
+    let way = if cfg!(feature = "gpu") { "" } else { "gradzoo's feature cuda or vulkan and " };
+    let expected =
+        format!("{way}`devices::open` before any other use of Burn, or BURN_FUSION_MAX_EXPLORATIONS=0");
+    let found = "Burn's fusion, which gives wrong gradients".to_owned();
+    Err(DeviceError { name: describe(device), expected, found })
+}
+
+/// Whether a `backend` of this name fuses although nobody has set its `limit`. Reading that fixes Burn's settings.
+fn fuses_unasked(backend: &str, limit: impl FnOnce() -> Option<usize>) -> bool {
+    backend.contains("fusion<") && limit().is_none()
 }
 
 /// Sends off the operations that a GPU has queued, so that none is fused with those that follow.
@@ -237,5 +244,24 @@ impl Queue {
     /// Runs `work` with its operations in this queue.
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         self.0.executes(work)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    #[rstest]
+    #[case("dispatch<fusion<cubecl<cuda>>>", None, true)]
+    #[case("dispatch<autodiff<fusion<cubecl<wgpu<spirv>>>>>", None, true)]
+    #[case("dispatch<fusion<cubecl<cuda>>>", Some(0), false)]
+    #[case("dispatch<fusion<cubecl<cuda>>>", Some(1000), false)]
+    #[case("dispatch<cubecl<cuda>>", None, false)]
+    fn fusion_is_refused_unless_its_limit_is_set(
+        #[case] backend: &str,
+        #[case] limit: Option<usize>,
+        #[case] is_refused: bool,
+    ) {
+        assert_eq!(super::fuses_unasked(backend, || limit), is_refused);
     }
 }

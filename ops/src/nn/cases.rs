@@ -11,8 +11,10 @@ use super::{FusedAdamW, plain};
 use crate::{AnyTensor, Precision, nn, stats};
 
 const SAMPLES: usize = 2;
+/// With three, the last band may have fewer samples than the others.
+const ATTENTION_SAMPLES: usize = 3;
 
-/// A layer on two samples, or a part of a step.
+/// A layer on a few samples, or a part of a step.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the fields are the sizes of their names")]
 pub enum Case {
@@ -139,7 +141,7 @@ impl Case {
                 vec![vec![SAMPLES, inputs, height, width], vec![outputs, inputs, tall, wide], vec![outputs]]
             }
             Self::Attention { tokens: [queries, keys], heads: [heads, width], .. } => {
-                [queries, keys, keys].map(|tokens| vec![SAMPLES, tokens, heads * width]).into()
+                [queries, keys, keys].map(|tokens| vec![ATTENTION_SAMPLES, tokens, heads * width]).into()
             }
             Self::GroupNorm { frames, groups: [groups, own], size: [height, width], .. } => {
                 vec![

@@ -5,7 +5,8 @@ use std::path::Path;
 use burn::tensor::Device;
 use gradzoo_models::{Hallo, HalloConfig, Vae, VaeConfig, Wav2Vec2, Wav2Vec2Config};
 use gradzoo_ops::files::FileError;
-use gradzoo_ops::{Precision, Rng};
+use gradzoo_ops::{Precision, Rng, devices};
+use gradzoo_training::TrainError;
 
 use super::files::{Files, VAE, WAV2VEC, Weights};
 use crate::latents::Codec;
@@ -60,6 +61,7 @@ impl HalloPipeline {
         device: &Device,
         tell: &dyn Fn(Event<'_>),
     ) -> Result<Self, PipelineError> {
+        devices::check_fusion(device).map_err(TrainError::from)?;
         let Files { folder, weights, wav2vec: wav2vec_folder } = Files::find(source, tell)?;
         let (config, vae_config) = (HalloConfig::from_folder(&folder)?, VaeConfig::from_folder(&folder)?);
         check_vae(&source.model, &config, &vae_config)?;
