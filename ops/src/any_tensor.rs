@@ -64,7 +64,7 @@ impl AnyTensor {
 
     /// The device, with its autodiff and checkpointing settings.
     pub fn device(&self) -> Device {
-        self.view().device()
+        Device::new(self.0.device())
     }
 
     /// Whether a gradient can flow back through this tensor.

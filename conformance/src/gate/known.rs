@@ -49,6 +49,15 @@ impl KnownPasses {
         }
     }
 
+    /// Drops those of steps on this many `ranks`.
+    pub(super) fn forget(&mut self, ranks: usize) {
+        for (key, pass) in std::mem::take(self).passes {
+            if key.losses.len() != ranks {
+                self.keep(key, pass);
+            }
+        }
+    }
+
     pub(super) fn extend(&mut self, others: Self) {
         others.passes.into_iter().for_each(|(key, pass)| self.keep(key, pass));
     }

@@ -81,6 +81,10 @@ impl Shared {
             kept.evidence.extend(results.evidence);
             kept.noise.extend(results.noise);
             kept.passes.extend(results.passes);
+            // It comes last of the cells that have the same passes.
+            if cell.checkpointing == Checkpointing::Block {
+                kept.passes.forget(cell.ranks);
+            }
         }
     }
 }

@@ -30,6 +30,27 @@ fn a_later_cell_leaves_out_the_passes_of_the_reference() {
     assert!((of_ranks..=of_ranks + if is_on_cpu { 0 } else { of_reference }).contains(&again), "{again}");
 }
 
+#[test]
+fn the_passes_are_dropped_after_the_last_cell_that_has_them() {
+    static PASSES: AtomicUsize = AtomicUsize::new(0);
+    let toy = Toy::computing(|net, x| {
+        PASSES.fetch_add(1, Relaxed);
+        net.forward(x)
+    });
+    let checker = Checker::new().sharing();
+    let passes = |checkpointing, ranks| {
+        assert_findings(&toy.check_with(checker.clone(), checkpointing, ranks), &[]);
+        PASSES.swap(0, Relaxed)
+    };
+    passes(Checkpointing::Off, 1);
+    let with_reference = passes(Checkpointing::Off, 2);
+    passes(Checkpointing::Block, 1);
+    let is_on_cpu = devices::is_cpu(&checker.first_device().unwrap());
+    assert!(passes(Checkpointing::Off, 2) < with_reference || !is_on_cpu);
+    passes(Checkpointing::Block, 2);
+    assert_eq!(passes(Checkpointing::Off, 2), with_reference);
+}
+
 /// The loss keeps its bits.
 #[rstest]
 fn a_gradient_that_goes_wrong_in_a_later_cell_is_caught(#[values(1, 2)] ranks: usize) {
