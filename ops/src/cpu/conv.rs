@@ -241,6 +241,9 @@ impl Right for Gather<'_> {
     }
 }
 
+/// How many output channels ahead of the one that is copied are asked for.
+const AHEAD: usize = 3;
+
 /// A weight `[out, in, taps]` as the matrix `[in, out * taps]`.
 struct ByInput<'a> {
     weight: Stored<'a>,
@@ -261,6 +264,8 @@ impl Left for ByInput<'_> {
         let scratch = scratch.flat(rows.len() * width);
         for (index, output) in (depth.start / taps..depth.end / taps).enumerate() {
             let start = (output * self.conv.inputs + rows.start) * taps;
+            let later = start + AHEAD * self.conv.inputs * taps;
+            self.weight.prefetch(later..later + rows.len() * taps);
             let own = self.weight.get(start..start + rows.len() * taps, &mut wide);
             match taps {
                 1 => scratch[index * rows.len()..][..rows.len()].copy_from_slice(own),

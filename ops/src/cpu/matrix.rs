@@ -61,6 +61,12 @@ impl<'a> Matrix<'a> {
         &self.data[row * self.steps[0]..][..self.shape[1]]
     }
 
+    /// The `row` may lie past the last one.
+    #[inline(always)]
+    fn prefetch_row(&self, row: usize) {
+        prefetch_all(self.data.get(row * self.steps[0]..row * self.steps[0] + self.shape[1]).unwrap_or(&[]));
+    }
+
     /// Copies it to rows that begin `step` apart.
     pub(crate) fn copy_to(self, target: &mut [f32], step: usize) {
         let [rows, columns] = self.shape;
@@ -70,6 +76,7 @@ impl<'a> Matrix<'a> {
         let turned = self.transposed();
         for first in (0..columns / 8 * 8).step_by(8) {
             let sources: [&[f32]; 8] = std::array::from_fn(|index| &turned.row(first + index)[..rows]);
+            (first + 8..first + 16).for_each(|next| turned.prefetch_row(next));
             for row in 0..rows {
                 target[row * step + first..][..8]
                     .copy_from_slice(&std::array::from_fn::<_, 8, _>(|index| sources[index][row]));
@@ -98,6 +105,24 @@ impl<'a> Matrix<'a> {
     /// Lays it out in panels.
     pub(crate) fn pack(self, panels: &mut Panels) {
         let [depth, columns] = self.shape;
+        if self.has_whole_rows() && columns > PANEL {
+            let panels = panels.resized(depth, columns).as_chunks_mut::<PANEL>().0;
+            return super::vectorised(
+                #[inline(always)]
+                || {
+                    for level in 0..depth {
+                        self.prefetch_row(level + 4);
+                        let (whole, rest) = self.row(level).as_chunks::<PANEL>();
+                        for (panel, own) in whole.iter().enumerate() {
+                            panels[panel * depth + level] = *own;
+                        }
+                        if !rest.is_empty() {
+                            panels[whole.len() * depth + level][..rest.len()].copy_from_slice(rest);
+                        }
+                    }
+                },
+            );
+        }
         for (first, panel) in
             (0..columns).step_by(PANEL).zip(panels.resized(depth, columns).chunks_mut(depth * PANEL))
         {
