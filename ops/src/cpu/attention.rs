@@ -148,8 +148,8 @@ impl Attention {
             let keys = self.ready(keys, false, for_keys);
             let mut sums = sums.each_mut().map(|sums| {
                 sums.clear();
-                sums.resize(self.keys * self.width, 0.0);
-                Tile::new(sums, self.width)
+                sums.resize(self.keys * self.whole_width(), 0.0);
+                Tile::new(sums, self.whole_width())
             });
             for own in stretches(self.queries, PANEL) {
                 let (count, [queries, out, gradient]) =
@@ -178,7 +178,7 @@ impl Attention {
                 }
             }
             for (mut tile, mut sums) in shared.into_iter().zip(sums) {
-                (0..self.keys).for_each(|key| tile.row(key).copy_from_slice(sums.row(key)));
+                (0..self.keys).for_each(|key| tile.row(key).copy_from_slice(&sums.row(key)[..self.width]));
             }
         });
         results
@@ -226,8 +226,13 @@ impl Attention {
         for (sums, (left, right)) in sums.iter_mut().zip(factors) {
             let left = Matrix::new(left.get(), PANEL).part(0..seen.len(), 0..count);
             let left = self.arithmetic.left(left, &mut scratch.spare);
-            self.arithmetic.multiply(sums.part(seen.clone(), 0..self.width), left, right.get(), true);
+            self.arithmetic.multiply(sums.part(seen.clone(), 0..self.whole_width()), left, right.get(), true);
         }
+    }
+
+    /// With the rest of the last vector, since whole ones are quicker to store. That rest holds anything.
+    fn whole_width(&self) -> usize {
+        self.width.next_multiple_of(LANES)
     }
 
     fn scale(&self) -> f32 {

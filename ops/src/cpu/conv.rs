@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::matrix::{Matrix, PANEL, Panels};
+use super::matrix::{Matrix, PANEL, Panels, ROWS_AHEAD};
 use super::pairs::Arithmetic;
 use super::product::{Factors, Left, Right};
 use super::stored::Stored;
@@ -241,9 +241,6 @@ impl Right for Gather<'_> {
     }
 }
 
-/// How many output channels ahead of the one that is copied are asked for.
-const AHEAD: usize = 3;
-
 /// A weight `[out, in, taps]` as the matrix `[in, out * taps]`.
 struct ByInput<'a> {
     weight: Stored<'a>,
@@ -264,7 +261,7 @@ impl Left for ByInput<'_> {
         let scratch = scratch.flat(rows.len() * width);
         for (index, output) in (depth.start / taps..depth.end / taps).enumerate() {
             let start = (output * self.conv.inputs + rows.start) * taps;
-            let later = start + AHEAD * self.conv.inputs * taps;
+            let later = start + ROWS_AHEAD * self.conv.inputs * taps;
             self.weight.prefetch(later..later + rows.len() * taps);
             let own = self.weight.get(start..start + rows.len() * taps, &mut wide);
             match taps {

@@ -11,6 +11,8 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::vectorised;
+
 /// The width of a *panel*, in which a right factor is laid out: `[columns / PANEL, depth, PANEL]`.
 pub(crate) const PANEL: usize = 64;
 /// The rows whose sums are in registers at once.
@@ -19,6 +21,8 @@ const ROWS: usize = 6;
 const LINE: usize = 16;
 /// How many rows of a panel ahead of the product they are asked for.
 const AHEAD: usize = 8;
+/// The same for the rows of a matrix that is copied.
+pub(super) const ROWS_AHEAD: usize = 4;
 /// Where to prefetch to, as x86's hints `T0` and `T1`.
 const FIRST_CACHE: i32 = 3;
 const SECOND_CACHE: i32 = 2;
@@ -106,28 +110,33 @@ impl<'a> Matrix<'a> {
     pub(crate) fn pack(self, panels: &mut Panels) {
         let [depth, columns] = self.shape;
         if self.has_whole_rows() && columns > PANEL {
-            let panels = panels.resized(depth, columns).as_chunks_mut::<PANEL>().0;
-            return super::vectorised(
-                #[inline(always)]
-                || {
-                    for level in 0..depth {
-                        self.prefetch_row(level + 4);
-                        let (whole, rest) = self.row(level).as_chunks::<PANEL>();
-                        for (panel, own) in whole.iter().enumerate() {
-                            panels[panel * depth + level] = *own;
-                        }
-                        if !rest.is_empty() {
-                            panels[whole.len() * depth + level][..rest.len()].copy_from_slice(rest);
-                        }
-                    }
-                },
-            );
+            return self.pack_by_rows(panels.resized(depth, columns).as_chunks_mut().0);
         }
         for (first, panel) in
             (0..columns).step_by(PANEL).zip(panels.resized(depth, columns).chunks_mut(depth * PANEL))
         {
             self.part(0..depth, first..columns.min(first + PANEL)).copy_to(panel, PANEL);
         }
+    }
+
+    /// The same in one pass over its memory, and not one for each panel.
+    fn pack_by_rows(self, panels: &mut [[f32; PANEL]]) {
+        let depth = self.shape[0];
+        vectorised(
+            #[inline(always)]
+            || {
+                for level in 0..depth {
+                    self.prefetch_row(level + ROWS_AHEAD);
+                    let (whole, rest) = self.row(level).as_chunks();
+                    for (panel, own) in whole.iter().enumerate() {
+                        panels[panel * depth + level] = *own;
+                    }
+                    if !rest.is_empty() {
+                        panels[whole.len() * depth + level][..rest.len()].copy_from_slice(rest);
+                    }
+                }
+            },
+        );
     }
 }
 
@@ -363,21 +372,43 @@ impl<'a, const FETCHES_NEXT: bool> Product<'a, FETCHES_NEXT> {
                 }
             }
         }
+        if row + ROWS > rows || column + N * lanes > self.out.shape[1] {
+            return self.store_at_an_edge(simd, sums, row, column);
+        }
+        // With no bounds to check in these loops, the sums stay in their registers.
         for index in 0..ROWS {
-            if row + index < rows {
-                let out = &mut self.out.row(row + index)[column..];
-                for vector in 0..N {
-                    let (out, sum) = (&mut out[vector * lanes..], sums[index][vector]);
-                    match S::as_mut_simd_f32s(out) {
-                        ([whole, ..], _) => *whole = if self.adds { simd.add_f32s(*whole, sum) } else { sum },
-                        (_, rest) => {
-                            let sum = if self.adds {
-                                simd.add_f32s(simd.partial_load_f32s(rest), sum)
-                            } else {
-                                sum
-                            };
-                            simd.partial_store_f32s(rest, sum);
-                        }
+            for vector in 0..N {
+                let place = (row + index) * self.out.step + column + vector * lanes;
+                // SAFETY: the whole block lies in the tile.
+                unsafe {
+                    let (out, sum) = (self.out.start.add(place).cast::<S::f32s>(), sums[index][vector]);
+                    out.write_unaligned(if self.adds {
+                        simd.add_f32s(out.read_unaligned(), sum)
+                    } else {
+                        sum
+                    });
+                }
+            }
+        }
+    }
+
+    /// Stores those of a block's `sums` that lie in the tile.
+    #[inline(always)]
+    fn store_at_an_edge<S: Simd, const N: usize>(
+        &mut self,
+        simd: S,
+        sums: [[S::f32s; N]; ROWS],
+        row: usize,
+        column: usize,
+    ) {
+        for (row, sums) in (row..self.out.shape[0]).zip(sums) {
+            for (out, sum) in self.out.row(row)[column..].chunks_mut(S::F32_LANES).zip(sums) {
+                match S::as_mut_simd_f32s(out) {
+                    ([whole], _) => *whole = if self.adds { simd.add_f32s(*whole, sum) } else { sum },
+                    (_, rest) => {
+                        let sum =
+                            if self.adds { simd.add_f32s(simd.partial_load_f32s(rest), sum) } else { sum };
+                        simd.partial_store_f32s(rest, sum);
                     }
                 }
             }

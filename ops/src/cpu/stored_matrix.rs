@@ -2,14 +2,11 @@
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, PANEL, Panels};
+use super::matrix::{Matrix, PANEL, Panels, ROWS_AHEAD};
 use super::pairs::pair_rows;
 use super::product::{Left, Right};
 use super::stored::{Stored, widen_into};
 use super::vectorised;
-
-/// How many rows ahead of the one that is converted are asked for.
-const AHEAD: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct StoredMatrix<'a> {
@@ -47,7 +44,7 @@ impl<'a> StoredMatrix<'a> {
                     #[inline(always)]
                     || {
                         for (row, wide) in rows.zip(wide.chunks_mut(columns.len())) {
-                            self.prefetch(row + AHEAD, columns.clone());
+                            self.prefetch(row + ROWS_AHEAD, columns.clone());
                             widen_into(&values[row * self.columns + columns.start..], wide);
                         }
                     },
@@ -108,8 +105,8 @@ impl Right for StoredMatrix<'_> {
             #[inline(always)]
             || {
                 for (level, first) in depth.clone().step_by(2).enumerate() {
-                    self.prefetch(first + AHEAD, columns.clone());
-                    self.prefetch(first + AHEAD + 1, columns.clone());
+                    self.prefetch(first + ROWS_AHEAD, columns.clone());
+                    self.prefetch(first + ROWS_AHEAD + 1, columns.clone());
                     for (panel, start) in columns.clone().step_by(PANEL).enumerate() {
                         let row = |row: usize| &values[row * self.columns..][start..columns.end];
                         let second = (first + 1 < depth.end).then(|| row(first + 1));
