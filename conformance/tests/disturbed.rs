@@ -97,9 +97,9 @@ fn dropout_behind_a_layer_of_zeros_passes() {
     });
 }
 
-/// A cell whose step, and never its reference, meets one more draw in its first `times` passes on the first batch.
+/// A cell whose step, and never its reference, meets so many more `draws` in each attempt, counted from 0.
 /// Another thread draws whenever the gate pauses.
-fn with_a_draw_in_the_step(times: usize) -> Report {
+fn with_draws_in_the_step(draws: fn(usize) -> usize) -> Report {
     static LAST_PASS: Mutex<Option<Instant>> = Mutex::new(None);
     std::thread::spawn(|| {
         loop {
@@ -115,8 +115,9 @@ fn with_a_draw_in_the_step(times: usize) -> Report {
         let mut last = LAST_PASS.lock().unwrap();
         let is_step = input.device().gradient_checkpointing_strategy() == Some(Balanced);
         let is_on_first_batch = is_step && *first.get_or_init(|| input.to_data()) == input.to_data();
-        if is_on_first_batch && passes.fetch_add(1, Ordering::Relaxed) < times {
-            draw();
+        if is_on_first_batch {
+            // Each attempt takes that batch from both of its starts.
+            (0..draws(passes.fetch_add(1, Ordering::Relaxed) / 2)).for_each(|_| draw());
         }
         *last = Some(Instant::now());
         (encode(model, input.clone()) - target.clone()).square().mean()
@@ -129,14 +130,21 @@ fn with_a_draw_in_the_step(times: usize) -> Report {
 #[test]
 #[ignore = "a later test runs it in a process of its own"]
 fn for_three_attempts() {
-    // Each attempt takes that batch from both of its starts.
-    with_a_draw_in_the_step(3 * 2).assert_passed();
+    with_draws_in_the_step(|attempt| usize::from(attempt < 3)).assert_passed();
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn in_every_other_attempt() {
+    let report = with_draws_in_the_step(|attempt| if attempt < 2 || attempt % 2 == 0 { 1 } else { attempt });
+    report.assert_passed();
+    assert!(report.to_string().contains("dropout, which was switched off"), "{report}");
 }
 
 #[test]
 #[ignore = "the next test runs it in a process of its own"]
-fn for_ever() {
-    let report = with_a_draw_in_the_step(usize::MAX);
+fn in_all_but_a_few() {
+    let report = with_draws_in_the_step(|attempt| if [0, 4, 7].contains(&attempt) { 2 + attempt } else { 1 });
     assert!(
         report.cells()[0].findings().iter().any(|finding| finding.kind() == Verdict::WrongLoss),
         "{report}"
@@ -145,7 +153,8 @@ fn for_ever() {
 
 #[rstest]
 #[case::is_no_fault("for_three_attempts")]
-#[case::is_one_if_it_always_does("for_ever")]
+#[case::nor_if_it_does_so_half_of_the_time("in_every_other_attempt")]
+#[case::is_one_if_it_mostly_does("in_all_but_a_few")]
 fn a_draw_that_falls_in_the_same_place_again(#[case] test: &str) {
     let output = run_alone(test);
     let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

@@ -200,6 +200,17 @@ fn in_a_loose_one_it_reaches_its_square_and_no_other_image() {
 }
 
 #[test]
+fn the_number_of_rows_changes_no_bit_of_a_linear_layer() {
+    let (mut rng, device) = (Rng::new(0), Device::flex());
+    let [x, weight] = [[64, 1280], [320, 1280]].map(|shape| ranked::<2>(&rng.normal(&shape, 1.0, &device)));
+    let first_row = |rows| {
+        let output = nn::linear(x.clone().narrow(0, 0, rows), weight.clone(), None, None);
+        stats::fingerprint(&output.narrow(0, 0, 1).into())
+    };
+    assert_eq!([9, 48, 49, 64].map(first_row), [first_row(1); 4]);
+}
+
+#[test]
 fn a_single_key_gives_the_queries_and_the_keys_exactly_no_gradient() {
     let attention =
         |all: &[AnyTensor]| nn::attention(ranked(&all[0]), ranked(&all[1]), ranked(&all[2]), 2, false).into();

@@ -2,8 +2,8 @@
 //!
 //! That generator is process-wide, so a test that runs beside the gate can give a step and its reference different
 //! dropout masks. A cell that is left alone repeats exactly. So if a subject that draws random numbers fails, it runs
-//! again, and a failure counts once it has come twice with the same losses, or five times if another thread was seen
-//! to draw. If it does not repeat, the cell runs with dropout and the like switched off.
+//! again, and a failure counts once it has come twice with the same losses. If another thread was seen to draw, it must
+//! also win a vote of further attempts. If it does not repeat, the cell runs with dropout and the like switched off.
 
 use std::time::Duration;
 
@@ -20,9 +20,10 @@ use super::{Stop, starts};
 use crate::Subject;
 
 /// The attempts with the model as it is, and then those without its random layers.
-const WITH_RANDOM_LAYERS: [bool; 7] = [true, true, false, false, false, false, false];
-/// A pass draws in only a few places, so a thread that keeps drawing may disturb two attempts alike, but not five.
-const FURTHER_REPEATS: usize = 3;
+const WITH_RANDOM_LAYERS: [bool; 8] = [true, true, true, false, false, false, false, false];
+/// By how many attempts those that repeat a failure must outnumber the others, while another thread draws.
+const LEAD: usize = 6;
+const MOST_VOTES: usize = 16;
 /// How long the generator must rest to count as left alone, and the wait before the last attempts.
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -54,19 +55,18 @@ pub(super) fn run<S: Subject>(
                 "dropout, which was switched off since another thread drew from Burn's generator",
             );
         }
-        if index > 3 {
+        if index > 4 {
             std::thread::sleep(PAUSE);
         }
         was_contested = is_contested(&context) && is_random(&context, &model)?;
         let run = || Attempt::run(Context { has_random_layers, ..context }, &model, judge.clone());
-        let mut attempt = run()?;
-        for _ in 0..FURTHER_REPEATS {
-            if was_contested && !attempt.is_clean() && attempt.repeats(&last, &context) {
-                attempt = run()?;
-            }
-        }
-        if attempt.is_clean() || attempt.repeats(&last, &context) {
+        let attempt = run()?;
+        let is_repeat = attempt.repeats(&last, &context);
+        if attempt.is_clean() || (is_repeat && !was_contested) {
             return Ok(attempt.accept(&context));
+        }
+        if is_repeat && let Some(winner) = vote(&context, &attempt, run)? {
+            return Ok(winner.accept(&context));
         }
         last = attempt;
     }
@@ -79,6 +79,29 @@ pub(super) fn run<S: Subject>(
          draw the noise from the batch's request, or run this test alone"
             .to_owned(),
     ))
+}
+
+/// Tries a `failure` that has come twice again, and returns a clean attempt, the same failure, or nothing.
+///
+/// A pass draws in only a few places, so a thread that keeps drawing may disturb two attempts alike. It does not do so
+/// in most of them, whereas a fault comes in each one that is left alone.
+fn vote<S: Subject>(
+    context: &Context<'_, S>,
+    failure: &Attempt,
+    run: impl Fn() -> Result<Attempt, Stop>,
+) -> Result<Option<Attempt>, Stop> {
+    let mut lead = 2;
+    for _ in 0..MOST_VOTES {
+        let attempt = run()?;
+        lead = if attempt.repeats(failure, context) { lead + 1 } else { lead - 1 };
+        if attempt.is_clean() || lead == LEAD {
+            return Ok(Some(attempt));
+        }
+        if lead == 0 {
+            break;
+        }
+    }
+    Ok(None)
 }
 
 impl Attempt {

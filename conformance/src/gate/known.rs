@@ -49,10 +49,10 @@ impl KnownPasses {
         }
     }
 
-    /// Drops those of steps on this many `ranks`.
-    pub(super) fn forget(&mut self, ranks: usize) {
+    /// Keeps only those of steps whose number of ranks is `wanted`.
+    pub(super) fn retain(&mut self, wanted: impl Fn(usize) -> bool) {
         for (key, pass) in std::mem::take(self).passes {
-            if key.losses.len() != ranks {
+            if wanted(key.losses.len()) {
                 self.keep(key, pass);
             }
         }

@@ -74,7 +74,9 @@ impl Shared {
         kept.lock().unwrap_or_else(PoisonError::into_inner).get(&model_of(cell)).cloned().unwrap_or_default()
     }
 
-    pub(super) fn keep(&self, cell: &Cell, results: Results) {
+    pub(super) fn keep(&self, cell: &Cell, mut results: Results) {
+        // A cell that ran meanwhile may have dropped the others.
+        results.passes.retain(|ranks| ranks == cell.ranks);
         if let Some(kept) = &self.0 {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
             let kept = kept.entry(model_of(cell)).or_default();
@@ -83,7 +85,7 @@ impl Shared {
             kept.passes.extend(results.passes);
             // It comes last of the cells that have the same passes.
             if cell.checkpointing == Checkpointing::Block {
-                kept.passes.forget(cell.ranks);
+                kept.passes.retain(|ranks| ranks != cell.ranks);
             }
         }
     }

@@ -108,15 +108,17 @@ impl<'a> Factors<'a> {
 
     pub(super) fn tiling(self, [rows, columns]: [usize; 2]) -> Tiling {
         let (depth, threads) = (self.left.depth(), rayon::current_num_threads());
-        // The second term is for reading the factors, which is all the time of a thin product.
-        let cost = (2 * rows * columns / 16 + 4 * (rows + columns)) * depth;
-        // So few rows are not cut, so the columns are.
-        let fewest_strips = if rows <= BAND && cost >= super::SMALL { 2 } else { 1 };
-        let width =
-            columns.div_ceil(columns.div_ceil(MOST_COLUMNS).max(fewest_strips)).next_multiple_of(PANEL);
+        let width_of = |strips: usize| columns.div_ceil(strips).next_multiple_of(PANEL);
+        let mut width = width_of(columns.div_ceil(MOST_COLUMNS));
         let in_a_place = if self.arithmetic == Arithmetic::Pairs { 2 } else { 1 };
         let blocks = depth.div_ceil(in_a_place * (BLOCK / width).min(512));
         let stride = depth.div_ceil(blocks).next_multiple_of(in_a_place * self.left.grain());
+        // The second term is for reading the factors, which is all the time of a thin product.
+        let cost = (2 * rows * columns / 16 + 4 * (rows + columns)) * depth;
+        // A single band is not cut, so two threads share its columns.
+        if rows <= BAND && cost >= super::SMALL {
+            width = width.min(width_of(2));
+        }
         let strips = columns.div_ceil(width);
         let mut cuts = rows.div_ceil(MOST_ROWS);
         while cost >= super::SMALL

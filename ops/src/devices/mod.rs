@@ -194,7 +194,7 @@ pub fn check_fusion(device: &Device) -> Result<(), DeviceError> {
 
 /// Whether a `backend` of this name fuses although nobody has set its `limit`. Reading that fixes Burn's settings.
 fn fuses_unasked(backend: &str, limit: impl FnOnce() -> Option<usize>) -> bool {
-    backend.contains("fusion<") && limit().is_none()
+    backend.contains("fusion<cubecl<") && limit().is_none()
 }
 
 /// Sends off the operations that a GPU has queued, so that none is fused with those that follow.
@@ -257,6 +257,7 @@ mod tests {
     #[case("dispatch<fusion<cubecl<cuda>>>", Some(0), false)]
     #[case("dispatch<fusion<cubecl<cuda>>>", Some(1000), false)]
     #[case("dispatch<cubecl<cuda>>", None, false)]
+    #[case("dispatch<fusion<router<remote>>>", None, false)]
     fn fusion_is_refused_unless_its_limit_is_set(
         #[case] backend: &str,
         #[case] limit: Option<usize>,
