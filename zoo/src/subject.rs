@@ -63,7 +63,7 @@ impl<F: Family> Loaded<F> {
         if self.latents[0] > 1 {
             checker = checker.independent_samples(self.latents[0]);
         }
-        Ok(checker.clone().without_tf32().check(&InCell { loaded: self, model, recipe }, cell)?)
+        Ok(checker.without_tf32().check(&InCell { loaded: self, model, recipe }, cell)?)
     }
 
     fn lora(&self, Targets { component, layers }: &Targets) -> Lora {

@@ -19,8 +19,11 @@ use super::weights::fill_zeros;
 use super::{Stop, starts};
 use crate::Subject;
 
-/// The attempts with the model as it is, and then those without its random layers.
-const WITH_RANDOM_LAYERS: [bool; 8] = [true, true, true, false, false, false, false, false];
+const ATTEMPTS: usize = 8;
+/// So many of the first have the model as it is. The others are without its random layers.
+const WITH_RANDOM_LAYERS: usize = 3;
+/// So many of the last come after a pause, in which what disturbs them may end.
+const AFTER_A_PAUSE: usize = 3;
 /// By how many attempts those that repeat a failure must outnumber the others, while another thread draws.
 const LEAD: usize = 6;
 const MOST_VOTES: usize = 16;
@@ -45,7 +48,8 @@ pub(super) fn run<S: Subject>(
         return Ok(last.accept(&context));
     }
     let (mut broken_replays, mut was_contested) = (Vec::new(), false);
-    for (index, &has_random_layers) in WITH_RANDOM_LAYERS.iter().enumerate().skip(1) {
+    for index in 1..ATTEMPTS {
+        let has_random_layers = index < WITH_RANDOM_LAYERS;
         broken_replays.append(&mut last.broken_replays);
         let (mut model, mut judge) = (model.clone(), judge.clone());
         if !has_random_layers {
@@ -55,7 +59,7 @@ pub(super) fn run<S: Subject>(
                 "dropout, which was switched off since another thread drew from Burn's generator",
             );
         }
-        if index > 4 {
+        if index >= ATTEMPTS - AFTER_A_PAUSE {
             std::thread::sleep(PAUSE);
         }
         was_contested = is_contested(&context) && is_random(&context, &model)?;

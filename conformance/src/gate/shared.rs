@@ -75,17 +75,18 @@ impl Shared {
     }
 
     pub(super) fn keep(&self, cell: &Cell, mut results: Results) {
-        // A cell that ran meanwhile may have dropped the others.
-        results.passes.retain(|ranks| ranks == cell.ranks);
         if let Some(kept) = &self.0 {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
             let kept = kept.entry(model_of(cell)).or_default();
             kept.evidence.extend(results.evidence);
             kept.noise.extend(results.noise);
-            kept.passes.extend(results.passes);
             // It comes last of the cells that have the same passes.
             if cell.checkpointing == Checkpointing::Block {
                 kept.passes.retain(|ranks| ranks != cell.ranks);
+            } else {
+                // A cell that ran meanwhile may have dropped the others.
+                results.passes.retain(|ranks| ranks == cell.ranks);
+                kept.passes.extend(results.passes);
             }
         }
     }

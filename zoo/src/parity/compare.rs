@@ -117,7 +117,7 @@ fn displacement(weight: AnyTensor, start: &AnyTensor, shares: Option<&AnyTensor>
     AnyTensor::from(moved).reshape(&shape)
 }
 
-/// A file of expectations, and how close a device must come to them.
+/// A file of expectations.
 pub(super) struct Expected(TensorFile);
 
 impl Expected {
