@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
-use burn::nn::{Initializer, Linear, LinearConfig};
+use burn::nn::{DropoutConfig, Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::GradientCheckpointingStrategy::Balanced;
@@ -47,6 +47,12 @@ fn draw() {
 fn run_alone(test: &str) -> Output {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--ignored", "--exact", "--nocapture", test]).output().unwrap()
+}
+
+fn assert_passes_alone(test: &str) {
+    let output = run_alone(test);
+    let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(text.contains("ok. 1 passed"), "{errors}");
 }
 
 fn beside_a_drawing_thread(work: impl FnOnce() + Send) {
@@ -156,9 +162,7 @@ fn in_all_but_a_few() {
 #[case::nor_if_it_does_so_half_of_the_time("in_every_other_attempt")]
 #[case::is_one_if_it_mostly_does("in_all_but_a_few")]
 fn a_draw_that_falls_in_the_same_place_again(#[case] test: &str) {
-    let output = run_alone(test);
-    let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(text.contains("ok. 1 passed"), "{errors}");
+    assert_passes_alone(test);
 }
 
 #[test]
@@ -173,6 +177,30 @@ fn a_replay_with_another_mask_is_still_caught() {
             }
         }
     });
+}
+
+#[test]
+#[ignore = "the next test runs it in a process of its own"]
+fn own_dropout() {
+    // No two attempts are alike until the encoder's dropout is off. The block's own cannot be switched off.
+    let loss = |model: &Model, (input, target): &Pair| {
+        static DRAWS: AtomicUsize = AtomicUsize::new(0);
+        let [once, again] = [(); 2].map(|()| encode(model.inner(), input.clone()).into_data());
+        if once != again {
+            (0..DRAWS.fetch_add(1, Ordering::Relaxed)).for_each(|_| draw());
+        }
+        let forward = |encoder: &_, x| DropoutConfig::new(0.5).init().forward(encode(encoder, x));
+        (model.call(input.clone(), forward) - target.clone()).square().mean()
+    };
+    let report = gate(Block::deterministic, loss).cell("*/ckpt-block/lora-off/ddp-1").run().unwrap();
+    let kinds = Vec::from_iter(report.cells()[0].findings().iter().map(|finding| finding.kind()));
+    assert_eq!(kinds, [Verdict::WrongGradient], "{report}");
+    assert!(report.to_string().contains("dropout, which was switched off"), "{report}");
+}
+
+#[test]
+fn a_wrong_replay_is_reported_once_after_disturbed_attempts() {
+    assert_passes_alone("own_dropout");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use burn::tensor::{Distribution, Tensor};
 use gradzoo_ops::{params, seeded, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::facts::BlockRuns;
-use gradzoo_verdicts::{CellReport, Judge, Role, Status};
+use gradzoo_verdicts::{CellReport, Judge, Role, Status, Verdict};
 
 use super::context::{Context, Trace, Traces, constant};
 use super::shared::Results;
@@ -117,6 +117,10 @@ impl Attempt {
         });
         let replays =
             starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
+        // An earlier attempt's broken replay adds nothing where the reference names the parameters that it harms.
+        if judge.failures().iter().any(|(_, failure)| failure.verdict == Verdict::WrongGradient) {
+            judge.run_facts().blocks.iter_mut().for_each(|block| block.replay_differs = false);
+        }
         let traces = trace.with(std::mem::take);
         shared.noise.clone_from(&traces.noise);
         let report = judge.report(context.cell).with_skipped_steps(traces.skipped_steps);
