@@ -32,6 +32,7 @@ mod inversion;
 mod latents;
 mod media;
 mod memory;
+mod once;
 mod picture;
 mod pipeline;
 mod prompter;

@@ -9,6 +9,7 @@ use super::FineTune;
 use super::output::is_within;
 use crate::data::{Catalogue, pictures_in};
 use crate::error::{refuse, within};
+use crate::once::make_once;
 use crate::{Data, Event, Pipeline, PipelineError, Sampling};
 
 /// Each step also trains on as many class pictures as it has subjects.
@@ -76,14 +77,13 @@ impl Prior {
         }
         for (done, &number) in missing.iter().enumerate() {
             tell(Event::Drawing { done, of: missing.len() });
-            if self.path(number).exists() {
+            let path = self.path(number);
+            if path.exists() {
                 continue;
             }
             let sampling = Sampling { seed: number as u64, ..pipeline.usual_sampling(&self.prompt) };
             let picture = pipeline.sample(&sampling, |_| {})?;
-            if !self.path(number).exists() {
-                picture.save(&self.path(number))?;
-            }
+            make_once(&path, &tune.output, || Ok(picture.save(&path)?))?;
         }
         Ok(Catalogue::of_pictures(pictures, &self.prompt, "--class_prompt"))
     }

@@ -9,6 +9,7 @@ use gradzoo_ops::{params, stats};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::digest::hash_of;
+use crate::once::make_once;
 use crate::{HalloPipeline, PipelineError, Sound};
 
 /// In the output folder. Its number is the version of the files, which can always be made again.
@@ -25,14 +26,14 @@ pub(super) struct Features {
 /// Computes the features that a set lacks.
 pub(super) struct Listener<'a> {
     pipeline: &'a HalloPipeline,
-    folder: PathBuf,
+    output: &'a Path,
     /// Of wav2vec2, once it has been needed.
     hash: Option<Xxh3>,
 }
 
 impl<'a> Listener<'a> {
-    pub(super) fn new(pipeline: &'a HalloPipeline, output: &Path) -> Self {
-        Self { pipeline, folder: output.join(FOLDER), hash: None }
+    pub(super) fn new(pipeline: &'a HalloPipeline, output: &'a Path) -> Self {
+        Self { pipeline, output, hash: None }
     }
 
     pub(super) fn features_of(&mut self, sound: &Path) -> Result<Features, PipelineError> {
@@ -47,13 +48,13 @@ impl<'a> Listener<'a> {
         });
         let mut hash = of_weights.clone();
         hash.update(&hash_of(sound)?.to_le_bytes());
-        let (digest, path) =
-            (hash.digest128(), self.folder.join(format!("{:032x}.safetensors", hash.digest128())));
-        if !path.exists() {
+        let (digest, folder) = (hash.digest128(), self.output.join(FOLDER));
+        let path = folder.join(format!("{digest:032x}.safetensors"));
+        make_once(&path, self.output, || {
             let features = self.pipeline.features(&Sound::open(sound)?, 1)?.into_data();
-            std::fs::create_dir_all(&self.folder).map_err(|source| FileError::write(&self.folder, source))?;
-            write_tensors(&path, &[("features".to_owned(), features)])?;
-        }
+            std::fs::create_dir_all(&folder).map_err(|source| FileError::write(&folder, source))?;
+            Ok(write_tensors(&path, &[("features".to_owned(), features)])?)
+        })?;
         Ok(Features { digest, ..Features::open(&path, self.pipeline.model.config())? })
     }
 }
