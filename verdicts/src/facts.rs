@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::observation::Signal;
 pub use crate::rules::slope::Fit;
 
 /// About one tensor.
@@ -25,6 +26,8 @@ pub struct Facts {
     pub redraws: usize,
     /// For a vector whose gradient is exactly zero: whether it is added on the way to the loss and taken off again.
     pub cancels: Option<bool>,
+    /// If the steps ran without dropout and the like: what those make of its gradient, where they spoil it.
+    pub with_random_layers: Option<Signal>,
     /// Its gradient beside the slope of the loss.
     pub slope: Option<Slope>,
     /// For a made-up gradient of its shape that stays the same for some steps: the score of each step's

@@ -2,33 +2,31 @@
 //!
 //! That generator is process-wide, so a test that runs beside the gate can give a step and its reference different
 //! dropout masks. A cell that is left alone repeats exactly. So if a subject that draws random numbers fails, it runs
-//! again, and a failure counts once it has come twice with the same losses. If another thread was seen to draw, it must
-//! also win a vote of further attempts. If it does not repeat, the cell runs with dropout and the like switched off.
+//! again once the other threads rest, and a failure counts when it has come twice with the same losses. If there is a
+//! sign of another thread, it must also win a vote of further attempts. If it does not repeat, the cell runs with
+//! dropout and the like switched off, and those get only the checks that any mask will do for.
 
 use std::time::Duration;
 
-use burn::tensor::{Distribution, Tensor};
-use gradzoo_ops::{params, seeded, stats};
-use gradzoo_training::TrainError;
+use gradzoo_ops::params;
 use gradzoo_verdicts::facts::BlockRuns;
-use gradzoo_verdicts::{CellReport, Judge, Role, Status, Verdict};
+use gradzoo_verdicts::{CellReport, Judge, Status, Verdict};
 
-use super::context::{Context, Trace, Traces, constant};
+use super::context::{Context, Trace, Traces};
+use super::generator::{Others, PAUSE, is_contested, is_random, wait_for_others};
 use super::shared::Results;
-use super::weights::fill_zeros;
-use super::{Stop, starts};
+use super::{Stop, random_layers, starts};
 use crate::Subject;
 
-const ATTEMPTS: usize = 8;
-/// So many of the first have the model as it is. The others are without its random layers.
-const WITH_RANDOM_LAYERS: usize = 3;
-/// So many of the last come after a pause, in which what disturbs them may end.
-const AFTER_A_PAUSE: usize = 3;
+/// The most attempts at the model as it is.
+const WITH_RANDOM_LAYERS: usize = 8;
+/// So many of them are made even beside a thread that never rests.
+const IN_ANY_CASE: usize = 3;
+/// The wait before each attempt without the random layers, in which what disturbs it may end.
+const WITHOUT_RANDOM_LAYERS: [Duration; 5] = [Duration::ZERO, Duration::ZERO, PAUSE, PAUSE, PAUSE];
 /// By how many attempts those that repeat a failure must outnumber the others, while another thread draws.
 const LEAD: usize = 6;
 const MOST_VOTES: usize = 16;
-/// How long the generator must rest to count as left alone, and the wait before the last attempts.
-const PAUSE: Duration = Duration::from_millis(200);
 
 struct Attempt {
     report: CellReport,
@@ -43,36 +41,49 @@ pub(super) fn run<S: Subject>(
     model: S::Model,
     judge: Judge,
 ) -> Result<CellReport, Stop> {
-    let mut last = Attempt::run(context, &model, judge.clone())?;
+    let run = || Attempt::run(context, &model, judge.clone(), &|_| {});
+    let mut last = run()?;
     if last.is_clean() || context.link.is_some() || !is_random(&context, &model)? {
         return Ok(last.accept(&context));
     }
-    let (mut broken_replays, mut was_contested) = (Vec::new(), false);
-    for index in 1..ATTEMPTS {
-        let has_random_layers = index < WITH_RANDOM_LAYERS;
+    let mut broken_replays = last.broken_replays.clone();
+    for index in 1..WITH_RANDOM_LAYERS {
+        let others = wait_for_others(&context);
+        if others == Others::KeepDrawing && index >= IN_ANY_CASE {
+            break;
+        }
+        // Two attempts that have differed are a sign of another thread, even if that rests now.
+        let needs_vote = others != Others::Rested || index > 1;
+        if let Some(report) = try_again(&context, &mut last, needs_vote, run)? {
+            return Ok(report);
+        }
         broken_replays.append(&mut last.broken_replays);
-        let (mut model, mut judge) = (model.clone(), judge.clone());
-        if !has_random_layers {
-            model = params::without_random_layers(model);
-            judge.run_facts().blocks.clone_from(&broken_replays);
-            judge.leave_unchecked(
-                "dropout, which was switched off since another thread drew from Burn's generator",
-            );
-        }
-        if index >= ATTEMPTS - AFTER_A_PAUSE {
-            std::thread::sleep(PAUSE);
-        }
+    }
+    without_random_layers(context, model, judge, last, broken_replays)
+}
+
+/// Goes on after the `last` attempt at the model as it is.
+fn without_random_layers<S: Subject>(
+    context: Context<'_, S>,
+    model: S::Model,
+    mut judge: Judge,
+    mut last: Attempt,
+    mut broken_replays: Vec<BlockRuns>,
+) -> Result<CellReport, Stop> {
+    let of_random_layers = random_layers::check(context, &starts::of(&context, model.clone()).1)?;
+    let (context, model) =
+        (Context { has_random_layers: false, ..context }, params::without_random_layers(model));
+    judge.leave_unchecked("dropout, which was switched off since another thread drew from Burn's generator");
+    let mut was_contested = false;
+    for pause in WITHOUT_RANDOM_LAYERS {
+        std::thread::sleep(pause);
+        judge.run_facts().blocks.clone_from(&broken_replays);
         was_contested = is_contested(&context) && is_random(&context, &model)?;
-        let run = || Attempt::run(Context { has_random_layers, ..context }, &model, judge.clone());
-        let attempt = run()?;
-        let is_repeat = attempt.repeats(&last, &context);
-        if attempt.is_clean() || (is_repeat && !was_contested) {
-            return Ok(attempt.accept(&context));
+        let run = || Attempt::run(context, &model, judge.clone(), &*of_random_layers);
+        if let Some(report) = try_again(&context, &mut last, was_contested, run)? {
+            return Ok(report);
         }
-        if is_repeat && let Some(winner) = vote(&context, &attempt, run)? {
-            return Ok(winner.accept(&context));
-        }
-        last = attempt;
+        broken_replays.append(&mut last.broken_replays);
     }
     let has_own_fault = !broken_replays.is_empty() || !(was_contested || is_contested(&context));
     if has_own_fault && last.report.status() == Status::Fail {
@@ -83,6 +94,25 @@ pub(super) fn run<S: Subject>(
          draw the noise from the batch's request, or run this test alone"
             .to_owned(),
     ))
+}
+
+/// Returns the cell's report if one more attempt settles it. If not, that attempt becomes the `last`.
+fn try_again<S: Subject>(
+    context: &Context<'_, S>,
+    last: &mut Attempt,
+    needs_vote: bool,
+    run: impl Fn() -> Result<Attempt, Stop>,
+) -> Result<Option<CellReport>, Stop> {
+    let attempt = run()?;
+    let is_repeat = attempt.repeats(last, context);
+    if attempt.is_clean() || (is_repeat && !needs_vote) {
+        return Ok(Some(attempt.accept(context)));
+    }
+    if is_repeat && let Some(winner) = vote(context, &attempt, run)? {
+        return Ok(Some(winner.accept(context)));
+    }
+    *last = attempt;
+    Ok(None)
 }
 
 /// Tries a `failure` that has come twice again, and returns a clean attempt, the same failure, or nothing.
@@ -109,14 +139,22 @@ fn vote<S: Subject>(
 }
 
 impl Attempt {
-    fn run<S: Subject>(context: Context<'_, S>, model: &S::Model, mut judge: Judge) -> Result<Self, Stop> {
-        let (trace, mut shared) = (Trace::default(), context.checker.shared.results_for(context.cell));
+    /// The `judge` is shown the `evidence` at the end, since the diagnosis could not find its cause in this `model`.
+    fn run<S: Subject>(
+        context: Context<'_, S>,
+        model: &S::Model,
+        mut judge: Judge,
+        evidence: &dyn Fn(&mut Judge),
+    ) -> Result<Self, Stop> {
+        let trace = Trace::default();
+        let mut shared = context.checker.shared.results_for(context.cell, context.has_random_layers);
         trace.with(|traces| {
             traces.noise.clone_from(&shared.noise);
             traces.passes = std::mem::take(&mut shared.passes);
         });
         let replays =
             starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
+        evidence(&mut judge);
         // An earlier attempt's broken replay adds nothing where the reference names the parameters that it harms.
         if judge.failures().iter().any(|(_, failure)| failure.verdict == Verdict::WrongGradient) {
             judge.run_facts().blocks.iter_mut().for_each(|block| block.replay_differs = false);
@@ -147,48 +185,7 @@ impl Attempt {
         if self.is_clean() {
             self.shared.passes = self.traces.passes;
         }
-        context.checker.shared.keep(context.cell, self.shared);
+        context.checker.shared.keep(context.cell, context.has_random_layers, self.shared);
         self.report
     }
-}
-
-/// Whether the batch or the loss follows Burn's generator.
-fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) -> Result<bool, TrainError> {
-    if !context.subject.draws_from_burn() {
-        return Ok(false);
-    }
-    let (context, model) = context.widened(model);
-    let (rng, device) = (context.checker.rng("randomness"), context.plain_device());
-    // A layer of zeros would hide the dropout before it.
-    let model =
-        fill_zeros(model, &rng, |name| context.scope.get(name).is_some_and(|own| own.role != Role::Buffer));
-    let loss_with_seed = |seed| {
-        let model = constant(&model);
-        let loss = seeded(seed, &device, || {
-            let batch = context.subject.batch(&mut context.request(&rng, &device));
-            context.subject.loss(&model, &batch, &mut rng.clone())
-        });
-        loss.map(Tensor::into_scalar::<f64>).map_err(TrainError::Loss)
-    };
-    let first = loss_with_seed(0)?;
-    // Layers that are dropped at random may be the same ones a few times.
-    for seed in 1..context.budget(16) as u64 + 1 {
-        if !context.is_same_loss(first, loss_with_seed(seed)?) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-/// Whether another thread draws from Burn's generator while this one waits.
-fn is_contested<S: Subject>(context: &Context<'_, S>) -> bool {
-    let device = context.checker.device();
-    let draw_after = |pause| {
-        seeded(0, device, || {
-            std::thread::sleep(pause);
-            stats::fingerprint(&Tensor::<1>::random([8], Distribution::Default, device).into())
-        })
-    };
-    let at_once = draw_after(Duration::ZERO);
-    [PAUSE / 100, PAUSE / 10, PAUSE].into_iter().any(|pause| draw_after(pause) != at_once)
 }

@@ -16,7 +16,6 @@ const MOST_ELEMENTS: usize = 1 << 24;
 pub(super) struct StepKey {
     /// The fingerprint of each tensor, and whether it trains.
     pub(super) weights: Vec<(u128, bool)>,
-    pub(super) has_random_layers: bool,
     pub(super) seed: u64,
     pub(super) number: u64,
     /// Of the first rank, and of each other one.

@@ -212,7 +212,6 @@ impl<'a, S: Subject> Run<'a, S> {
         let values = params::values(model).into_iter();
         Some(StepKey {
             weights: values.map(|(_, value)| (stats::fingerprint(&value), value.is_trainable())).collect(),
-            has_random_layers: context.has_random_layers,
             seed: context.seed,
             number,
             micro_batches: [plan.first, plan.others],

@@ -56,7 +56,10 @@ pub(super) fn unchecked(what: &'static str) -> Evidence {
 
 /// By default it keeps nothing.
 #[derive(Clone, Default)]
-pub(super) struct Shared(Option<Arc<Mutex<HashMap<String, Results>>>>);
+pub(super) struct Shared(Option<Arc<Mutex<HashMap<Model, Results>>>>);
+
+/// The id of its plainest cell, and whether dropout and the like are switched on.
+type Model = (String, bool);
 
 impl Shared {
     pub(super) fn keeping() -> Self {
@@ -67,17 +70,18 @@ impl Shared {
         self.0.is_some()
     }
 
-    pub(super) fn results_for(&self, cell: &Cell) -> Results {
+    pub(super) fn results_for(&self, cell: &Cell, has_random_layers: bool) -> Results {
         let Some(kept) = &self.0 else {
             return Results::default();
         };
-        kept.lock().unwrap_or_else(PoisonError::into_inner).get(&model_of(cell)).cloned().unwrap_or_default()
+        let kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.get(&model_of(cell, has_random_layers)).cloned().unwrap_or_default()
     }
 
-    pub(super) fn keep(&self, cell: &Cell, mut results: Results) {
+    pub(super) fn keep(&self, cell: &Cell, has_random_layers: bool, mut results: Results) {
         if let Some(kept) = &self.0 {
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
-            let kept = kept.entry(model_of(cell)).or_default();
+            let kept = kept.entry(model_of(cell, has_random_layers)).or_default();
             kept.evidence.extend(results.evidence);
             kept.noise.extend(results.noise);
             // It comes last of the cells that have the same passes.
@@ -92,6 +96,6 @@ impl Shared {
     }
 }
 
-fn model_of(cell: &Cell) -> String {
-    Cell { checkpointing: Checkpointing::Off, ranks: 1, ..cell.clone() }.to_string()
+fn model_of(cell: &Cell, has_random_layers: bool) -> Model {
+    (Cell { checkpointing: Checkpointing::Off, ranks: 1, ..cell.clone() }.to_string(), has_random_layers)
 }

@@ -30,21 +30,15 @@ const ROUTED_PATIENCE: usize = 64;
 /// Shows `judge` all that the cell can show. It returns the blocks whose replay differed from their first pass.
 pub(super) fn observe<S: Subject>(
     context: Context<'_, S>,
-    mut model: S::Model,
+    model: S::Model,
     judge: &mut Judge,
     shared: &mut Results,
 ) -> Result<Vec<BlockRuns>, Stop> {
-    let (scope, noise) = (context.scope, context.checker.rng("priming"));
-    if context.recipe.random_weights {
-        let is_frozen =
-            |name: &str| scope.get(name).is_some_and(|own| !own.is_expected && own.role != Role::Buffer);
-        model = fill_zeros(model, &noise, is_frozen);
-    }
+    let (model, primed) = of(&context, model);
     shared.show("unlisted", judge, |_| unlisted::check(context, &model))?;
     if judge.run_facts().unlisted.is_some() {
         return Ok(Vec::new());
     }
-    let primed = fill_zeros(model.clone(), &noise, |name| scope.expects(name));
     set_aside(&model);
     set_aside(&primed);
     let inert = if context.is_half() { Some(inert_in_f32(context, &primed)?) } else { None };
@@ -66,6 +60,17 @@ pub(super) fn observe<S: Subject>(
     }
     blocks.retain(|block| block.replay_differs);
     Ok(blocks.into_iter().map(|block| BlockRuns { with_graph: 0, ..block }).collect())
+}
+
+/// The model as initialised, and primed.
+pub(super) fn of<S: Subject>(context: &Context<'_, S>, mut model: S::Model) -> (S::Model, S::Model) {
+    let (scope, noise) = (context.scope, context.checker.rng("priming"));
+    if context.recipe.random_weights {
+        let is_frozen =
+            |name: &str| scope.get(name).is_some_and(|own| !own.is_expected && own.role != Role::Buffer);
+        model = fill_zeros(model, &noise, is_frozen);
+    }
+    (model.clone(), fill_zeros(model, &noise, |name| scope.expects(name)))
 }
 
 /// One step with accumulation, then one with uneven shares if that is asked for, and one for each declared condition.
@@ -172,8 +177,15 @@ fn check_adapters<S: Subject>(
         let rng = context.checker.rng(&format!("adapters {attempt}"));
         let batch = context.batch(&rng, &mut context.request(&rng, &context.plain_device()));
         let output = |model: &S::Model| context.output(&constant(&context.working(model)), &batch, &rng);
-        changes_output = !context.is_repeat(&output(primed)?, &output(&base)?);
+        let (adapted, plain) = (output(primed)?, output(&base)?);
+        changes_output = !context.is_repeat(&adapted, &plain);
         if changes_output {
+            // Another dropout mask changes the output too.
+            if context.subject.draws_from_burn() {
+                let repeats = context.is_repeat(&adapted, &output(primed)?)
+                    && context.is_repeat(&plain, &output(&base)?);
+                context.trace.with(|traces| traces.has_varied |= !repeats);
+            }
             break;
         }
     }

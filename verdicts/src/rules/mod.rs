@@ -13,6 +13,7 @@ mod lasting;
 mod listed;
 mod loss;
 mod own_step;
+mod random_layers;
 mod ranks;
 mod reached;
 mod recomputed;
@@ -63,6 +64,7 @@ pub(crate) fn of_param(case: &Case<'_>) -> &'static [Rule] {
         ranks::judge,
         reference::judge,
         signal::judge,
+        random_layers::judge,
         slope::judge,
         slices::judge,
         applied::judge,

@@ -172,3 +172,26 @@ mod slope {
         assert!(measured(1.4, 0.5).unchecked().contains("could not be measured: 1, first `layer.weight`"));
     }
 }
+
+mod random_layers {
+    use super::*;
+
+    fn with_them(table: Table, signal: Signal) -> Table {
+        table.facts(|facts| facts.with_random_layers = Some(signal))
+    }
+
+    #[test]
+    fn what_trains_without_them_must_train_with_them() {
+        with_them(Table::sound(), Signal::Absent).fails(Verdict::NoGradient);
+        with_them(Table::sound(), Signal::Zero).fails(Verdict::ZeroGradient);
+        with_them(Table::sound(), Signal::NonFinite).fails(Verdict::NonFinite);
+        with_them(Table::sound(), Signal::Real).passes();
+    }
+
+    #[test]
+    fn a_bias_that_cancels_may_lose_its_noise() {
+        let inert = || Table::vector().primed(still(Signal::Noise));
+        assert!(with_them(inert(), Signal::Zero).report().findings().is_empty());
+        with_them(inert(), Signal::NonFinite).fails(Verdict::NonFinite);
+    }
+}

@@ -2,6 +2,8 @@
 //!
 //! This is a binary of its own, since the generator is process-wide and a hang ends the process.
 
+mod random_layers;
+
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};

@@ -1,0 +1,136 @@
+//! Faults that are only there while dropout is switched on, in cells whose passes get different masks.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use burn::nn::{Dropout, DropoutConfig, Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn::tensor::GradientCheckpointingStrategy::Balanced;
+use gradzoo_conformance::{CellReport, Gate, Lora, Recipe, Status, Verdict};
+use rstest::rstest;
+
+use crate::{assert_passes_alone, draw};
+
+#[derive(Module, Debug)]
+struct Net {
+    branch: Linear,
+    dropout: Dropout,
+    head: Linear,
+}
+
+type Pair = (Tensor<2>, Tensor<2>);
+/// What becomes of the branch's output while dropout is on.
+type InTraining = fn(&Dropout, Tensor<2>) -> Tensor<2>;
+
+const ONE_CELL: &str = "*/ckpt-off/lora-off/ddp-1";
+
+fn half_detached(dropout: &Dropout, x: Tensor<2>) -> Tensor<2> {
+    dropout.forward(x.clone() + x.detach())
+}
+
+/// Moves the generator by another amount each time, as a busy thread does.
+fn disturb() {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let elements = 1 + COUNT.fetch_add(1, Ordering::Relaxed) % 9973;
+    Tensor::<1>::random([elements], Distribution::Default, &Device::flex()).into_data();
+}
+
+/// `before` is shown each pass's input.
+fn gate<'a>(in_training: InTraining, before: impl Fn(&Tensor<2>) + Sync + 'a) -> Gate<'a, Net, Pair> {
+    let build = |device: &Device| Net {
+        branch: LinearConfig::new(8, 8).init(device),
+        dropout: DropoutConfig::new(0.25).init(),
+        head: LinearConfig::new(8, 8).init(device),
+    };
+    let loss = move |net: &Net, (input, target): &Pair| {
+        before(input);
+        let mut branch = net.branch.forward(input.clone());
+        if net.dropout.training.is_enabled() {
+            branch = in_training(&net.dropout, branch);
+        }
+        (net.head.forward(net.dropout.forward(input.clone()) + branch) - target.clone()).square().mean()
+    };
+    Gate::new("net", build, |data| (data.normal([6, 8]), data.normal([6, 8])), loss)
+        .recipe(Recipe::expecting(["*"]))
+}
+
+fn kinds(cell: &CellReport) -> Vec<Verdict> {
+    cell.findings().iter().map(|finding| finding.kind()).collect()
+}
+
+#[rstest]
+#[case::detached(|dropout: &Dropout, x| dropout.forward(x).detach(), Verdict::NoGradient)]
+#[case::always_dropped(|_: &Dropout, x| x * 0.0, Verdict::ZeroGradient)]
+#[case::root_of_what_was_dropped(|dropout: &Dropout, x: Tensor<2>| dropout.forward(x.square()).sqrt(), Verdict::NonFinite)]
+fn what_any_mask_shows_is_found(#[case] in_training: InTraining, #[case] verdict: Verdict) {
+    let report = gate(in_training, |_| disturb()).cell(ONE_CELL).run().unwrap();
+    assert_eq!(report.cells()[0].params_with(verdict), ["branch.weight", "branch.bias"], "{report}");
+}
+
+#[test]
+fn a_branch_that_is_mostly_dropped_passes() {
+    let mostly_dropped: InTraining = |_, x| {
+        let draw = Tensor::<1>::random([1], Distribution::Default, &x.device());
+        if draw.into_scalar::<f64>() < 0.8 { x.zeros_like() } else { x }
+    };
+    let report = gate(mostly_dropped, |_| disturb()).cell(ONE_CELL).run().unwrap();
+    report.assert_passed();
+    assert!(report.to_string().contains("dropout, which was switched off"), "{report}");
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn until_the_other_thread_stops() {
+    let start = Instant::now();
+    let is_drawing = || start.elapsed() < Duration::from_secs(8);
+    let report = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while is_drawing() {
+                draw();
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        });
+        gate(half_detached, |_| is_drawing().then(disturb).unwrap_or_default()).cell(ONE_CELL).run().unwrap()
+    });
+    assert_eq!(kinds(&report.cells()[0]), [Verdict::WrongGradient], "{report}");
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn only_in_the_first_cell() {
+    let is_second = AtomicBool::new(false);
+    let before = |input: &Tensor<2>| {
+        let is_checkpointed = input.device().gradient_checkpointing_strategy() == Some(Balanced);
+        if !(is_second.fetch_or(is_checkpointed, Ordering::Relaxed) || is_checkpointed) {
+            disturb();
+        }
+    };
+    let report = gate(half_detached, before).cell(ONE_CELL).cell("*/ckpt-ops/lora-off/ddp-1").run().unwrap();
+    assert_eq!(report.cells()[0].status(), Status::Pass, "{report}");
+    assert_eq!(kinds(&report.cells()[1]), [Verdict::WrongGradient], "{report}");
+}
+
+#[test]
+#[ignore = "the next test runs it in a process of its own"]
+fn only_in_the_first_output() {
+    let is_first = AtomicBool::new(true);
+    let without_the_adapters = |net: &Net, (input, _): &Pair| {
+        if is_first.swap(false, Ordering::Relaxed) {
+            disturb();
+        }
+        net.dropout.forward(input.clone())
+    };
+    let gate = gate(Dropout::forward, |_| {}).output(without_the_adapters);
+    let report =
+        gate.lora(Lora::new(2, 2.0).targets(["branch"])).cell("*/ckpt-off/lora-on/ddp-1").run().unwrap();
+    assert_eq!(kinds(&report.cells()[0]), [Verdict::NotApplied], "{report}");
+}
+
+#[rstest]
+#[case::the_gate_waits("until_the_other_thread_stops")]
+#[case::a_later_cell_takes_no_results_from_one_without_dropout("only_in_the_first_cell")]
+#[case::another_mask_is_not_the_adapters_work("only_in_the_first_output")]
+fn a_disturbance_that_ends_hides_nothing(#[case] test: &str) {
+    assert_passes_alone(&format!("random_layers::{test}"));
+}
