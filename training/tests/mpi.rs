@@ -12,7 +12,7 @@ use gradzoo_training::{
     Collective, CollectiveError, LossError, Objective, Optimizer, StepConfig, Trainer, Transport,
 };
 
-const OPTIONS: [&str; 10] = [
+const OPTIONS: [&str; 13] = [
     "--allow-run-as-root",
     "--oversubscribe",
     "--bind-to",
@@ -23,6 +23,10 @@ const OPTIONS: [&str; 10] = [
     "--mca",
     "oob_tcp_if_include",
     "lo",
+    // A large message then needs its sender to the end, as it does between hosts.
+    "--mca",
+    "btl_vader_single_copy_mechanism",
+    "none",
 ];
 const DONE: &str = "this rank is done";
 
@@ -33,10 +37,13 @@ fn in_three_processes(timeout: u64, finishing: usize, body: impl FnOnce(&Transpo
         body(&transport);
         println!("{DONE}");
         // After a timeout, the first process to exit has the others killed.
-        return std::thread::sleep(Duration::from_secs(if finishing < 3 { 2 } else { 0 }));
+        return std::thread::sleep(Duration::from_secs(if finishing < 3 { 5 } else { 0 }));
     }
     let test = std::thread::current().name().unwrap().to_owned();
+    // Jobs that share it make and remove the same folder in it.
+    let scratch = tempfile::tempdir().unwrap();
     let mut mpirun = Command::new("mpirun");
+    mpirun.env("TMPDIR", scratch.path());
     mpirun.args(OPTIONS).args(["-np", "3"]).arg(std::env::current_exe().unwrap());
     let output = mpirun.args(["--exact", &test, "--nocapture"]).output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -136,5 +143,31 @@ fn a_rank_that_hangs_is_named_after_the_timeout() {
             assert_eq!(rank.gather(Vec::new()), Err(CollectiveError::Timeout(1, transport.timeout())));
         }
         assert!(start.elapsed() < 2 * transport.timeout());
+    });
+}
+
+#[test]
+fn so_is_one_that_stops_in_the_middle_of_a_message() {
+    in_three_processes(10, 2, |transport| {
+        let shell = |script| Command::new("sh").args(["-c", script]).status().unwrap();
+        let mut rank = connect(transport);
+        rank.gather(Vec::new()).unwrap();
+        if transport.process() == 0 {
+            // It finds the start of the message when it goes on.
+            shell("kill -STOP $PPID; sleep 3; kill -CONT $PPID; sleep 0.5");
+        }
+        if transport.process() == 1 {
+            shell("sleep 1");
+            // Its last word is that it waits for rank 0.
+            std::thread::spawn(move || shell("sleep 1; kill -STOP $PPID"));
+            rank.gather(vec![0; 1 << 20]).ok();
+            std::thread::sleep(Duration::from_secs(300));
+        }
+        // Rank 2 has all of that message. It goes on to wait for rank 0, which gives up first.
+        let error = rank.gather(Vec::new()).err().or_else(|| {
+            shell("sleep 0.5");
+            rank.gather(Vec::new()).err()
+        });
+        assert_eq!(error, Some(CollectiveError::Timeout(1, transport.timeout())));
     });
 }

@@ -11,6 +11,8 @@ use crate::{CollectiveError, TrainError};
 
 /// After this long a rank says whom it is waiting for, so that it is not blamed for that one.
 const A_WHILE: Duration = Duration::from_millis(100);
+/// It says so this often within a timeout, since a rank that dies while it waits cannot take its word back.
+const REMINDERS: u32 = 8;
 
 /// A *line* is one connection of all ranks. Each process numbers its lines as it opens them.
 #[derive(Debug)]
@@ -35,8 +37,8 @@ struct State {
     waiting: HashMap<(u64, usize), VecDeque<Option<Vec<u8>>>>,
     lines_opened: u64,
     open: HashSet<u64>,
-    /// For each rank that has been waiting a while, for which.
-    held_up: HashMap<usize, Option<usize>>,
+    /// For each rank that has been waiting a while, for which, and when it last said so.
+    held_up: HashMap<usize, (usize, Instant)>,
     /// The ranks that have left the job.
     gone: HashSet<usize>,
     /// The first timeout. What a stalled rank will still send is unknown, so nothing works after it.
@@ -44,10 +46,12 @@ struct State {
 }
 
 impl State {
-    /// The rank that `late` is waiting for in its turn, and so on.
-    fn culprit(&self, late: usize, own: usize) -> usize {
-        let chain =
-            std::iter::successors(Some(late), |rank| (*self.held_up.get(rank)?).filter(|&next| next != own));
+    /// The rank that `late` is waiting for in its turn, and so on. A word that is half a `timeout` old does not count.
+    fn culprit(&self, late: usize, own: usize, timeout: Duration) -> usize {
+        let chain = std::iter::successors(Some(late), |rank| {
+            let &(next, said) = self.held_up.get(rank)?;
+            (next != own && said.elapsed() < timeout / 2).then_some(next)
+        });
         chain.take(self.held_up.len() + 1).last().unwrap_or(late)
     }
 }
@@ -62,7 +66,8 @@ impl Inbox {
         match letter {
             Letter::OnLine(line, _) if line < state.lines_opened && !state.open.contains(&line) => {}
             Letter::OnLine(line, bytes) => state.waiting.entry((line, from)).or_default().push_back(bytes),
-            Letter::Waiting(rank) => drop(state.held_up.insert(from, rank)),
+            Letter::Waiting(Some(rank)) => drop(state.held_up.insert(from, (rank, Instant::now()))),
+            Letter::Waiting(None) => drop(state.held_up.remove(&from)),
             Letter::Leaving => drop(state.gone.insert(from)),
         }
         self.arrived.notify_all();
@@ -102,8 +107,11 @@ impl Job {
     }
 
     pub(super) fn close(&self, line: u64) {
-        self.tell_others(|| Letter::OnLine(line, None));
         let mut state = self.inbox.state();
+        // After a timeout, those who wait for this rank are to blame the one that it waited for.
+        if state.broken.is_none() {
+            self.tell_others(|| Letter::OnLine(line, None));
+        }
         state.open.remove(&line);
         state.waiting.retain(|&(other, _), _| other != line);
     }
@@ -120,7 +128,7 @@ impl Job {
         start: Instant,
         timeout: Duration,
     ) -> Result<Vec<u8>, CollectiveError> {
-        let (mut state, mut has_told) = (self.inbox.state(), false);
+        let (mut state, mut has_told, mut next_word) = (self.inbox.state(), false, A_WHILE);
         let outcome = loop {
             if let Some(error) = &state.broken {
                 return Err(error.clone());
@@ -132,22 +140,18 @@ impl Job {
             if !queue.is_empty() || state.gone.contains(&from) {
                 break Err(CollectiveError::Lost(from));
             }
-            if !has_told && start.elapsed() >= A_WHILE {
+            let waited = start.elapsed();
+            if waited >= next_word {
                 self.tell_others(|| Letter::Waiting(Some(from)));
-                has_told = true;
+                (has_told, next_word) = (true, waited + timeout / REMINDERS);
             }
-            match timeout
-                .checked_sub(start.elapsed())
-                .map(|left| if has_told { left } else { left.min(A_WHILE) })
-            {
-                Some(left) => {
-                    state =
-                        self.inbox.arrived.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0
-                }
-                None => {
-                    state.broken =
-                        Some(CollectiveError::Timeout(state.culprit(from, self.place.rank), timeout))
-                }
+            if waited >= timeout {
+                state.broken =
+                    Some(CollectiveError::Timeout(state.culprit(from, self.place.rank, timeout), timeout));
+            } else {
+                let pause = next_word.min(timeout) - waited;
+                state =
+                    self.inbox.arrived.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
             }
         };
         if has_told {

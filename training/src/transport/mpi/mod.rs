@@ -3,6 +3,7 @@
 //! MPI's own collectives neither time out nor say which rank is missing, and do not promise every rank the same bits.
 //! So every call here is one or two rounds in which each rank sends each other a message.
 
+mod arrival;
 mod job;
 mod post;
 

@@ -1,12 +1,14 @@
 //! The one thread that calls MPI. Any of those calls can block for ever, so the ranks wait for this thread instead.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use mpi::Threading;
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, Destination, MatchedReceiveVec, Source};
+use mpi::traits::{Communicator, Destination, Source};
 
+use super::arrival::Arrival;
 use crate::transport::place::Place;
 
 /// What one process sends another.
@@ -63,8 +65,14 @@ pub(super) fn run(
     let rank_on_host = world.split_shared(world.rank()).rank() as usize;
     started.send(Place { rank: world.rank() as usize, size: world.size() as usize, rank_on_host }).ok();
 
-    let mut post =
-        Post { world: &world, outgoing, deliver, present: world.size() - 1, last_busy: Instant::now() };
+    let mut post = Post {
+        world: &world,
+        outgoing,
+        deliver,
+        arriving: BTreeMap::new(),
+        present: world.size() - 1,
+        last_busy: Instant::now(),
+    };
     loop {
         match outgoing.try_recv() {
             Ok(first) => post.send(first),
@@ -78,6 +86,8 @@ struct Post<'a, F> {
     world: &'a SimpleCommunicator,
     outgoing: &'a Receiver<(usize, Letter)>,
     deliver: F,
+    /// By their senders, in the order in which they were sent.
+    arriving: BTreeMap<usize, VecDeque<Arrival>>,
     /// How many others have not left.
     present: i32,
     last_busy: Instant,
@@ -107,16 +117,28 @@ impl<F: Fn(usize, Letter)> Post<'_, F> {
         });
     }
 
-    /// Delivers a letter, or sleeps a little. MPI can only be polled, and the cores are needed for training.
+    /// Delivers the letters that are whole, or sleeps a little. MPI can only be polled, and the cores are needed for training.
     fn receive(&mut self) {
-        let Some(found) = self.world.any_process().immediate_matched_probe() else {
+        if let Some((message, status)) = self.world.any_process().immediate_matched_probe() {
+            let queue = self.arriving.entry(status.source_rank() as usize).or_default();
+            queue.push_back(Arrival::start(message, &status));
+        }
+        if self.arriving.is_empty() {
             let pause = self.last_busy.elapsed() / 8;
             return std::thread::sleep(pause.clamp(Duration::from_micros(10), Duration::from_millis(2)));
-        };
-        let (bytes, status) = found.matched_receive_vec::<u8>();
-        let letter = Letter::open(status.tag(), bytes);
-        self.present -= i32::from(matches!(letter, Letter::Leaving));
-        (self.deliver)(status.source_rank() as usize, letter);
+        }
+        for (&from, queue) in &mut self.arriving {
+            match queue.pop_front().map(Arrival::finish) {
+                Some(Ok((tag, bytes))) => {
+                    let letter = Letter::open(tag, bytes);
+                    self.present -= i32::from(matches!(letter, Letter::Leaving));
+                    (self.deliver)(from, letter);
+                }
+                Some(Err(unfinished)) => queue.push_front(unfinished),
+                None => {}
+            }
+        }
+        self.arriving.retain(|_, queue| !queue.is_empty());
         self.last_busy = Instant::now();
     }
 }
