@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, Linear, LinearConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, Initializer, Linear, LinearConfig};
 use burn::prelude::*;
 use gradzoo_checkpointing::{
     Block, CheckpointError, block_paths, checkpointed_paths, disable, enable, observe,
@@ -233,7 +233,9 @@ fn an_ignored_input_gets_no_gradient(
 #[test]
 fn a_long_chain_of_steps_does_not_overflow_the_stack() {
     let device = device(false);
-    let block = enable(Block::deterministic(LinearConfig::new(1, 1).init(&device)), &["*"]).unwrap();
+    // Drawing its weights would disturb the masks of the tests beside it.
+    let layer = LinearConfig::new(1, 1).with_initializer(Initializer::Ones).init(&device);
+    let block = enable(Block::deterministic(layer), &["*"]).unwrap();
     let leaf = Tensor::<1>::ones([1], &device).require_grad();
     let output = block.call(leaf.clone() * 2.0, |_, x| (0..50_000).fold(x, |x, _| x + 1.0));
     assert_eq!(leaf.grad(&output.backward()).unwrap().into_scalar::<f32>(), 2.0);

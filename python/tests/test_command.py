@@ -11,6 +11,7 @@ SCRIPT = """
 import os, sys, torch
 from torch import nn
 
+torch.manual_seed(0)
 model = nn.ModuleDict({"used": nn.Linear(4, 4), "unused": nn.Linear(4, 4).requires_grad_("faulty" in sys.argv)})
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
@@ -22,6 +23,9 @@ for step in range(100):
     model["used"](torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
     print("done", step + 1)
+if "RANK" in os.environ:
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 if "killed" in sys.argv:
     os._exit(0)
 sys.exit(3 if "exits" in sys.argv else 0)

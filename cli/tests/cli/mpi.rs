@@ -4,10 +4,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rstest::rstest;
+use tempfile::{TempDir, tempdir};
 
 use crate::{BINARY, Run, Scratch, gradzoo, run};
 
-pub(crate) const OPTIONS: [&str; 10] = [
+const OPTIONS: [&str; 10] = [
     "--allow-run-as-root",
     "--oversubscribe",
     "--bind-to",
@@ -20,12 +21,19 @@ pub(crate) const OPTIONS: [&str; 10] = [
     "lo",
 ];
 
+/// Jobs that share a temporary folder make and remove the same folder in it, so each has its own `scratch`.
+pub(crate) fn launcher(scratch: &TempDir) -> Command {
+    let mut command = Command::new("mpirun");
+    command.args(OPTIONS).env("TMPDIR", scratch.path());
+    command
+}
+
 /// Starts a process for each of these command lines.
 pub(crate) fn mpirun(lines: &[&str]) -> Run {
     let program =
         |line: &&str| ["-np", "1", BINARY].into_iter().chain(line.split(' ')).map(String::from).collect();
     let programs: Vec<Vec<_>> = lines.iter().map(program).collect();
-    run(Command::new("mpirun").args(OPTIONS).args(programs.join(&":".to_owned())))
+    run(launcher(&tempdir().unwrap()).args(programs.join(&":".to_owned())))
 }
 
 #[rstest]
@@ -93,7 +101,7 @@ fn a_process_that_is_killed_or_stopped_ends_the_others(
         exec "$0" check --timeout 6"#
     );
     let start = Instant::now();
-    let run = run(Command::new("mpirun").args(OPTIONS).args([
+    let run = run(launcher(&tempdir().unwrap()).args([
         "--enable-recovery",
         "-np",
         "3",

@@ -191,10 +191,10 @@ fn processes_train_to_the_bytes_of_threads() {
 #[test]
 fn processes_save_when_any_of_them_is_terminated() {
     let scratch = with_data();
-    let mut command = Command::new("mpirun");
+    let mut command = crate::mpi::launcher(&scratch.0);
     let options = arguments(&scratch, "broken", "--max_train_steps 100000 --checkpointing_steps 0");
     let leaving_its_id = format!("echo $$ > {}; exec \"$@\"", scratch.path("id"));
-    command.args(crate::mpi::OPTIONS).args(["-np", "1", BINARY]).args(&options).current_dir(fixtures());
+    command.args(["-np", "1", BINARY]).args(&options).current_dir(fixtures());
     command.args([":", "-np", "1", "sh", "-c", &leaving_its_id, "-", BINARY]).args(&options);
     let mut job = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     await_line(&mut job, "step");
