@@ -2,9 +2,9 @@
 //!
 //! That generator is process-wide, so a test that runs beside the gate can give a step and its reference different
 //! dropout masks. A cell that is left alone repeats exactly. So if a subject that draws random numbers fails, it runs
-//! again once the other threads rest, and a failure counts when it has come twice with the same losses. If there is a
-//! sign of another thread, it must also win a vote of further attempts. If it does not repeat, the cell runs with
-//! dropout and the like switched off, and those get only the checks that any mask will do for.
+//! again once the other threads rest, and a failure counts when most attempts have it, with the same losses. If it
+//! does not repeat, the cell runs with dropout and the like switched off, and those get only the checks that any mask
+//! will do for.
 
 use std::time::Duration;
 
@@ -13,9 +13,10 @@ use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::{CellReport, Judge, Status, Verdict};
 
 use super::context::{Context, Trace, Traces};
-use super::generator::{Others, PAUSE, is_contested, is_random, wait_for_others};
+use super::generator::{PAUSE, is_contested, is_random, wait_for_others};
+use super::random_layers::Effects;
 use super::shared::Results;
-use super::{Stop, random_layers, starts};
+use super::{Stop, starts};
 use crate::Subject;
 
 /// The most attempts at the model as it is.
@@ -24,7 +25,8 @@ const WITH_RANDOM_LAYERS: usize = 8;
 const IN_ANY_CASE: usize = 3;
 /// The wait before each attempt without the random layers, in which what disturbs it may end.
 const WITHOUT_RANDOM_LAYERS: [Duration; 5] = [Duration::ZERO, Duration::ZERO, PAUSE, PAUSE, PAUSE];
-/// By how many attempts those that repeat a failure must outnumber the others, while another thread draws.
+/// By how many attempts those that repeat a failure must outnumber the others. A large model, which draws in
+/// many more places, needs fewer.
 const LEAD: usize = 6;
 const MOST_VOTES: usize = 16;
 
@@ -41,20 +43,17 @@ pub(super) fn run<S: Subject>(
     model: S::Model,
     judge: Judge,
 ) -> Result<CellReport, Stop> {
-    let run = || Attempt::run(context, &model, judge.clone(), &|_| {});
+    let run = || Attempt::run(context, &model, judge.clone(), &Effects::default());
     let mut last = run()?;
     if last.is_clean() || context.link.is_some() || !is_random(&context, &model)? {
         return Ok(last.accept(&context));
     }
-    let mut broken_replays = last.broken_replays.clone();
+    let (mut broken_replays, mut waited) = (last.broken_replays.clone(), Duration::ZERO);
     for index in 1..WITH_RANDOM_LAYERS {
-        let others = wait_for_others(&context);
-        if others == Others::KeepDrawing && index >= IN_ANY_CASE {
+        if !wait_for_others(&context, &mut waited) && index >= IN_ANY_CASE {
             break;
         }
-        // Two attempts that have differed are a sign of another thread, even if that rests now.
-        let needs_vote = others != Others::Rested || index > 1;
-        if let Some(report) = try_again(&context, &mut last, needs_vote, run)? {
+        if let Some(report) = try_again(&context, &mut last, true, run)? {
             return Ok(report);
         }
         broken_replays.append(&mut last.broken_replays);
@@ -70,18 +69,22 @@ fn without_random_layers<S: Subject>(
     mut last: Attempt,
     mut broken_replays: Vec<BlockRuns>,
 ) -> Result<CellReport, Stop> {
-    let of_random_layers = random_layers::check(context, &starts::of(&context, model.clone()).1)?;
+    let effects = Effects::of(context, &starts::of(&context, model.clone()).1)?;
     let (context, model) =
         (Context { has_random_layers: false, ..context }, params::without_random_layers(model));
     judge.leave_unchecked("dropout, which was switched off since another thread drew from Burn's generator");
-    let mut was_contested = false;
+    let (is_still_random, mut was_contested) = (is_random(&context, &model)?, false);
     for pause in WITHOUT_RANDOM_LAYERS {
         std::thread::sleep(pause);
         judge.run_facts().blocks.clone_from(&broken_replays);
-        was_contested = is_contested(&context) && is_random(&context, &model)?;
-        let run = || Attempt::run(context, &model, judge.clone(), &*of_random_layers);
-        if let Some(report) = try_again(&context, &mut last, was_contested, run)? {
-            return Ok(report);
+        was_contested = is_still_random && is_contested(&context);
+        let run = || Attempt::run(context, &model, judge.clone(), &effects);
+        if let Some(report) = try_again(&context, &mut last, is_still_random, run)? {
+            let Some(name) = effects.missed_in(&report) else { return Ok(report) };
+            return Err(Stop::GiveUp(format!(
+                "`{name}` trains only with dropout and the like, which another thread's draws from Burn's generator \
+                 kept disturbing; run this test alone"
+            )));
         }
         broken_replays.append(&mut last.broken_replays);
     }
@@ -100,15 +103,16 @@ fn without_random_layers<S: Subject>(
 fn try_again<S: Subject>(
     context: &Context<'_, S>,
     last: &mut Attempt,
-    needs_vote: bool,
+    is_random: bool,
     run: impl Fn() -> Result<Attempt, Stop>,
 ) -> Result<Option<CellReport>, Stop> {
     let attempt = run()?;
-    let is_repeat = attempt.repeats(last, context);
-    if attempt.is_clean() || (is_repeat && !needs_vote) {
+    let (is_repeat, needed) =
+        (attempt.repeats(last, context), if is_random { context.budget(LEAD) } else { 0 });
+    if attempt.is_clean() || (is_repeat && needed <= 2) {
         return Ok(Some(attempt.accept(context)));
     }
-    if is_repeat && let Some(winner) = vote(context, &attempt, run)? {
+    if is_repeat && let Some(winner) = vote(context, &attempt, needed, run)? {
         return Ok(Some(winner.accept(context)));
     }
     *last = attempt;
@@ -117,18 +121,19 @@ fn try_again<S: Subject>(
 
 /// Tries a `failure` that has come twice again, and returns a clean attempt, the same failure, or nothing.
 ///
-/// A pass draws in only a few places, so a thread that keeps drawing may disturb two attempts alike. It does not do so
+/// A pass draws in only a few places, so another thread may disturb two attempts alike. It does not do so
 /// in most of them, whereas a fault comes in each one that is left alone.
 fn vote<S: Subject>(
     context: &Context<'_, S>,
     failure: &Attempt,
+    needed: usize,
     run: impl Fn() -> Result<Attempt, Stop>,
 ) -> Result<Option<Attempt>, Stop> {
     let mut lead = 2;
     for _ in 0..MOST_VOTES {
         let attempt = run()?;
         lead = if attempt.repeats(failure, context) { lead + 1 } else { lead - 1 };
-        if attempt.is_clean() || lead == LEAD {
+        if attempt.is_clean() || lead == needed {
             return Ok(Some(attempt));
         }
         if lead == 0 {
@@ -139,12 +144,12 @@ fn vote<S: Subject>(
 }
 
 impl Attempt {
-    /// The `judge` is shown the `evidence` at the end, since the diagnosis could not find its cause in this `model`.
+    /// The `judge` is shown the `effects` at the end, since the diagnosis could not find their cause in this `model`.
     fn run<S: Subject>(
         context: Context<'_, S>,
         model: &S::Model,
         mut judge: Judge,
-        evidence: &dyn Fn(&mut Judge),
+        effects: &Effects,
     ) -> Result<Self, Stop> {
         let trace = Trace::default();
         let mut shared = context.checker.shared.results_for(context.cell, context.has_random_layers);
@@ -154,7 +159,7 @@ impl Attempt {
         });
         let replays =
             starts::observe(Context { trace: &trace, ..context }, model.clone(), &mut judge, &mut shared)?;
-        evidence(&mut judge);
+        effects.show(&mut judge);
         // An earlier attempt's broken replay adds nothing where the reference names the parameters that it harms.
         if judge.failures().iter().any(|(_, failure)| failure.verdict == Verdict::WrongGradient) {
             judge.run_facts().blocks.iter_mut().for_each(|block| block.replay_differs = false);

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{Distribution, Tensor};
-use gradzoo_ops::{seeded, stats};
+use gradzoo_ops::{seeded, stats, watched};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::Role;
 
@@ -14,16 +14,10 @@ use crate::Subject;
 
 /// How long the generator must rest to count as left alone.
 pub(super) const PAUSE: Duration = Duration::from_millis(200);
-/// How long other threads may draw on end before no cell of this process waits for them any more.
+/// How long a cell waits for other threads. Once they have drawn for so long on end, no later cell waits for them.
 const PATIENCE: Duration = Duration::from_secs(30);
-
-/// What other threads have done to the generator.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Others {
-    Rested,
-    DrewAndStopped,
-    KeepDrawing,
-}
+/// If nobody has looked for so long, they may have rested.
+const GAP: Duration = Duration::from_secs(3);
 
 /// A time in which every look at the generator found another thread drawing.
 #[derive(Clone, Copy)]
@@ -32,25 +26,26 @@ struct Spell {
     last_look: Instant,
 }
 
-/// Waits until the generator is left alone, or has not been for [`PATIENCE`].
-pub(super) fn wait_for_others<S: Subject>(context: &Context<'_, S>) -> Others {
+/// Waits until the generator is left alone, and says whether it is. It adds to what the cell has `waited` so far.
+pub(super) fn wait_for_others<S: Subject>(context: &Context<'_, S>, waited: &mut Duration) -> bool {
     static SPELL: Mutex<Option<Spell>> = Mutex::new(None);
     let spell = || SPELL.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut others = Others::Rested;
+    let (start, before) = (Instant::now(), *waited);
     while is_contested(context) {
         let (mut spell, now) = (spell(), Instant::now());
-        let start = spell.filter(|spell| now - spell.last_look < PATIENCE).map_or(now, |spell| spell.start);
-        *spell = Some(Spell { start, last_look: now });
+        let since = spell.filter(|spell| now - spell.last_look < GAP).map_or(now, |spell| spell.start);
+        *spell = Some(Spell { start: since, last_look: now });
         drop(spell);
-        if now - start >= PATIENCE {
-            return Others::KeepDrawing;
+        *waited = before + (now - start);
+        if (now - since).max(*waited) >= PATIENCE {
+            return false;
         }
-        others = Others::DrewAndStopped;
         context.beat();
-        std::thread::sleep(PAUSE);
+        // A look keeps the other gates from the generator.
+        std::thread::sleep(PAUSE / 10);
     }
     *spell() = None;
-    others
+    true
 }
 
 /// Whether another thread draws from Burn's generator while this one waits.
@@ -78,18 +73,20 @@ pub(super) fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) 
         fill_zeros(model, &rng, |name| context.scope.get(name).is_some_and(|own| own.role != Role::Buffer));
     let loss_with_seed = |seed| {
         let model = constant(&model);
-        let loss = seeded(seed, &device, || {
+        let (loss, draws) = watched(seed, &device, || {
             let batch = context.subject.batch(&mut context.request(&rng, &device));
             context.subject.loss(&model, &batch, &mut rng.clone())
         });
-        loss.map(Tensor::into_scalar::<f64>).map_err(TrainError::Loss)
+        loss.map(|loss| (loss.into_scalar::<f64>(), draws.any())).map_err(TrainError::Loss)
     };
-    let first = loss_with_seed(0)?;
-    // Layers that are dropped at random may be the same ones a few times.
+    // Layers that are dropped at random may be the same ones many times, but each pass draws to choose them.
+    let (first, mut always_draws) = loss_with_seed(0)?;
     for seed in 1..context.budget(16) as u64 + 1 {
-        if !context.is_same_loss(first, loss_with_seed(seed)?) {
+        let (loss, draws) = loss_with_seed(seed)?;
+        if !context.is_same_loss(first, loss) {
             return Ok(true);
         }
+        always_draws &= draws;
     }
-    Ok(false)
+    Ok(always_draws)
 }

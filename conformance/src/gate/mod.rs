@@ -1,5 +1,6 @@
 //! The gate: it runs a cell on a subject, and shows the judge what it observes.
 
+mod adapters;
 mod attempts;
 mod cancelling;
 mod checker;

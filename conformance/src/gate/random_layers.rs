@@ -1,57 +1,133 @@
 //! What can still be seen of dropout and the like when no two passes get the same mask.
 //!
-//! Any mask will do to show that the loss reaches a parameter, and that the gradient is finite.
+//! Any mask will do to show that the loss reaches a parameter, and that the gradient is finite. So each batch runs
+//! with the random layers and without, and what differs is their work.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 
+use gradzoo_checkpointing::disable;
 use gradzoo_ops::{params, stats};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::observation::Signal;
+use gradzoo_verdicts::{CellReport, Finding, Judge, Verdict};
 
 use super::context::Context;
-use super::pass::Gradient;
 use super::reference::look;
-use super::shared::Evidence;
 use crate::Subject;
 
 const LEAST_BATCHES: usize = 4;
-/// For a parameter that none has reached yet. They find a layer that is dropped nine times in ten.
-const MOST_BATCHES: usize = 128;
+/// While some parameter has had no gradient without the random layers. They find one that every fourth batch reaches.
+const BATCHES_TO_FIND: usize = 16;
+/// A parameter is lost if so many batches reach it only without them. A layer that is dropped nine times in ten is not.
+const MISSES: usize = 64;
+const MOST_BATCHES: usize = 4 * MISSES;
+/// A gradient below this share of the one without them is rounding noise.
+const NOISE_SHARE: f64 = 1e-5;
 
-/// Runs each batch with the random layers and without, and names the parameters that only they harm.
-pub(super) fn check<S: Subject>(context: Context<'_, S>, primed: &S::Model) -> Result<Evidence, TrainError> {
-    let (wide, with) = context.widened(primed);
-    let without = params::without_random_layers(with.clone());
-    let mut lost: HashMap<_, _> =
-        context.scope.expected().map(|param| (param.name.clone(), Signal::Absent)).collect();
-    let mut broken = HashMap::new();
-    for batch in 0..MOST_BATCHES {
-        if batch >= LEAST_BATCHES && lost.is_empty() {
-            break;
-        }
-        let context = wide.with_other_data(&format!("random layers {batch}"));
-        let [with, without] = [&with, &without].map(|model| look(&context, model, context.first_draw(None)));
-        let (with, without) = (with?, without?);
-        lost.retain(|name, best| {
-            *best = signal(with.get(name)).max(*best);
-            *best < Signal::Real && signal(without.get(name)) == Signal::Real
-        });
-        let not_finite = with.iter().filter(|(_, gradient)| signal(Some(gradient)) == Signal::NonFinite);
-        broken.extend(not_finite.map(|(name, _)| (name.clone(), Signal::NonFinite)));
-    }
-    Ok(Arc::new(move |judge| {
-        for (name, &signal) in lost.iter().chain(&broken) {
-            judge.learn(name, |facts| facts.with_random_layers = Some(signal));
-        }
-    }))
+/// What the random layers do to the parameters.
+#[derive(Default)]
+pub(super) struct Effects {
+    /// With what is left of their gradients.
+    spoilt: HashMap<String, Signal>,
+    /// Those that get a gradient only with them, as a mask's token does.
+    dependent: HashSet<String>,
 }
 
-fn signal(gradient: Option<&Gradient>) -> Signal {
-    match gradient.map(|gradient| stats::norm(&gradient.value)) {
-        None => Signal::Absent,
-        Some(0.0) => Signal::Zero,
-        Some(norm) if norm.is_finite() => Signal::Real,
-        Some(_) => Signal::NonFinite,
+/// One parameter on one kind of batch.
+#[derive(Default)]
+struct Tally {
+    /// The batches that reach it without the random layers.
+    due: usize,
+    /// With them.
+    best: Signal,
+}
+
+impl Effects {
+    pub(super) fn of<S: Subject>(context: Context<'_, S>, primed: &S::Model) -> Result<Self, TrainError> {
+        let (mut effects, (wide, model)) = (Self::default(), context.widened(primed));
+        for condition in [None].into_iter().chain(context.scope.conditions().into_iter().map(Some)) {
+            for (name, tally) in tallies(wide, &model, condition)? {
+                if tally.best == Signal::NonFinite || (tally.best < Signal::Real && tally.due >= MISSES) {
+                    effects.spoilt.insert(name, tally.best);
+                } else if tally.best == Signal::Real && tally.due == 0 {
+                    effects.dependent.insert(name);
+                }
+            }
+            // Half precision loses small gradients, so it is asked only whether they are finite.
+            if context.is_narrowed() {
+                let model = disable(context.working(primed));
+                let broken = signals(context, &model, condition, 0)?.into_iter();
+                let broken = broken.filter(|(_, (with, _))| *with == Signal::NonFinite);
+                effects.spoilt.extend(broken.map(|(name, (with, _))| (name, with)));
+            }
+        }
+        Ok(effects)
     }
+
+    pub(super) fn show(&self, judge: &mut Judge) {
+        for (name, &signal) in &self.spoilt {
+            judge.learn(name, |facts| facts.with_random_layers = Some(signal));
+        }
+    }
+
+    /// If the `report` fails only since the random layers were off, one parameter that needs them.
+    pub(super) fn missed_in<'a>(&self, report: &'a CellReport) -> Option<&'a String> {
+        let is_explained = |finding: &Finding| {
+            matches!(finding.kind(), Verdict::NoGradient | Verdict::ZeroGradient | Verdict::DecayOnly)
+                && finding
+                    .params()
+                    .iter()
+                    .all(|name| self.dependent.contains(name) && !self.spoilt.contains_key(name))
+        };
+        report.findings().first()?.params().first().filter(|_| report.findings().iter().all(is_explained))
+    }
+}
+
+fn tallies<S: Subject>(
+    context: Context<'_, S>,
+    model: &S::Model,
+    condition: Option<&str>,
+) -> Result<HashMap<String, Tally>, TrainError> {
+    let mut tallies = HashMap::<_, Tally>::new();
+    for batch in 0..MOST_BATCHES {
+        let is_open = |tally: &Tally| match tally.due {
+            0 => batch < BATCHES_TO_FIND,
+            due => due < MISSES && tally.best < Signal::Real,
+        };
+        if batch >= LEAST_BATCHES && !tallies.values().any(is_open) {
+            break;
+        }
+        for (name, (with, is_due)) in signals(context, model, condition, batch)? {
+            let tally = tallies.entry(name).or_default();
+            (tally.due, tally.best) = (tally.due + usize::from(is_due), tally.best.max(with));
+        }
+    }
+    Ok(tallies)
+}
+
+/// For each parameter, its gradient with the random layers, and whether it has one without.
+///
+/// One that is not finite even without them is left out.
+fn signals<S: Subject>(
+    context: Context<'_, S>,
+    model: &S::Model,
+    condition: Option<&str>,
+    batch: usize,
+) -> Result<Vec<(String, (Signal, bool))>, TrainError> {
+    let context = context.with_other_data(&format!("random layers {batch}"));
+    let with = look(&context, model, context.first_draw(condition))?;
+    let without =
+        look(&context, &params::without_random_layers(model.clone()), context.first_draw(condition))?;
+    let of_param = |name: &String| {
+        let plain = without.get(name).map_or(0.0, |gradient| stats::norm(&gradient.value));
+        let signal = match with.get(name).map(|gradient| stats::norm(&gradient.value)) {
+            None => Signal::Absent,
+            Some(0.0) => Signal::Zero,
+            Some(norm) if norm < NOISE_SHARE * plain => Signal::Noise,
+            Some(norm) if norm.is_finite() => Signal::Real,
+            Some(_) => Signal::NonFinite,
+        };
+        plain.is_finite().then(|| (name.clone(), (signal, plain > 0.0)))
+    };
+    Ok(context.scope.expected().filter_map(|param| of_param(&param.name)).collect())
 }

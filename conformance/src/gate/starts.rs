@@ -6,21 +6,20 @@
 
 use std::collections::BTreeSet;
 
-use gradzoo_lora::{adapter_names, is_up_matrix};
 use gradzoo_ops::params;
 use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::observation::{Signal, Stage};
 use gradzoo_verdicts::{Judge, Need, Role, Verdict};
 
 use super::checker::{Extent, USUAL_LEARNING_RATE};
-use super::context::{Context, Plan, constant, set_aside};
+use super::context::{Context, Plan, set_aside};
 use super::reference::{Inert, Reference};
 use super::run::Run;
 use super::shared::Results;
 use super::weights::fill_zeros;
 use super::{
-    Stop, diagnosis, differences, independence, own_step, recomputation, rehearsal, resume, search, terms,
-    unlisted,
+    Stop, adapters, diagnosis, differences, independence, own_step, recomputation, rehearsal, resume, search,
+    terms, unlisted,
 };
 use crate::{Checkpointing, PATIENCE, Subject};
 
@@ -45,7 +44,7 @@ pub(super) fn observe<S: Subject>(
 
     let mut blocks = step_primed(Run::start(context, &primed, inert.as_ref())?, judge)?;
     blocks.extend(search::for_what_was_missed(context, &primed, inert.as_ref(), judge, shared)?);
-    check_adapters(&context, &primed, judge)?;
+    adapters::check(context, &primed, judge)?;
 
     let mut run = Run::start(context, &model, inert.as_ref())?;
     run.set_learning_rate(context.checker.highest_rate.max(USUAL_LEARNING_RATE));
@@ -156,41 +155,4 @@ fn inert_in_f32<S: Subject>(context: Context<'_, S>, primed: &S::Model) -> Resul
         Reference::compute(wide, model, vec![draws], Inert::AtLeast(&BTreeSet::new()), None, None)?;
     let names = expected.map(|param| param.name.clone());
     Ok(names.filter(|name| reference.signal(name) == Signal::Noise).collect())
-}
-
-/// Adapters that train must also change what the model returns.
-fn check_adapters<S: Subject>(
-    context: &Context<'_, S>,
-    primed: &S::Model,
-    judge: &mut Judge,
-) -> Result<(), Stop> {
-    let adapters = adapter_names(primed);
-    if adapters.is_empty() {
-        return Ok(());
-    }
-    let base = params::map(primed.clone(), |name, value| {
-        is_up_matrix(name).then(|| value.zeros_like().in_place_of(value))
-    });
-    let mut changes_output = false;
-    // Routing can take one batch past all of them.
-    for attempt in 0..if judge.is_routed() { context.budget(64) } else { 1 } {
-        let rng = context.checker.rng(&format!("adapters {attempt}"));
-        let batch = context.batch(&rng, &mut context.request(&rng, &context.plain_device()));
-        let output = |model: &S::Model| context.output(&constant(&context.working(model)), &batch, &rng);
-        let (adapted, plain) = (output(primed)?, output(&base)?);
-        changes_output = !context.is_repeat(&adapted, &plain);
-        if changes_output {
-            // Another dropout mask changes the output too.
-            if context.subject.draws_from_burn() {
-                let repeats = context.is_repeat(&adapted, &output(primed)?)
-                    && context.is_repeat(&plain, &output(&base)?);
-                context.trace.with(|traces| traces.has_varied |= !repeats);
-            }
-            break;
-        }
-    }
-    for name in &adapters {
-        judge.learn(name, |facts| facts.changes_output = Some(changes_output));
-    }
-    Ok(())
 }

@@ -5,9 +5,9 @@
 mod random_layers;
 
 use std::process::{Command, Output};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{DropoutConfig, Initializer, Linear, LinearConfig};
@@ -106,28 +106,15 @@ fn dropout_behind_a_layer_of_zeros_passes() {
 }
 
 /// A cell whose step, and never its reference, meets so many more `draws` in each attempt, counted from 0.
-/// Another thread draws whenever the gate pauses.
 fn with_draws_in_the_step(draws: fn(usize) -> usize) -> Report {
-    static LAST_PASS: Mutex<Option<Instant>> = Mutex::new(None);
-    std::thread::spawn(|| {
-        loop {
-            std::thread::sleep(Duration::from_millis(5));
-            let mut last = LAST_PASS.lock().unwrap();
-            if last.take_if(|time| time.elapsed() > Duration::from_millis(100)).is_some() {
-                draw();
-            }
-        }
-    });
     let (first, passes) = (OnceLock::new(), AtomicUsize::new(0));
     let loss = |model: &TransformerEncoder, (input, target): &Pair| {
-        let mut last = LAST_PASS.lock().unwrap();
         let is_step = input.device().gradient_checkpointing_strategy() == Some(Balanced);
         let is_on_first_batch = is_step && *first.get_or_init(|| input.to_data()) == input.to_data();
         if is_on_first_batch {
             // Each attempt takes that batch from both of its starts.
             (0..draws(passes.fetch_add(1, Ordering::Relaxed) / 2)).for_each(|_| draw());
         }
-        *last = Some(Instant::now());
         (encode(model, input.clone()) - target.clone()).square().mean()
     };
     let build = |device: &Device| TransformerEncoderConfig::new(16, 32, 2, 2).init(device);

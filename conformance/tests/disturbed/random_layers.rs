@@ -7,7 +7,9 @@ use burn::nn::{Dropout, DropoutConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::GradientCheckpointingStrategy::Balanced;
+use burn::tensor::activation::softmax;
 use gradzoo_conformance::{CellReport, Gate, Lora, Recipe, Status, Verdict};
+use gradzoo_ops::Precision;
 use rstest::rstest;
 
 use crate::{assert_passes_alone, draw};
@@ -36,13 +38,28 @@ fn disturb() {
     Tensor::<1>::random([elements], Distribution::Default, &Device::flex()).into_data();
 }
 
-/// `before` is shown each pass's input.
-fn gate<'a>(in_training: InTraining, before: impl Fn(&Tensor<2>) + Sync + 'a) -> Gate<'a, Net, Pair> {
-    let build = |device: &Device| Net {
+fn build(device: &Device) -> Net {
+    Net {
         branch: LinearConfig::new(8, 8).init(device),
         dropout: DropoutConfig::new(0.25).init(),
         head: LinearConfig::new(8, 8).init(device),
+    }
+}
+
+/// The first cell, always disturbed, of a model with this `branch`. That is also told whether the batch is `padded`.
+fn disturbed(precision: Precision, branch: fn(&Net, Tensor<2>, bool) -> Tensor<2>) -> CellReport {
+    let loss = |net: &Net, (input, is_padded): &(Tensor<2>, bool)| {
+        disturb();
+        let hidden = net.dropout.forward(input.clone()) + branch(net, input.clone(), *is_padded);
+        net.head.forward(hidden).square().mean()
     };
+    let gate = Gate::new("net", build, |data| (data.normal([6, 8]), data.condition().is_some()), loss);
+    let gate = gate.recipe(Recipe::expecting(["*"]).also_when("padded")).precision(precision);
+    gate.cell(format!("{ONE_CELL}*")).run().unwrap().cells()[0].clone()
+}
+
+/// `before` is shown each pass's input.
+fn gate<'a>(in_training: InTraining, before: impl Fn(&Tensor<2>) + Sync + 'a) -> Gate<'a, Net, Pair> {
     let loss = move |net: &Net, (input, target): &Pair| {
         before(input);
         let mut branch = net.branch.forward(input.clone());
@@ -63,9 +80,62 @@ fn kinds(cell: &CellReport) -> Vec<Verdict> {
 #[case::detached(|dropout: &Dropout, x| dropout.forward(x).detach(), Verdict::NoGradient)]
 #[case::always_dropped(|_: &Dropout, x| x * 0.0, Verdict::ZeroGradient)]
 #[case::root_of_what_was_dropped(|dropout: &Dropout, x: Tensor<2>| dropout.forward(x.square()).sqrt(), Verdict::NonFinite)]
+#[case::cancelled(|_: &Dropout, x: Tensor<2>| softmax(x, 1).sum_dim(1).repeat_dim(1, 8), Verdict::ZeroGradient)]
 fn what_any_mask_shows_is_found(#[case] in_training: InTraining, #[case] verdict: Verdict) {
     let report = gate(in_training, |_| disturb()).cell(ONE_CELL).run().unwrap();
     assert_eq!(report.cells()[0].params_with(verdict), ["branch.weight", "branch.bias"], "{report}");
+}
+
+#[test]
+fn so_is_the_loss_of_a_branch_that_half_of_the_batches_take() {
+    let cell = disturbed(Precision::F32, |net, x, _| match net.branch.forward(x.clone()) {
+        _ if x.clone().sum().into_scalar::<f64>() < 0.0 => x,
+        branch if net.dropout.training.is_enabled() => branch.detach(),
+        branch => branch,
+    });
+    assert_eq!(cell.params_with(Verdict::NoGradient), ["branch.weight", "branch.bias"], "{cell}");
+}
+
+#[test]
+fn and_a_nan_on_a_declared_kind_of_batch_or_in_half_precision() {
+    let when_padded = disturbed(Precision::F32, |net, x, is_padded| {
+        let squares = net.branch.forward(x).square() + 1.0;
+        if is_padded { net.dropout.forward(squares).sqrt() } else { squares }
+    });
+    let in_f16 = disturbed(Precision::F16, |net, x, _| {
+        (net.dropout.forward(net.branch.forward(x).square() + 1.0) + 1e-12).sqrt()
+    });
+    for cell in [when_padded, in_f16] {
+        assert_eq!(kinds(&cell), [Verdict::NonFinite], "{cell}");
+    }
+}
+
+#[test]
+fn what_trains_only_with_dropout_is_neither_passed_nor_failed() {
+    let cell = disturbed(Precision::F32, |net, x, _| {
+        net.branch.forward(x.clone())
+            * net.dropout.forward(x.ones_like()).equal_elem(0.0).float().cast(x.dtype())
+    });
+    assert_eq!(cell.status(), Status::Inconclusive, "{cell}");
+    assert!(cell.skip_reason().unwrap().starts_with("`branch.weight` trains only with dropout"), "{cell}");
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn once_beside_a_layer_that_is_hardly_ever_dropped() {
+    let is_first = AtomicBool::new(true);
+    let loss = |net: &Net, input: &Tensor<2>| {
+        let draw = Tensor::<1>::random([1], Distribution::Default, &input.device()).into_scalar::<f64>();
+        // Another thread's draw has the first step drop it.
+        let is_step = input.device().gradient_checkpointing_strategy() == Some(Balanced);
+        let is_dropped = draw < 1e-6 || (is_step && is_first.swap(false, Ordering::Relaxed));
+        net.head
+            .forward(if is_dropped { input.clone() } else { net.branch.forward(input.clone()) })
+            .square()
+            .mean()
+    };
+    let gate = Gate::new("net", build, |data| data.normal([6, 8]), loss).recipe(Recipe::expecting(["*"]));
+    gate.cell("*/ckpt-ops/lora-off/ddp-1").run().unwrap().assert_passed();
 }
 
 #[test]
@@ -131,6 +201,7 @@ fn only_in_the_first_output() {
 #[case::the_gate_waits("until_the_other_thread_stops")]
 #[case::a_later_cell_takes_no_results_from_one_without_dropout("only_in_the_first_cell")]
 #[case::another_mask_is_not_the_adapters_work("only_in_the_first_output")]
-fn a_disturbance_that_ends_hides_nothing(#[case] test: &str) {
+#[case::a_rare_draw_counts_as_random("once_beside_a_layer_that_is_hardly_ever_dropped")]
+fn a_disturbance_that_ends_changes_no_verdict(#[case] test: &str) {
     assert_passes_alone(&format!("random_layers::{test}"));
 }

@@ -3,7 +3,7 @@
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
 use gradzoo_conformance::{
-    Adapters, Cell, Checker, Checkpointing, Gate, Precision, Recipe, Report, Status, Subject, Verdict,
+    Adapters, Cell, Checker, Checkpointing, Gate, Lora, Precision, Recipe, Report, Status, Subject, Verdict,
 };
 use gradzoo_ops::AnyTensor;
 use gradzoo_training::{Collective, CollectiveError, ThreadRank};
@@ -35,6 +35,18 @@ fn burns_own_layers_pass_in_mixed_precision_with_every_check_in_every_cell() {
     report.assert_passed();
     assert_eq!(report.cells().len(), 12);
     assert!(report.to_string().contains("steps skipped for overflow: "), "{report}");
+}
+
+#[test]
+fn adapters_pass_although_a_loss_in_bf16_is_too_coarse_to_show_them() {
+    let gate = Gate::new(
+        "offset",
+        |device| LinearConfig::new(4, 4).init(device),
+        |data| data.normal([5, 4]),
+        |linear, x| linear.forward(x.clone()).square().mean() + 12.0,
+    );
+    let gate = gate.recipe(Recipe::expecting(["*"])).lora(Lora::new(2, 0.1).targets(["*"]));
+    gate.precision(Precision::Bf16).cell("*/ckpt-off/lora-on/ddp-1").run().unwrap().assert_passed();
 }
 
 #[test]

@@ -33,7 +33,7 @@ use crate::data::TalkFiles;
 use crate::{Ending, Event, PipelineError};
 
 impl FineTune {
-    /// Runs it, and tells `tell` how it goes. With several processes, only the first tells and writes to the output folder.
+    /// Runs it, and tells `tell` how it goes. With several processes, only the first tells and saves.
     pub fn run(&self, tell: &(dyn Fn(Event<'_>) + Sync)) -> Result<Ending, PipelineError> {
         let leads = self.transport.process() == 0;
         let tell = &|event: Event<'_>| {

@@ -11,7 +11,8 @@ pub(super) fn judge(case: &Case<'_>) -> Answer {
         _ if case.best_signal() < Signal::Real => return Answer::Pass,
         Some(Signal::Absent) => (Verdict::NoGradient, "the loss does not reach it"),
         Some(Signal::Zero) => (Verdict::ZeroGradient, "the gradient is exactly zero"),
-        _ => return Answer::Pass,
+        Some(Signal::Noise) => (Verdict::ZeroGradient, "the gradient is only rounding noise"),
+        Some(Signal::Real) | None => return Answer::Pass,
     };
     fail(verdict, format!("{what} while dropout and the like are switched on"))
 }

@@ -184,6 +184,7 @@ mod random_layers {
     fn what_trains_without_them_must_train_with_them() {
         with_them(Table::sound(), Signal::Absent).fails(Verdict::NoGradient);
         with_them(Table::sound(), Signal::Zero).fails(Verdict::ZeroGradient);
+        with_them(Table::sound(), Signal::Noise).fails(Verdict::ZeroGradient);
         with_them(Table::sound(), Signal::NonFinite).fails(Verdict::NonFinite);
         with_them(Table::sound(), Signal::Real).passes();
     }
