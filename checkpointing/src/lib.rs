@@ -42,5 +42,6 @@ mod witness;
 
 pub use block::Block;
 pub use call::{Call, Checkpoint, Output, Recompute};
+pub use replay::was_disturbed_since;
 pub use switch::{CheckpointError, block_paths, checkpointed_paths, disable, enable, enable_with, observe};
 pub use tensors::Tensors;

@@ -28,6 +28,11 @@ fn last_disturbance() -> MutexGuard<'static, Option<Instant>> {
     TIME.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Whether since `start` a block that draws may have kept its activations, because another thread seemed to draw too.
+pub fn was_disturbed_since(start: Instant) -> bool {
+    last_disturbance().is_some_and(|time| time + QUIET >= start)
+}
+
 pub(crate) struct Replay<M, I, O> {
     pub(crate) snapshot: Snapshot<M>,
     /// The input, as constants.
@@ -53,8 +58,7 @@ impl<M: Module + 'static, I: Tensors, O: Tensors> Replay<M, I, O> {
         if !agrees || draws_again != draws {
             *last_disturbance() = Some(Instant::now());
         }
-        let is_quiet = last_disturbance().is_none_or(|time| time.elapsed() > QUIET);
-        if !agrees || is_quiet {
+        if !agrees || !was_disturbed_since(Instant::now()) {
             return agrees;
         }
         // Another thread is drawing, so two runs agree by a luck that the replay may lack, unless no seed matters.

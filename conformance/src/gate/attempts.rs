@@ -6,8 +6,9 @@
 //! does not repeat, the cell runs with dropout and the like switched off, and those get only the checks that any mask
 //! will do for.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use gradzoo_checkpointing::was_disturbed_since;
 use gradzoo_ops::params;
 use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::{CellReport, Judge, Status, Verdict};
@@ -151,7 +152,7 @@ impl Attempt {
         mut judge: Judge,
         effects: &Effects,
     ) -> Result<Self, Stop> {
-        let trace = Trace::default();
+        let (trace, start) = (Trace::default(), Instant::now());
         let mut shared = context.checker.shared.results_for(context.cell, context.has_random_layers);
         trace.with(|traces| {
             traces.noise.clone_from(&shared.noise);
@@ -164,7 +165,10 @@ impl Attempt {
         if judge.failures().iter().any(|(_, failure)| failure.verdict == Verdict::WrongGradient) {
             judge.run_facts().blocks.iter_mut().for_each(|block| block.replay_differs = false);
         }
-        let traces = trace.with(std::mem::take);
+        let mut traces = trace.with(std::mem::take);
+        // A block with a mask rightly keeps its activations while another thread draws, whatever the losses are.
+        let has_kept = judge.run_facts().blocks.iter().any(|block| block.with_graph > block.without_graph);
+        traces.has_varied |= has_kept && context.has_random_layers && was_disturbed_since(start);
         shared.noise.clone_from(&traces.noise);
         let report = judge.report(context.cell).with_skipped_steps(traces.skipped_steps);
         Ok(Self { report, traces, shared, broken_replays: replays })

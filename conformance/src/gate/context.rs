@@ -56,7 +56,7 @@ pub(super) struct Traces {
     pub(super) noise: HashMap<String, f64>,
     /// Those of earlier cells, and this attempt's own.
     pub(super) passes: KnownPasses,
-    /// Whether one forward pass gave two results.
+    /// Whether another thread has shown, as when one forward pass gave two results.
     pub(super) has_varied: bool,
     /// Only in f16.
     pub(super) skipped_steps: Option<u64>,

@@ -193,6 +193,27 @@ fn a_wrong_replay_is_reported_once_after_disturbed_attempts() {
 }
 
 #[test]
+#[ignore = "the next test runs it in a process of its own"]
+fn beside_a_disturbed_block() {
+    let loss = |model: &Model, batch: &Pair| {
+        static DRAWS: AtomicUsize = AtomicUsize::new(0);
+        let shifted = |_: &Linear, x: Tensor<3>| {
+            (0..DRAWS.fetch_add(1, Ordering::Relaxed) % 2).for_each(|_| draw());
+            DropoutConfig::new(0.5).init().forward(x)
+        };
+        let other = LinearConfig::new(1, 1).with_initializer(Initializer::Ones).init(&batch.0.device());
+        gradzoo_checkpointing::enable(Block::new(other), &["*"]).unwrap().call(batch.0.clone(), shifted);
+        loss(model, batch)
+    };
+    gate(Block::new, loss).cell("*/ckpt-block/lora-off/ddp-1").run().unwrap().assert_passed();
+}
+
+#[test]
+fn a_block_that_keeps_its_activations_for_fear_of_another_thread_passes() {
+    assert_passes_alone("beside_a_disturbed_block");
+}
+
+#[test]
 fn a_detached_path_is_still_caught() {
     let cut = |model: &Model, (input, target): &Pair| {
         let output = model.call(input.clone(), encode);
