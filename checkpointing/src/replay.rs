@@ -23,14 +23,22 @@ const FEWEST_ATTEMPTS: usize = 3;
 /// How long after another thread was seen to draw it is taken to have stopped.
 const QUIET: Duration = Duration::from_millis(100);
 
-fn last_disturbance() -> MutexGuard<'static, Option<Instant>> {
-    static TIME: Mutex<Option<Instant>> = Mutex::new(None);
-    TIME.lock().unwrap_or_else(PoisonError::into_inner)
+/// When a rehearsal last differed from its first pass.
+struct Disturbances {
+    /// In its outputs or its draws.
+    suspected: Option<Instant>,
+    /// In its draws. Outputs alone may differ through the block's own fault.
+    seen: Option<Instant>,
 }
 
-/// Whether since `start` a block that draws may have kept its activations, because another thread seemed to draw too.
+fn last_disturbance() -> MutexGuard<'static, Disturbances> {
+    static TIMES: Mutex<Disturbances> = Mutex::new(Disturbances { suspected: None, seen: None });
+    TIMES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether since `start` a block that draws may have kept its activations, because another thread drew too.
 pub fn was_disturbed_since(start: Instant) -> bool {
-    last_disturbance().is_some_and(|time| time + QUIET >= start)
+    last_disturbance().seen.is_some_and(|time| time + QUIET >= start)
 }
 
 pub(crate) struct Replay<M, I, O> {
@@ -55,10 +63,14 @@ impl<M: Module + 'static, I: Tensors, O: Tensors> Replay<M, I, O> {
     /// Rehearses, and tells whether a first pass with these outputs and draws can be repeated.
     pub(crate) fn repeats(&self, seed: u64, witness: &Witness, draws: Draws) -> bool {
         let (agrees, draws_again) = self.rehearse(seed, witness);
-        if !agrees || draws_again != draws {
-            *last_disturbance() = Some(Instant::now());
+        if draws_again != draws {
+            last_disturbance().seen = Some(Instant::now());
         }
-        if !agrees || !was_disturbed_since(Instant::now()) {
+        if !agrees || draws_again != draws {
+            last_disturbance().suspected = Some(Instant::now());
+        }
+        let is_quiet = last_disturbance().suspected.is_none_or(|time| time.elapsed() > QUIET);
+        if !agrees || is_quiet {
             return agrees;
         }
         // Another thread is drawing, so two runs agree by a luck that the replay may lack, unless no seed matters.

@@ -154,7 +154,7 @@ fn so_is_one_that_stops_in_the_middle_of_a_message() {
         rank.gather(Vec::new()).unwrap();
         if transport.process() == 0 {
             // It finds the start of the message when it goes on.
-            shell("kill -STOP $PPID; sleep 3; kill -CONT $PPID; sleep 0.5");
+            shell("sleep 0.3; kill -STOP $PPID; sleep 3; kill -CONT $PPID; sleep 0.5");
         }
         if transport.process() == 1 {
             shell("sleep 1");

@@ -8,7 +8,7 @@ use gradzoo_verdicts::Judge;
 use super::context::{Context, constant};
 use crate::Subject;
 
-/// Routing can take one batch past all of them, and half precision can round their effect on one loss away.
+/// Routing or a dropped layer can take one batch past all of them, and half precision can round their effect on one loss away.
 const BATCHES: usize = 64;
 
 enum Output {
@@ -27,11 +27,10 @@ pub(super) fn check<S: Subject>(
     if adapters.is_empty() {
         return Ok(());
     }
-    let batches = if judge.is_routed() || context.is_half() { context.budget(BATCHES) } else { 1 };
-    let mut output = compare(context, &context.working(primed), batches)?;
+    let mut output = compare(context, &context.working(primed))?;
     if matches!(output, Output::SameNumber) && context.is_narrowed() {
         let (wide, model) = context.widened(primed);
-        output = compare(wide, &model, batches)?;
+        output = compare(wide, &model)?;
     }
     for name in &adapters {
         judge.learn(name, |facts| facts.changes_output = Some(matches!(output, Output::Changed)));
@@ -39,17 +38,13 @@ pub(super) fn check<S: Subject>(
     Ok(())
 }
 
-/// With the adapters and without, until one of the `batches` shows a change.
-fn compare<S: Subject>(
-    context: Context<'_, S>,
-    model: &S::Model,
-    batches: usize,
-) -> Result<Output, TrainError> {
+/// With the adapters and without, until a batch shows a change.
+fn compare<S: Subject>(context: Context<'_, S>, model: &S::Model) -> Result<Output, TrainError> {
     let base = params::map(model.clone(), |name, value| {
         is_up_matrix(name).then(|| value.zeros_like().in_place_of(value))
     });
     let mut is_one_number = false;
-    for attempt in 0..batches {
+    for attempt in 0..context.budget(BATCHES) {
         let rng = context.checker.rng(&format!("adapters {attempt}"));
         let batch = context.batch(&rng, &mut context.request(&rng, &context.plain_device()));
         let output = |model: &S::Model| context.output(&constant(model), &batch, &rng);

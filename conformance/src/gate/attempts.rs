@@ -14,7 +14,7 @@ use gradzoo_verdicts::facts::BlockRuns;
 use gradzoo_verdicts::{CellReport, Judge, Status, Verdict};
 
 use super::context::{Context, Trace, Traces};
-use super::generator::{PAUSE, is_contested, is_random, wait_for_others};
+use super::generator::{PAUSE, is_contested, is_random, varies_by_itself, wait_for_others};
 use super::random_layers::Effects;
 use super::shared::Results;
 use super::{Stop, starts};
@@ -48,6 +48,9 @@ pub(super) fn run<S: Subject>(
     let mut last = run()?;
     if last.is_clean() || context.link.is_some() || !is_random(&context, &model)? {
         return Ok(last.accept(&context));
+    }
+    if last.report.status() == Status::Fail && varies_by_itself(&context, &model)? {
+        return Ok(last.report);
     }
     let (mut broken_replays, mut waited) = (last.broken_replays.clone(), Duration::ZERO);
     for index in 1..WITH_RANDOM_LAYERS {

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{Distribution, Tensor};
-use gradzoo_ops::{seeded, stats, watched};
+use gradzoo_ops::{Draws, seeded, stats, watched};
 use gradzoo_training::TrainError;
 use gradzoo_verdicts::Role;
 
@@ -18,6 +18,8 @@ pub(super) const PAUSE: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(30);
 /// If nobody has looked for so long, they may have rested.
 const GAP: Duration = Duration::from_secs(3);
+/// For a question about the subject's randomness.
+const PASSES: usize = 16;
 
 /// A time in which every look at the generator found another thread drawing.
 #[derive(Clone, Copy)]
@@ -66,27 +68,53 @@ pub(super) fn is_random<S: Subject>(context: &Context<'_, S>, model: &S::Model) 
     if !context.subject.draws_from_burn() {
         return Ok(false);
     }
+    let pass = passes(context, model);
+    let (first, draws) = pass(0)?;
+    // Layers that are dropped at random may be the same ones many times, but each pass draws to choose them.
+    let mut always_draws = draws.any();
+    for seed in 1..=context.budget(PASSES) as u64 {
+        let (loss, draws) = pass(seed)?;
+        if !context.is_same_loss(first, loss) {
+            return Ok(true);
+        }
+        always_draws &= draws.any();
+    }
+    Ok(always_draws)
+}
+
+/// Whether passes that draw the very same from Burn's generator still differ, which no other thread can cause.
+pub(super) fn varies_by_itself<S: Subject>(
+    context: &Context<'_, S>,
+    model: &S::Model,
+) -> Result<bool, TrainError> {
+    let pass = passes(context, model);
+    let ((first, draws), mut varies) = (pass(0)?, false);
+    for _ in 0..context.budget(PASSES) {
+        let (loss, draws_again) = pass(0)?;
+        if draws_again != draws {
+            return Ok(false);
+        }
+        varies |= !context.is_same_loss(first, loss);
+    }
+    Ok(varies && !is_contested(context))
+}
+
+/// For a seed of Burn's generator, the loss of one batch and what was drawn meanwhile.
+fn passes<'a, S: Subject>(
+    context: &Context<'a, S>,
+    model: &S::Model,
+) -> impl Fn(u64) -> Result<(f64, Draws), TrainError> + use<'a, S> {
     let (context, model) = context.widened(model);
     let (rng, device) = (context.checker.rng("randomness"), context.plain_device());
     // A layer of zeros would hide the dropout before it.
     let model =
         fill_zeros(model, &rng, |name| context.scope.get(name).is_some_and(|own| own.role != Role::Buffer));
-    let loss_with_seed = |seed| {
+    move |seed| {
         let model = constant(&model);
         let (loss, draws) = watched(seed, &device, || {
             let batch = context.subject.batch(&mut context.request(&rng, &device));
             context.subject.loss(&model, &batch, &mut rng.clone())
         });
-        loss.map(|loss| (loss.into_scalar::<f64>(), draws.any())).map_err(TrainError::Loss)
-    };
-    // Layers that are dropped at random may be the same ones many times, but each pass draws to choose them.
-    let (first, mut always_draws) = loss_with_seed(0)?;
-    for seed in 1..context.budget(16) as u64 + 1 {
-        let (loss, draws) = loss_with_seed(seed)?;
-        if !context.is_same_loss(first, loss) {
-            return Ok(true);
-        }
-        always_draws &= draws;
+        loss.map(|loss| (loss.into_scalar(), draws)).map_err(TrainError::Loss)
     }
-    Ok(always_draws)
 }

@@ -16,12 +16,13 @@ use super::reference::look;
 use crate::Subject;
 
 const LEAST_BATCHES: usize = 4;
-/// While some parameter has had no gradient without the random layers. They find one that every fourth batch reaches.
-const BATCHES_TO_FIND: usize = 16;
+/// While some parameter has had no gradient without the random layers. They find one that every tenth batch reaches.
+const BATCHES_TO_FIND: usize = 64;
 /// A parameter is lost if so many batches reach it only without them. A layer that is dropped nine times in ten is not.
 const MISSES: usize = 64;
-const MOST_BATCHES: usize = 4 * MISSES;
-/// A gradient below this share of the one without them is rounding noise.
+/// Enough for one that every fourth batch reaches.
+const MOST_BATCHES: usize = 6 * MISSES;
+/// A gradient below this share of its twin, with them or without, is rounding noise.
 const NOISE_SHARE: f64 = 1e-5;
 
 /// What the random layers do to the parameters.
@@ -120,14 +121,15 @@ fn signals<S: Subject>(
         look(&context, &params::without_random_layers(model.clone()), context.first_draw(condition))?;
     let of_param = |name: &String| {
         let plain = without.get(name).map_or(0.0, |gradient| stats::norm(&gradient.value));
-        let signal = match with.get(name).map(|gradient| stats::norm(&gradient.value)) {
+        let norm = with.get(name).map(|gradient| stats::norm(&gradient.value));
+        let signal = match norm {
             None => Signal::Absent,
             Some(0.0) => Signal::Zero,
             Some(norm) if norm < NOISE_SHARE * plain => Signal::Noise,
             Some(norm) if norm.is_finite() => Signal::Real,
             Some(_) => Signal::NonFinite,
         };
-        plain.is_finite().then(|| (name.clone(), (signal, plain > 0.0)))
+        plain.is_finite().then(|| (name.clone(), (signal, plain > NOISE_SHARE * norm.unwrap_or(0.0))))
     };
     Ok(context.scope.expected().filter_map(|param| of_param(&param.name)).collect())
 }

@@ -126,6 +126,16 @@ impl<'a, S: Subject> Run<'a, S> {
         Ok(ranks.into_iter().flat_map(|remains| remains.blocks).collect())
     }
 
+    /// Finishes, and goes on from the same weights with the other data that `label` names.
+    pub(super) fn restart(self, label: &str, judge: &mut Judge) -> Result<(Self, Vec<BlockRuns>), Stop> {
+        let (context, inert) = (self.context.with_other_data(label), self.inert);
+        let (model, learning_rate) = (self.trainer().model().clone(), self.trainer().learning_rate());
+        let blocks = self.finish(judge)?;
+        let mut run = Self::start(context, &model, inert)?;
+        run.set_learning_rate(learning_rate);
+        Ok((run, blocks))
+    }
+
     fn before(&self, name: &str, weight: AnyTensor, is_first: bool) -> Before {
         let coasting = self.trainer().preview(name, &weight, &weight.zeros_like());
         let coasting_values = is_first.then(|| some_values(&coasting));

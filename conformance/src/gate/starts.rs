@@ -92,16 +92,26 @@ fn step_primed<S: Subject>(mut run: Run<'_, S>, judge: &mut Judge) -> Result<Vec
 }
 
 fn step_as_initialised<S: Subject>(mut run: Run<'_, S>, judge: &mut Judge) -> Result<Vec<BlockRuns>, Stop> {
+    let mut blocks = Vec::new();
     for step in 1.. {
+        let taken = run.trainer().steps();
         run.step(Stage::AsInitialised, &Plan::SINGLE, judge)?;
         let patience =
             if judge.is_routed() { run.context.budget(ROUTED_PATIENCE).max(PATIENCE) } else { PATIENCE };
-        let is_too_late = step >= patience && !run.trainer().is_warming_up();
+        let is_too_late =
+            step >= patience && (run.trainer().steps() == taken || !run.trainer().is_warming_up());
         if is_too_late || judge.pending(Need::Steps).is_empty() {
             break;
         }
+        // A step that reaches nothing does not count, so the next would drop the same layers.
+        if run.trainer().steps() == taken && judge.is_routed() {
+            let earlier;
+            (run, earlier) = run.restart(&format!("after step {step}"), judge)?;
+            blocks.extend(earlier);
+        }
     }
-    run.finish(judge)
+    blocks.extend(run.finish(judge)?);
+    Ok(blocks)
 }
 
 /// The checks that do not depend on the cell's checkpointing or ranks.

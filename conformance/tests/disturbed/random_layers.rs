@@ -8,7 +8,7 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::GradientCheckpointingStrategy::Balanced;
 use burn::tensor::activation::softmax;
-use gradzoo_conformance::{CellReport, Gate, Lora, Recipe, Status, Verdict};
+use gradzoo_conformance::{Block, CellReport, Checker, Gate, Lora, Recipe, Status, Verdict};
 use gradzoo_ops::Precision;
 use rstest::rstest;
 
@@ -136,6 +136,51 @@ fn once_beside_a_layer_that_is_hardly_ever_dropped() {
     };
     let gate = Gate::new("net", build, |data| data.normal([6, 8]), loss).recipe(Recipe::expecting(["*"]));
     gate.cell("*/ckpt-ops/lora-off/ddp-1").run().unwrap().assert_passed();
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn with_a_generator_of_its_own() {
+    let unseeded: InTraining = |_, x| {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        x * (COUNT.fetch_add(1, Ordering::Relaxed) as f64).sin()
+    };
+    let report = gate(unseeded, |_| {}).cell(ONE_CELL).run().unwrap();
+    assert!(kinds(&report.cells()[0]).contains(&Verdict::WrongLoss), "{report}");
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn with_a_block_that_no_rehearsal_repeats() {
+    let forward = |net: &Net, x: Tensor<2>| {
+        let hidden = net.branch.forward(net.dropout.forward(x));
+        net.head.forward(if hidden.is_tracked() { hidden * 0.3 * 0.7 } else { hidden * 0.21 })
+    };
+    let loss = |block: &Block<Net>, x: &Tensor<2>| block.call(x.clone(), forward).square().mean();
+    let gate = Gate::new("net", |device| Block::new(build(device)), |data| data.normal([6, 8]), loss);
+    let report = gate.recipe(Recipe::expecting(["*"])).cell("*/ckpt-block/lora-off/ddp-1").run().unwrap();
+    assert_eq!(kinds(&report.cells()[0]), [Verdict::NoRecomputation], "{report}");
+}
+
+#[test]
+#[ignore = "a later test runs it in a process of its own"]
+fn with_adapters_only_on_a_layer_that_is_dropped() {
+    let dropped: InTraining = |_, x| {
+        let draw = Tensor::<1>::random([1], Distribution::Default, &x.device());
+        if draw.into_scalar::<f64>() < 0.3 { x.zeros_like().detach() } else { x }
+    };
+    for seed in 0..20 {
+        let gate = gate(dropped, |_| {}).lora(Lora::new(2, 2.0).targets(["branch"]));
+        gate.checker(Checker::new().seed(seed)).cell("*/lora-on/*").run().unwrap().assert_passed();
+    }
+}
+
+#[rstest]
+#[case::unseeded_randomness_fails("with_a_generator_of_its_own")]
+#[case::so_do_kept_activations("with_a_block_that_no_rehearsal_repeats")]
+#[case::a_step_that_reaches_nothing_passes("with_adapters_only_on_a_layer_that_is_dropped")]
+fn what_a_model_does_by_itself_is_not_put_down_to_another_thread(#[case] test: &str) {
+    assert_passes_alone(&format!("random_layers::{test}"));
 }
 
 #[test]

@@ -8,7 +8,8 @@ use mpi::request::{Request, StaticScope};
 
 /// It must not be dropped before it is whole.
 pub(super) struct Arrival {
-    request: Request<'static, [u8]>,
+    /// None once it has ended.
+    request: Option<Request<'static, [u8]>>,
     /// From a `Box`. The request has the only reference to them.
     bytes: *mut [u8],
 }
@@ -19,15 +20,13 @@ impl Arrival {
         let bytes = Box::into_raw(vec![0; length].into_boxed_slice());
         // SAFETY: they live until `finish` has seen the request end.
         let request = message.immediate_matched_receive_into(StaticScope, unsafe { &mut *bytes });
-        Self { request, bytes }
+        Self { request: Some(request), bytes }
     }
 
-    /// The tag and the bytes, or itself if it is not whole yet.
-    pub(super) fn finish(self) -> Result<(i32, Vec<u8>), Self> {
-        match self.request.test() {
-            // SAFETY: the request has ended, and its reference with it.
-            Ok(status) => Ok((status.tag(), unsafe { Box::from_raw(self.bytes) }.into_vec())),
-            Err(request) => Err(Self { request, bytes: self.bytes }),
-        }
+    /// The tag and the bytes, the first time that it is found whole.
+    pub(super) fn finish(&mut self) -> Option<(i32, Vec<u8>)> {
+        let status = self.request.take()?.test().map_err(|request| self.request = Some(request)).ok()?;
+        // SAFETY: the request has ended, and its reference with it. No later call gets here.
+        Some((status.tag(), unsafe { Box::from_raw(self.bytes) }.into_vec()))
     }
 }

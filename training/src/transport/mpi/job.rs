@@ -46,13 +46,19 @@ struct State {
 }
 
 impl State {
-    /// The rank that `late` is waiting for in its turn, and so on. A word that is half a `timeout` old does not count.
-    fn culprit(&self, late: usize, own: usize, timeout: Duration) -> usize {
-        let chain = std::iter::successors(Some(late), |rank| {
-            let &(next, said) = self.held_up.get(rank)?;
-            (next != own && said.elapsed() < timeout / 2).then_some(next)
-        });
-        chain.take(self.held_up.len() + 1).last().unwrap_or(late)
+    /// The rank that `late` is waiting for in its turn, and so on. In a circle it is the one that fell silent first.
+    fn culprit(&self, late: usize, own: usize) -> usize {
+        let (mut chain, mut last) = (vec![own, late], late);
+        while let Some(&(next, _)) = self.held_up.get(&last) {
+            if let Some(start) = chain.iter().position(|&rank| rank == next) {
+                let words =
+                    chain[start..].iter().filter_map(|&rank| Some((self.held_up.get(&rank)?.1, rank)));
+                return words.min().map_or(last, |(_, rank)| rank);
+            }
+            chain.push(next);
+            last = next;
+        }
+        last
     }
 }
 
@@ -146,8 +152,7 @@ impl Job {
                 (has_told, next_word) = (true, waited + timeout / REMINDERS);
             }
             if waited >= timeout {
-                state.broken =
-                    Some(CollectiveError::Timeout(state.culprit(from, self.place.rank, timeout), timeout));
+                state.broken = Some(CollectiveError::Timeout(state.culprit(from, self.place.rank), timeout));
             } else {
                 let pause = next_word.min(timeout) - waited;
                 state =

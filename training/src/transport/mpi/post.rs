@@ -26,6 +26,9 @@ const CLOSED: i32 = 1;
 const LEAVING: i32 = 2;
 const WAITING: i32 = 3;
 
+/// A large letter moves only while MPI is called, so for this long the post does not sleep over one.
+const USUAL_TRANSFER: Duration = Duration::from_secs(1);
+
 impl Letter {
     /// MPI's tag, and the bytes with the line's number after them.
     fn seal(self) -> (i32, Vec<u8>) {
@@ -119,26 +122,26 @@ impl<F: Fn(usize, Letter)> Post<'_, F> {
 
     /// Delivers the letters that are whole, or sleeps a little. MPI can only be polled, and the cores are needed for training.
     fn receive(&mut self) {
-        if let Some((message, status)) = self.world.any_process().immediate_matched_probe() {
+        let found = self.world.any_process().immediate_matched_probe();
+        let is_new = found.is_some();
+        if let Some((message, status)) = found {
             let queue = self.arriving.entry(status.source_rank() as usize).or_default();
             queue.push_back(Arrival::start(message, &status));
-        }
-        if self.arriving.is_empty() {
-            let pause = self.last_busy.elapsed() / 8;
-            return std::thread::sleep(pause.clamp(Duration::from_micros(10), Duration::from_millis(2)));
+            self.last_busy = Instant::now();
         }
         for (&from, queue) in &mut self.arriving {
-            match queue.pop_front().map(Arrival::finish) {
-                Some(Ok((tag, bytes))) => {
-                    let letter = Letter::open(tag, bytes);
-                    self.present -= i32::from(matches!(letter, Letter::Leaving));
-                    (self.deliver)(from, letter);
-                }
-                Some(Err(unfinished)) => queue.push_front(unfinished),
-                None => {}
+            while let Some((tag, bytes)) = queue.front_mut().and_then(Arrival::finish) {
+                queue.pop_front();
+                let letter = Letter::open(tag, bytes);
+                self.present -= i32::from(matches!(letter, Letter::Leaving));
+                (self.deliver)(from, letter);
+                self.last_busy = Instant::now();
             }
         }
         self.arriving.retain(|_, queue| !queue.is_empty());
-        self.last_busy = Instant::now();
+        let idle = self.last_busy.elapsed();
+        if !is_new && (self.arriving.is_empty() || idle > USUAL_TRANSFER) {
+            std::thread::sleep((idle / 8).clamp(Duration::from_micros(10), Duration::from_millis(2)));
+        }
     }
 }
