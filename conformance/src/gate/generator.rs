@@ -87,16 +87,18 @@ pub(super) fn varies_by_itself<S: Subject>(
     context: &Context<'_, S>,
     model: &S::Model,
 ) -> Result<bool, TrainError> {
-    let pass = passes(context, model);
+    let (pass, start) = (passes(context, model), Instant::now());
     let ((first, draws), mut varies) = (pass(0)?, false);
-    for _ in 0..context.budget(PASSES) {
+    for _ in 0..PASSES {
         let (loss, draws_again) = pass(0)?;
         if draws_again != draws {
             return Ok(false);
         }
         varies |= !context.is_same_loss(first, loss);
     }
-    Ok(varies && !is_contested(context))
+    // A thread that has drawn equally often in each pass also draws in the time of two.
+    let pause = PAUSE.max(2 * start.elapsed() / PASSES as u32);
+    Ok(varies && !watched(0, context.checker.device(), || std::thread::sleep(pause)).1.any())
 }
 
 /// For a seed of Burn's generator, the loss of one batch and what was drawn meanwhile.
@@ -110,6 +112,7 @@ fn passes<'a, S: Subject>(
     let model =
         fill_zeros(model, &rng, |name| context.scope.get(name).is_some_and(|own| own.role != Role::Buffer));
     move |seed| {
+        context.beat();
         let model = constant(&model);
         let (loss, draws) = watched(seed, &device, || {
             let batch = context.subject.batch(&mut context.request(&rng, &device));
