@@ -57,9 +57,9 @@ impl Effects {
             // Half precision loses small gradients, so it is asked only whether they are finite.
             if context.is_narrowed() {
                 let model = disable(context.working(primed));
-                let broken = signals(context, &model, condition, 0)?.into_iter();
-                let broken = broken.filter(|(_, (with, _))| *with == Signal::NonFinite);
-                effects.spoilt.extend(broken.map(|(name, (with, _))| (name, with)));
+                let broken = on_one_batch(context, &model, condition, 0)?.into_iter();
+                let broken = broken.filter(|(_, tally)| tally.best == Signal::NonFinite);
+                effects.spoilt.extend(broken.map(|(name, tally)| (name, tally.best)));
             }
         }
         Ok(effects)
@@ -98,23 +98,21 @@ fn tallies<S: Subject>(
         if batch >= LEAST_BATCHES && !tallies.values().any(is_open) {
             break;
         }
-        for (name, (with, is_due)) in signals(context, model, condition, batch)? {
+        for (name, own) in on_one_batch(context, model, condition, batch)? {
             let tally = tallies.entry(name).or_default();
-            (tally.due, tally.best) = (tally.due + usize::from(is_due), tally.best.max(with));
+            (tally.due, tally.best) = (tally.due + own.due, tally.best.max(own.best));
         }
     }
     Ok(tallies)
 }
 
-/// For each parameter, its gradient with the random layers, and whether it has one without.
-///
-/// One that is not finite even without them is left out.
-fn signals<S: Subject>(
+/// A parameter whose gradient is not finite even without the random layers is left out.
+fn on_one_batch<S: Subject>(
     context: Context<'_, S>,
     model: &S::Model,
     condition: Option<&str>,
     batch: usize,
-) -> Result<Vec<(String, (Signal, bool))>, TrainError> {
+) -> Result<Vec<(String, Tally)>, TrainError> {
     let context = context.with_other_data(&format!("random layers {batch}"));
     let with = look(&context, model, context.first_draw(condition))?;
     let without =
@@ -129,7 +127,8 @@ fn signals<S: Subject>(
             Some(norm) if norm.is_finite() => Signal::Real,
             Some(_) => Signal::NonFinite,
         };
-        plain.is_finite().then(|| (name.clone(), (signal, plain > NOISE_SHARE * norm.unwrap_or(0.0))))
+        let due = usize::from(plain > NOISE_SHARE * norm.unwrap_or(0.0));
+        plain.is_finite().then(|| (name.clone(), Tally { due, best: signal }))
     };
     Ok(context.scope.expected().filter_map(|param| of_param(&param.name)).collect())
 }
