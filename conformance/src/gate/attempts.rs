@@ -30,6 +30,9 @@ const WITHOUT_RANDOM_LAYERS: [Duration; 5] = [Duration::ZERO, Duration::ZERO, PA
 /// many more places, needs fewer.
 const LEAD: usize = 6;
 const MOST_VOTES: usize = 16;
+/// How a checkpointed block's panic begins if another thread has disturbed its first pass and its rehearsal alike.
+const LOST_MASK: &str = "a checkpointed block did not repeat its forward pass";
+const RETRIES_AFTER_A_LOST_MASK: usize = 2;
 
 struct Attempt {
     report: CellReport,
@@ -148,8 +151,24 @@ fn vote<S: Subject>(
 }
 
 impl Attempt {
-    /// The `judge` is shown the `effects` at the end, since the diagnosis could not find their cause in this `model`.
+    /// Begins anew if a block has lost its mask, which is bad luck and says nothing of the model.
     fn run<S: Subject>(
+        context: Context<'_, S>,
+        model: &S::Model,
+        judge: Judge,
+        effects: &Effects,
+    ) -> Result<Self, Stop> {
+        for _ in 0..if context.link.is_none() { RETRIES_AFTER_A_LOST_MASK } else { 0 } {
+            match Self::run_once(context, model, judge.clone(), effects) {
+                Err(Stop::Fail(finding)) if finding.detail().contains(LOST_MASK) => context.beat(),
+                outcome => return outcome,
+            }
+        }
+        Self::run_once(context, model, judge, effects)
+    }
+
+    /// The `judge` is shown the `effects` at the end, since the diagnosis could not find their cause in this `model`.
+    fn run_once<S: Subject>(
         context: Context<'_, S>,
         model: &S::Model,
         mut judge: Judge,

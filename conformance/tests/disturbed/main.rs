@@ -213,6 +213,24 @@ fn a_block_that_keeps_its_activations_for_fear_of_another_thread_passes() {
     assert_passes_alone("beside_a_disturbed_block");
 }
 
+#[rstest]
+#[case::once(1, Status::Pass)]
+#[case::always(usize::MAX, Status::Fail)]
+fn a_cell_begins_anew_if_a_replay_gives_up(#[case] times: usize, #[case] status: Status) {
+    let steps = AtomicUsize::new(0);
+    let loss = |model: &Linear, x: &Tensor<2>| {
+        // The replay's own panic takes 30 seconds.
+        if std::thread::current().name() == Some("rank 0") && steps.fetch_add(1, Ordering::Relaxed) < times {
+            panic!("a checkpointed block did not repeat its forward pass in 3 replays");
+        }
+        model.forward(x.clone()).square().mean()
+    };
+    let build = |device: &Device| LinearConfig::new(2, 2).with_initializer(Initializer::Ones).init(device);
+    let gate = Gate::new("lost", build, |data| data.normal([3, 2]), loss).recipe(Recipe::expecting(["*"]));
+    let report = gate.cell("*/ckpt-off/lora-off/ddp-1").run().unwrap();
+    assert_eq!(report.cells()[0].status(), status, "{report}");
+}
+
 #[test]
 fn a_detached_path_is_still_caught() {
     let cut = |model: &Model, (input, target): &Pair| {
